@@ -12,6 +12,7 @@ import ctypes
 import functools
 import io
 import linecache
+import marshal
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -94,8 +95,21 @@ def _library(kind: type[ctypes.CDLL], path: str | None, functions: dict[str, tup
     return library
 
 
+def _settle_in_main(set_state: Callable[[type, Any], object], kind: type, state: Any) -> None:
+    set_state(kind, state)
+    setattr(sys.modules["__main__"], kind.__qualname__, kind)
+
+
+def _reduce_class_of_main(kind: type) -> Any:
+    """The copy takes the original's name, so that a batch of that class goes back by name and arrives as the user's."""
+    *rest, set_state = cloudpickle.Pickler(io.BytesIO()).reducer_override(kind)
+    return *rest, functools.partial(_settle_in_main, set_state)
+
+
 def reduce_handle(thing: Any) -> Any:
     """What cloudpickle lacks: a ctypes library is loaded anew, and a script's cache starts empty."""
+    if isinstance(thing, types.CodeType):  # cloudpickle may drop the file's name, and a crash would have no source.
+        return marshal.loads, (marshal.dumps(thing),)
     if isinstance(thing, ctypes.CDLL):
         used: dict[str, Any] = {name: value for name, value in vars(thing).items() if hasattr(value, "restype")}
         return _library, (type(thing), thing._name, {name: (f.restype, f.argtypes) for name, f in used.items()})
@@ -103,6 +117,9 @@ def reduce_handle(thing: Any) -> Any:
         return ctypes.POINTER, (thing._type_,)
     if isinstance(thing, Memoised) and thing.__module__ in scripts:
         return _memoised, (thing.__wrapped__, thing.cache_parameters())
+    main = vars(sys.modules["__main__"])
+    if isinstance(thing, type) and thing.__module__ == "__main__" and main.get(thing.__qualname__) is thing:
+        return _reduce_class_of_main(thing)
     return NotImplemented
 
 
