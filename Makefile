@@ -3,7 +3,7 @@ BIN := .venv/bin
 # These snapshot forks of pytest, which takes too long once it has imported every test and shares its cores.
 ALONE := tests/capture/test_workers.py
 
-.PHONY: demo test test-all lint quality benchmark
+.PHONY: demo test test-all lint quality soak benchmark
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
@@ -21,6 +21,9 @@ lint: .venv/dev.installed
 
 quality: .venv/dev.installed
 	$(BIN)/python -m tests.quality.suite
+
+soak: .venv/dev.installed
+	$(BIN)/python -m tests.soak $(OPTIONS)
 
 # With options, only the comparison: make benchmark OPTIONS='--workloads token-dicts --loaders torch rollcage'
 benchmark: .venv/benchmark.installed

@@ -27,4 +27,8 @@ handler = Extension(
     py_limited_api=True,
     optional=True,
 )
-setup(ext_modules=[handler] if sys.platform == "linux" else [], cmdclass={"build_py": BuildWithHook})
+setup(
+    ext_modules=[handler] if sys.platform == "linux" else [],
+    cmdclass={"build_py": BuildWithHook},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},  # One wheel serves every Python that is supported.
+)

@@ -1,8 +1,9 @@
-"""What rollcage costs besides loading: a process's start, a bad sample, and listing a full store."""
+"""What rollcage costs besides loading: a process's start, the help, a bad sample, and listing a full store."""
 
 import ctypes
 import logging
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -36,6 +37,26 @@ def start_up() -> None:
     plain = dict(os.environ)
     added = [start({**plain, "ROLLCAGE_RUN": "{}"}) - start(plain) for _ in range(50)]
     row("Added to the start of a Python process under `run`", added, "Under 20")
+
+
+def help_texts() -> None:
+    def used() -> float:
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return usage.ru_utime + usage.ru_stime
+
+    def cost(words: str) -> tuple[float, float]:
+        before = used()
+        wall = timed(lambda: subprocess.check_output([sys.executable, "-m", "rollcage", *words.split()]))
+        return wall, used() - before
+
+    commands = [f"{name} --help" for name in ("run", "show", "why", "scan", "doctor", "compare")]
+    costs = {
+        words: list(zip(*(cost(words) for _ in range(9)), strict=True)) for words in ["--version", "--help", *commands]
+    }
+    slowest = max(commands, key=lambda words: statistics.median(costs[words][0]))
+    for words in ("--version", "--help", slowest):
+        wall, cpu = costs[words]
+        row(f"`rollcage {words}`, with {1000 * statistics.median(cpu):.0f} ms of CPU", list(wall), "Under 300")
 
 
 class Rows(torch.utils.data.Dataset):
@@ -76,5 +97,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["ROLLCAGE_DIR"] = scratch
         start_up()
+        help_texts()
         bad_samples()
         listing(Path(scratch, "many"))

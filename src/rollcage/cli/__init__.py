@@ -1,24 +1,47 @@
-"""The `rollcage` command: one thin module for each subcommand."""
+"""The `rollcage` command: one thin module for each subcommand, imported only when that one is asked for."""
+
+from __future__ import annotations
+
+import importlib
 
 import click
 
-from rollcage.cli.compare import compare
-from rollcage.cli.doctor import doctor
-from rollcage.cli.run import run
-from rollcage.cli.scan import scan
-from rollcage.cli.show import show
-from rollcage.cli.why import why
+_SUMMARIES = {
+    "run": "Run a job with its loaders protected and its crashes reported.",
+    "show": "List the stored incidents, or print one in full.",
+    "why": "Find the cause of an incident by trials, and give the fix.",
+    "scan": "Load every sample, and list those that crash, hang or raise.",
+    "doctor": "Check this machine's limits, libraries and hardware.",
+    "compare": "Rank what sets the machines that crash apart from the others.",
+}
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_SUMMARIES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _SUMMARIES:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"rollcage.cli.{cmd_name}"), cmd_name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_SUMMARIES.items()))
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Each command has a --help of its own.",
+)
 @click.version_option(package_name="rollcage")
 def main() -> None:
-    """A PyTorch DataLoader that survives worker crashes and says why they happened."""
+    """A PyTorch DataLoader that survives worker crashes and says why they happened.
 
-
-main.add_command(compare)
-main.add_command(doctor)
-main.add_command(run)
-main.add_command(show)
-main.add_command(why)
-main.add_command(scan)
+    \b
+    rollcage run -- python train.py
+    rollcage show
+    rollcage why train.py:make_loader
+    """

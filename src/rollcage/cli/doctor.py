@@ -22,6 +22,10 @@ def doctor(seconds: float | None, as_json: bool) -> None:
     """Check this machine's limits, libraries and hardware, and say how to fix what is wrong.
 
     Run it as the job runs: in the same container, environment and allocation. It needs no root.
+
+    \b
+    rollcage doctor
+    rollcage doctor --stress 600 --json > node3.json
     """
     if sys.platform != "linux":
         raise click.ClickException("doctor needs Linux. Run it on the machine where the job runs.")

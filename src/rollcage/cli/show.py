@@ -30,6 +30,11 @@ def show(incident_id: str | None, as_json: bool, html: str | None, with_locals: 
     """List the stored incidents, or print the one whose id starts with ID.
 
     They are read from $ROLLCAGE_DIR, or else from .rollcage in the working directory.
+
+    \b
+    rollcage show
+    rollcage show 7f3a
+    rollcage show --html report.html
     """
     if with_locals and html is None:
         raise click.UsageError("--locals goes with --html; the other views always have them.")

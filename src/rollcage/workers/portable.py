@@ -70,10 +70,15 @@ def _only_defines(module: str) -> bool:
     return body is not None and all(map(inert, body))
 
 
+def _is_named_in_main(thing: Any) -> bool:
+    main = sys.modules["__main__"]
+    return thing.__module__ in ("__main__", "__mp_main__") and getattr(main, thing.__qualname__, None) is thing
+
+
 def comes_with_main(thing: Any) -> bool:
     """Whether importing the main script gives it: not so for what lies under `if __name__ == "__main__"`."""
     name = thing.__qualname__
-    if thing.__module__ not in ("__main__", "__mp_main__") or getattr(sys.modules["__main__"], name, None) is not thing:
+    if not _is_named_in_main(thing):
         return False
     for node in _top_level(_script_of("__main__")) or []:
         targets = node.targets if isinstance(node, ast.Assign) else []
@@ -102,7 +107,10 @@ def _settle_in_main(set_state: Callable[[type, Any], object], kind: type, state:
 
 def _reduce_class_of_main(kind: type) -> Any:
     """The copy takes the original's name, so that a batch of that class goes back by name and arrives as the user's."""
-    *rest, set_state = cloudpickle.Pickler(io.BytesIO()).reducer_override(kind)
+    reduced = cloudpickle.Pickler(io.BytesIO()).reducer_override(kind)
+    if reduced is NotImplemented:
+        return reduced
+    *rest, set_state = reduced
     return *rest, functools.partial(_settle_in_main, set_state)
 
 
@@ -117,8 +125,7 @@ def reduce_handle(thing: Any) -> Any:
         return ctypes.POINTER, (thing._type_,)
     if isinstance(thing, Memoised) and thing.__module__ in scripts:
         return _memoised, (thing.__wrapped__, thing.cache_parameters())
-    main = vars(sys.modules["__main__"])
-    if isinstance(thing, type) and thing.__module__ == "__main__" and main.get(thing.__qualname__) is thing:
+    if isinstance(thing, type) and _is_named_in_main(thing):
         return _reduce_class_of_main(thing)
     return NotImplemented
 
