@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 
@@ -15,6 +16,12 @@ class BuildWithHook(build_py):
         top = Path(self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib)
         top.mkdir(parents=True, exist_ok=True)
         shutil.copy("src/rollcage/inject/rollcage.pth", top)
+
+
+class BuildUnderOneName(build_ext):
+    def get_ext_filename(self, fullname):
+        # The name that capture/handler.py loads. From Python 3.15 on, setuptools would add the platform to it.
+        return f"{Path(*fullname.split('.'))}.abi3.so"
 
 
 # A plain shared library, loaded with ctypes. Optional, so that the install succeeds without a compiler.
@@ -29,6 +36,6 @@ handler = Extension(
 )
 setup(
     ext_modules=[handler] if sys.platform == "linux" else [],
-    cmdclass={"build_py": BuildWithHook},
+    cmdclass={"build_py": BuildWithHook, "build_ext": BuildUnderOneName},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},  # One wheel serves every Python that is supported.
 )

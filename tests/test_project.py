@@ -15,7 +15,8 @@ PACKAGE = ROOT / "src" / "rollcage"
 LAYERS = [
     {"records"},
     {"_torch"},
-    {"capture", "transport", "machine"},
+    {"machine"},
+    {"capture", "transport"},
     {"workers"},
     {"diagnose"},
     {"loader", "scanner", "stress"},

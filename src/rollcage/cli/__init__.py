@@ -21,10 +21,9 @@ class _Commands(click.Group):
         return list(_SUMMARIES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _SUMMARIES:
-            return None
-        command: click.Command = getattr(importlib.import_module(f"rollcage.cli.{cmd_name}"), cmd_name)
-        return command
+        for name in [cmd_name] if cmd_name in _SUMMARIES else _SUMMARIES:  # All, so that click can suggest one.
+            self.add_command(getattr(importlib.import_module(f"rollcage.cli.{name}"), name))
+        return super().get_command(ctx, cmd_name)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
