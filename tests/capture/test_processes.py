@@ -16,7 +16,7 @@ import pytest
 import rollcage
 from rollcage.capture import cores, snapshot
 from rollcage.capture.packages import package_of
-from tests.support import PROGRAMS, ROLLCAGE, eventually, functions, run_job, run_program, stored
+from tests.support import PROGRAMS, ROLLCAGE, can_mount, eventually, functions, run_job, run_program, stored
 
 TRAP = "SIGILL" if platform.machine() == "x86_64" else "SIGTRAP"
 DEATHS = [
@@ -60,7 +60,7 @@ def test_python_and_native_frames_are_merged_in_order(native, store):
     (incident,) = stored(store)
     wanted = ["<module>", "through_native_code", "call_back", "<lambda>", "decode", "null_read"]
     assert [name for name in functions(incident.stack) if name in wanted] == wanted
-    assert (Path(incident.stack[-1].file).name, incident.stack[-1].line) == ("victim.cpp", 10)
+    assert (Path(incident.stack[-1].file).name, incident.stack[-1].line) == ("victim.cpp", 11)
     assert not any("PyEval" in name for name in functions(incident.stack))
 
 
@@ -91,6 +91,22 @@ def test_a_launchers_sigterm_does_not_cut_the_capture_short(native, store):
         -signal.SIGSEGV,
         ["codec::read_header(int*)"],
     )
+
+
+ARMED = "import ctypes, os, signal; from rollcage.capture.handler import arm; arm(); "
+
+
+@pytest.mark.skipif(not can_mount(), reason="needs user namespaces")
+@pytest.mark.parametrize("code", ["os.abort()", "os.kill(1, signal.SIGABRT); signal.pause()"])
+def test_a_containers_first_process_ends_after_its_crash_though_it_is_immune_to_the_signal(code, store):
+    command = ["unshare", "-rpf", "--mount-proc", "--kill-child", sys.executable, "-c", ARMED + code]
+    job = subprocess.run(command, capture_output=True, timeout=60)
+    assert (job.returncode, [(one.pid, one.signal) for one in stored(store)]) == (-signal.SIGSEGV, [(1, "SIGABRT")])
+
+
+def test_a_timers_signal_is_not_put_down_to_another_process(native, store):
+    subprocess.run([sys.executable, "-c", ARMED + f"ctypes.CDLL('{native}/libvictim.so').watchdog()"])
+    assert [(incident.signal, incident.sender) for incident in stored(store)] == [("SIGABRT", None)]
 
 
 def test_a_snapshot_that_never_ends_is_given_up():

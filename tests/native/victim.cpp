@@ -1,5 +1,6 @@
 // Ways to die in native code. Built without optimisation, so that every function keeps its frame.
 #include <cassert>
+#include <csignal>
 #include <cstdlib>
 #include <cstring>
 #include <pthread.h>
@@ -34,6 +35,17 @@ void smashed_stack() {
     char buffer[8];
     volatile size_t size = 512;
     memset(buffer, 0x41, size);
+}
+
+void watchdog() {
+    sigevent event = {};
+    event.sigev_notify = SIGEV_SIGNAL;
+    event.sigev_signo = SIGABRT;
+    itimerspec soon = {{}, {0, 1000}};
+    timer_t timer;
+    timer_create(CLOCK_MONOTONIC, &event, &timer);
+    timer_settime(timer, 0, &soon, nullptr);
+    deadlock();
 }
 
 void native_thread() {

@@ -31,10 +31,7 @@ if "undumpable" in ways:
     ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)
 if "no-descriptors" in ways:
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-    try:
-        while True:
-            os.open(os.devnull, os.O_RDONLY)
-    except OSError:
+    while library.open(os.devnull.encode(), os.O_RDONLY) >= 0:  # As native code does, without O_CLOEXEC.
         pass
 if "threads" in ways:
     crashers = [threading.Thread(target=through_native_code, daemon=True) for _ in range(2)]

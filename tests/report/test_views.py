@@ -38,7 +38,7 @@ def test_both_terminal_views_of_a_real_crash_fit_80_columns(native, store):
     details = run_rollcage("show", crash.id, env={**os.environ, "COLUMNS": "80"}).stdout
     lines = details.splitlines() + run_rollcage("show", env={**os.environ, "COLUMNS": "80"}).stdout.splitlines()
     assert [line for line in lines if len(line) > 80 and "/" not in line] == []
-    for expected in ("  C  libvictim.so  codec::read_header (victim.cpp:10)", "| path = ", "Other threads", "resident"):
+    for expected in ("  C  libvictim.so  codec::read_header (victim.cpp:11)", "| path = ", "Other threads", "resident"):
         assert expected in details
 
 

@@ -122,7 +122,8 @@ static int each_entry(const char *path, void (*visit)(int)) {
 /* At once, as a `kill` command is gone a moment later. Only its name: a command line may hold secrets. */
 static void note_sender(siginfo_t *info) {
     char path[40];
-    if (info->si_code > 0) return;
+    /* For any other code, as for a timer's signal, that field holds something else. */
+    if (info->si_code != SI_USER && info->si_code != SI_TKILL && info->si_code != SI_QUEUE) return;
     section("sender");
     field("sender", info->si_pid);
     field("receiver", getpid());
@@ -260,6 +261,9 @@ static int is_first_of_its_kind(uint64_t signature) {
     return !bind(lock, (struct sockaddr *)&name, end - (char *)&name) || errno != EADDRINUSE;
 }
 
+/* Native code seldom opens with O_CLOEXEC, so the inspector would inherit a leak of descriptors, and not start. */
+static void keep_from_inspector(int fd) { if (fd > 2) fcntl(fd, F_SETFD, FD_CLOEXEC); }
+
 /* Returns whether the inspector did its work. */
 static int inspect(void) {
     int status = 0;
@@ -270,6 +274,8 @@ static int inspect(void) {
     if (!(child = vfork())) { /* Not fork, which runs the process's fork handlers and takes malloc's locks. */
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         dup2(S.report, 0);
+        close(3); /* For the listing. */
+        each_entry("/proc/self/fd", keep_from_inspector);
         execve(S.inspector[0], S.inspector, environ);
         _exit(127);
     }
@@ -298,6 +304,14 @@ static void give_up(int unused) {
     set_handler(first.si_signo, SIG_DFL);
     change_mask(SIG_UNBLOCK, first.si_signo);
     raise(first.si_signo);
+    /* A container's first process is immune to any signal but a real fault, to which abort() resorts as well. */
+    set_handler(SIGSEGV, SIG_DFL);
+    *(volatile int *)NULL = 0;
+}
+
+/* Whether returning from the handler brings the signal again, and forces it on a container's first process. */
+static int faults_again(const siginfo_t *info) {
+    return info->si_code > 0 && info->si_signo != SIGTRAP && info->si_signo != SIGSYS;
 }
 
 static void open_report(void) {
@@ -356,7 +370,10 @@ static void on_crash(int number, siginfo_t *info, void *context) {
         finished = 1;
         /* The handler that was there before us still gets its turn. */
         sigaction(number, &previous[number], NULL);
-        if (previous[number].sa_handler == SIG_DFL) alarm(0); /* A large core takes its time. */
+        if (previous[number].sa_handler == SIG_DFL) {
+            alarm(0); /* A large core takes its time. */
+            if (getpid() == 1 && !faults_again(info)) give_up(0);
+        }
     } else if (owner != self) {
         park(0);
     } else if (guarded) {
