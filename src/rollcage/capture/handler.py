@@ -21,10 +21,11 @@ from _signal import (  # type: ignore[import-not-found]  # `signal` would import
     getsignal,
 )
 
+from rollcage.capture import INSPECTOR_OPTION
+
 CRASH_SIGNALS = frozenset({SIGSEGV, SIGBUS, SIGABRT, SIGFPE, SIGILL, SIGTRAP, SIGSYS})
 REPORT_SIGNAL: int = SIGRTMAX - 2
 """Asks a hung worker, which is about to be killed, for a report of where it is."""
-INSPECTOR_OPTION = "rollcage_inspector"
 HOLD_SECONDS = 20
 """torchrun follows its SIGTERM with SIGKILL after 30 s."""
 HOLD_FOR_CORE_SECONDS = 300

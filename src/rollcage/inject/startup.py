@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 
+from rollcage.capture import INSPECTOR_OPTION
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -16,7 +18,7 @@ _started = False
 
 def start() -> None:
     global _started
-    if _started or sys.platform != "linux" or "rollcage_inspector" in sys._xoptions:
+    if _started or sys.platform != "linux" or INSPECTOR_OPTION in sys._xoptions:
         return
     _started = True
     _guarded(_arm)

@@ -12,6 +12,7 @@ from typing import Any
 
 from rollcage.machine import builds, facts
 from rollcage.machine.installed import NativeFile
+from rollcage.records import settings
 from rollcage.records.messages import signal_name
 from rollcage.records.profile import ERROR, NOTE, WARNING, Finding
 
@@ -56,12 +57,12 @@ class Probe:
         self._answers: dict[str, Any] = {}
         self._process: subprocess.Popen[bytes] | None = None
         self._obstacle = ""
-        # The second option keeps a crash from becoming an incident under `rollcage run`.
-        options = ["-X", "faulthandler", "-X", "rollcage_inspector", "-c", _PROGRAM]
-        command = [sys.executable, *options, *(str(file.path) for file in extensions)]
+        command = [sys.executable, "-X", "faulthandler", "-c", _PROGRAM, *(str(file.path) for file in extensions)]
+        # Or a crash would become an incident under `rollcage run`.
+        environment = {name: value for name, value in os.environ.items() if name != settings.VARIABLE}
         try:
             self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+                command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
             )
         except OSError as error:
             self._obstacle = f"no process could be started ({error.strerror})"
