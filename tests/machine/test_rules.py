@@ -171,7 +171,11 @@ def test_a_known_pair_of_versions_needs_both():
     assert found[0][0].source.startswith("https://")
 
 
-V2 = {"job/memory.max": 1 << 30, "job/memory.current": 1 << 30, "job/memory.stat": "inactive_file 4096"}
+V2 = {
+    "job/memory.max": 1 << 30,
+    "job/memory.current": 1 << 30,
+    "job/memory.stat": "inactive_file 1024\nactive_file 3072",
+}
 V2 |= {"job/step/memory.max": "max", "job/step/memory.events": "oom 5\noom_kill 2", "job/step/cpu.max": "150000 100000"}
 V1 = {"memory.limit_in_bytes": 1 << 30, "memory.usage_in_bytes": 1 << 30, "memory.stat": "total_inactive_file 4096"}
 V1 |= {"memory.oom_control": "oom_kill_disable 0\noom_kill 2", "cpu.cfs_quota_us": 150000, "cpu.cfs_period_us": 100000}
@@ -195,6 +199,7 @@ def test_quotas_are_parsed_from_either_versions_files(tmp_path, groups, mount, f
         (tmp_path / name).write_text(f"{content}\n")
     assert cgroups.quotas(tmp_path).items() >= {"cgroup_memory_bytes": 1 << 30, "cgroup_cpus": 1.5}.items()
     assert (cgroups.oom_kills(tmp_path), cgroups.spare_bytes(tmp_path)) == (2, 4096)
+    assert cgroups.memory(tmp_path) == (files.get("job/memory.current", 1 << 30), 1 << 30)
     for quota, cores in ((500, 1), (100_000, 1), (150_000, min(2, len(os.sched_getaffinity(0))))):
         for file in [*tmp_path.rglob("cpu.max"), *tmp_path.rglob("cpu.cfs_quota_us")]:
             file.write_text(f"{quota} 100000" if file.name == "cpu.max" else str(quota))

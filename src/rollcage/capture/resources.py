@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import mmap
 import os
 import platform
 import re
 import shutil
 import time
-from pathlib import Path
+
+from rollcage.machine import cgroups
+from rollcage.machine.kernel import number, text
 
 ALLOWED_VARIABLES = (
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_JOB_ID", "SLURM_PROCID"),
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TOKENIZERS_PARALLELISM"),
-    *("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF", "LD_PRELOAD", "MALLOC_ARENA_MAX", "PYTHONMALLOC"),
+    *("CUDA_VISIBLE_DEVICES", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),
+    *("LD_PRELOAD", "MALLOC_ARENA_MAX", "PYTHONMALLOC"),
 )
 _LONGEST_VALUE = 200
 _MOST_POINTS = 48
 _REST_PER_WALK = 500
+_ASSUMED_SPARE = 4 << 30
 _KILL_WINDOW = 5.0
 """An out-of-memory kill is taken for a worker's own if it was counted at most twice this long before."""
 
@@ -29,11 +32,6 @@ _LIMITS = {
     "processes": "processes_limit",
     "stack size": "stack_limit_bytes",
     "address space": "address_space_limit_bytes",
-}
-_CGROUP = {
-    "cgroup_used_bytes": ("memory.current", "memory.usage_in_bytes"),
-    "cgroup_limit_bytes": ("memory.max", "memory.limit_in_bytes"),
-    "cgroup_oom_kills": ("memory.events", "memory.oom_control"),
 }
 
 
@@ -47,14 +45,14 @@ class MemoryHistory:
         self._latest: list[tuple[float, int]] = []
         self._unshared: int | None = None
         self._unshared_due = 0.0
-        self._kills = (oom_kills(),) * 2
+        self._kills = (cgroups.oom_kills(),) * 2
         self._kills_due = self._born + _KILL_WINDOW
 
     def sample(self, pid: int) -> None:
         if not (amount := anonymous_bytes(pid)):
             return
         if (now := time.monotonic()) >= self._kills_due:
-            self._kills, self._kills_due = (self._kills[-1], oom_kills()), now + _KILL_WINDOW
+            self._kills, self._kills_due = (self._kills[-1], cgroups.oom_kills()), now + _KILL_WINDOW
         if now >= self._unshared_due:
             began = time.thread_time()
             self._unshared = unshared_bytes(pid) or self._unshared
@@ -73,26 +71,26 @@ class MemoryHistory:
     def at_death(self) -> dict[str, int]:
         """For an incident's resources."""
         found = {} if self._unshared is None else {"unshared_bytes": self._unshared}
-        if (before := self._kills[0]) is not None and (now := oom_kills()) is not None:
+        if (before := self._kills[0]) is not None and (now := cgroups.oom_kills()) is not None:
             found["recent_oom_kills"] = now - before
         return found
 
 
 def anonymous_bytes(pid: int | str = "self") -> int:
     """Resident and not backed by a file, which includes what is still shared with the parent."""
-    pages = _text(f"/proc/{pid}/statm").split()
+    pages = text(f"/proc/{pid}/statm").split()
     return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE if len(pages) > 2 else 0
 
 
 def unshared_bytes(pid: int | str = "self") -> int:
     """What the process's end would free. Unlike the resident size it shows pages copied from the parent.
 
-    The kernel walks the page tables for this, which takes milliseconds for each GiB.
+    The kernel walks the page tables for this, which takes milliseconds for each GiB. Before Linux 4.14 it is the
+    resident size after all.
     """
-    sizes = dict(re.findall(r"^(\w+): +(\d+) kB", _text(f"/proc/{pid}/smaps_rollup"), re.MULTILINE))
-    if "Anonymous" not in sizes:  # Before Linux 4.14.
-        return anonymous_bytes(pid)
-    return min(int(sizes["Private_Dirty"]), int(sizes["Anonymous"])) << 10
+    rollup = text(f"/proc/{pid}/smaps_rollup")
+    private, anonymous = number(rollup, "Private_Dirty"), number(rollup, "Anonymous")
+    return anonymous_bytes(pid) if private is None or anonymous is None else min(private, anonymous)
 
 
 def open_files() -> int:
@@ -102,21 +100,13 @@ def open_files() -> int:
         return os.sysconf("SC_OPEN_MAX")
 
 
-def oom_kills() -> int | None:
-    return _from_cgroup("cgroup_oom_kills")
-
-
 def available_bytes() -> int:
     """What can still be taken before the machine or the cgroup runs out."""
-    found = gather("", "")
-    amounts = [found.get("machine_available_bytes", 1 << 32)]
-    if "cgroup_limit_bytes" in found:  # Its use includes a page cache that would give way.
-        amounts.append(found["cgroup_limit_bytes"] - found.get("cgroup_used_bytes", 0) // 2)
-    return min(amounts)
+    return _ASSUMED_SPARE if (spare := cgroups.spare_bytes()) is None else spare
 
 
 def of_this_process() -> dict[str, int]:
-    return gather(_text("/proc/self/status"), "") | {"open_files": open_files()}
+    return gather(text("/proc/self/status"), "") | {"open_files": open_files()}
 
 
 def environment() -> dict[str, str]:
@@ -129,38 +119,17 @@ def gather(status: str, limits: str) -> dict[str, int]:
 
     What is unlimited or cannot be read is left out.
     """
-    found = {}
-    for name, value, unit in re.findall(r"^(\w+):\s+(\d+)( kB)?$", status, re.MULTILINE):
-        if name in _STATUS:
-            found[_STATUS[name]] = int(value) << (10 if unit else 0)
-    for name, value in re.findall(r"^Max ([a-z ]+?) +(\d+) ", limits or _text("/proc/self/limits"), re.MULTILINE):
-        if name in _LIMITS:
-            found[_LIMITS[name]] = int(value)
-    if mask := re.search(r"^Cpus_allowed:\s+([0-9a-f][0-9a-f,]*)$", status, re.MULTILINE):
+    found = {name: number(status, field) for field, name in _STATUS.items()}
+    limits = limits or text("/proc/self/limits")
+    for title, name in _LIMITS.items():
+        if soft := re.search(rf"^Max {title} +(\d{{1,20}}) ", limits, re.MULTILINE):
+            found[name] = int(soft[1])
+    if mask := re.search(r"^Cpus_allowed:\t([0-9a-f][0-9a-f,]*)$", status, re.MULTILINE):
         # The mask may include CPUs that could be plugged in and are not.
         found["allowed_cpus"] = min(int(mask[1].replace(",", ""), 16).bit_count(), os.cpu_count() or 1)
-    if available := re.search(r"MemAvailable:\s+(\d+)", _text("/proc/meminfo")):
-        found["machine_available_bytes"] = int(available[1]) << 10
+    found["machine_available_bytes"] = number(text("/proc/meminfo"), "MemAvailable")
     with contextlib.suppress(OSError):
         found["dev_shm_size_bytes"], _, found["dev_shm_free_bytes"] = shutil.disk_usage("/dev/shm")
-    return found | {name: amount for name in _CGROUP if (amount := _from_cgroup(name)) is not None}
-
-
-def _from_cgroup(name: str) -> int | None:
-    text = next(filter(None, (_text(folder / file) for folder in _cgroup_folders() for file in _CGROUP[name])), "")
-    number = re.search(r"\A(\d+)$|^oom_kill (\d+)", text, re.MULTILINE)
-    return amount if number and (amount := int(number[1] or number[2])) < 1 << 62 else None
-
-
-def _text(path: str | Path) -> str:
-    with contextlib.suppress(OSError):
-        return Path(path).read_text()
-    return ""
-
-
-@functools.cache
-def _cgroup_folders() -> list[Path]:
-    """Ours, under either version. In a container its path may be the host's, and the root is ours."""
-    root = Path("/sys/fs/cgroup")
-    lines = re.findall(r"^\d+:(memory|):/(.*)$", _text("/proc/self/cgroup"), re.MULTILINE)
-    return [root / controller / place for controller, path in lines for place in (path, "")]
+    found["cgroup_used_bytes"], found["cgroup_limit_bytes"] = cgroups.memory()
+    found["cgroup_oom_kills"] = cgroups.oom_kills()
+    return {name: amount for name, amount in found.items() if amount is not None}

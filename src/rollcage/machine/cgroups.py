@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import re
@@ -14,9 +15,14 @@ _UNLIMITED = 1 << 62
 """v1 writes a number near 2**63 where v2 writes "max"."""
 
 
-def folders(controller: str, process: Path = Path("/proc/self")) -> list[Path]:
+def _folders(controller: str, process: Path) -> list[Path]:
     """Ours first, then each ancestor that is visible. Empty if the controller is not mounted."""
-    groups = dict(re.findall(r"^\d+:([^:]*):(.*)$", text(process / "cgroup"), re.MULTILINE))
+    return _mounted(controller, process, text(process / "cgroup"))
+
+
+@functools.cache  # Each worker's start asks, and a host may have thousands of mounts.
+def _mounted(controller: str, process: Path, membership: str) -> list[Path]:
+    groups = dict(re.findall(r"^\d+:([^:]*):(.*)$", membership, re.MULTILINE))
     v1 = next((path for names, path in groups.items() if controller in names.split(",")), None)
     ours = PurePosixPath(v1 or groups.get("", "/"))
     mounts = re.findall(r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$", text(process / "mountinfo"), re.M)
@@ -39,6 +45,10 @@ def _memory_limit(folder: Path) -> int | None:
     return min((each for each in (limit, inherited) if each is not None and each < _UNLIMITED), default=None)
 
 
+def _memory_used(folder: Path) -> int | None:
+    return number(_first(folder, "memory.current", "memory.usage_in_bytes"))
+
+
 def _cpus(folder: Path) -> float | None:
     both = text(folder / "cpu.max") or f"{text(folder / 'cpu.cfs_quota_us')} {text(folder / 'cpu.cfs_period_us')}"
     found = re.fullmatch(r"(\d+) ([1-9]\d*)", both)
@@ -52,7 +62,7 @@ def quotas(process: Path = Path("/proc/self")) -> Facts:
         ("cgroup_cpus", "cpu", _cpus),
         ("cgroup_processes", "pids", lambda folder: number(text(folder / "pids.max"))),
     ):
-        if places := folders(controller, process):
+        if places := _folders(controller, process):
             found[name] = min((limit for limit in map(read, places) if limit is not None), default=None)
     return found
 
@@ -63,8 +73,16 @@ def usable_cores(process: Path = Path("/proc/self")) -> int:
     return min(cores, max(1, math.ceil(quota))) if isinstance(quota, float) else cores
 
 
+def memory(process: Path = Path("/proc/self")) -> tuple[int | None, int | None]:
+    """The use and the limit of the group that has the lowest limit, or failing any, our own group's use."""
+    groups = [(_memory_used(folder), _memory_limit(folder)) for folder in _folders("memory", process)]
+    if limited := [group for group in groups if group[1] is not None]:
+        return min(reversed(limited), key=lambda group: group[1] or 0)  # Under v1 a group repeats its ancestor's.
+    return next((group for group in groups if group[0] is not None), (None, None))
+
+
 def oom_kills(process: Path = Path("/proc/self")) -> int | None:
-    places = folders("memory", process)
+    places = _folders("memory", process)
     counts = (number(_first(folder, "memory.events", "memory.oom_control"), "oom_kill") for folder in places)
     return next((count for count in counts if count is not None), None)
 
@@ -72,12 +90,11 @@ def oom_kills(process: Path = Path("/proc/self")) -> int | None:
 def spare_bytes(process: Path = Path("/proc/self")) -> int | None:
     """What can be taken before the machine or any of our cgroups runs out."""
     amounts = [number(text("/proc/meminfo"), "MemAvailable")]
-    for folder in folders("memory", process):
-        # Past memory.high, the kernel throttles everything in the group.
-        if limits := [
-            each for each in (_memory_limit(folder), number(text(folder / "memory.high"))) if each is not None
-        ]:
-            used, stat = number(_first(folder, "memory.current", "memory.usage_in_bytes")), text(folder / "memory.stat")
-            cache = number(stat, "total_inactive_file") or number(stat, "inactive_file") or 0
-            amounts.append(max(0, min(limits) - max(0, (used or 0) - cache)))
+    for folder in _folders("memory", process):
+        high = number(text(folder / "memory.high"))  # Past it, the kernel throttles everything in the group.
+        if limits := [limit for limit in (_memory_limit(folder), high) if limit is not None]:
+            # The page cache gives way, and from the second epoch on a dataset's is mostly on the active list.
+            stat, lists = text(folder / "memory.stat"), ("inactive_file", "active_file")
+            cache = sum(number(stat, f"total_{name}") or number(stat, name) or 0 for name in lists)
+            amounts.append(max(0, min(limits) - max(0, (_memory_used(folder) or 0) - cache)))
     return min((amount for amount in amounts if amount is not None), default=None)

@@ -15,5 +15,5 @@ def text(path: str | Path) -> str:
 
 def number(content: str, name: str = "") -> int | None:
     """The one that follows `name` at the start of a line, in bytes if it is in kB."""
-    found = re.search(rf"^{name}:?[ \t]*(\d+)( kB)?$", content, re.MULTILINE)
+    found = re.search(rf"^{name}:?[ \t]*(\d{{1,20}})( kB)?$", content, re.MULTILINE)
     return int(found[1]) << (10 if found[2] else 0) if found else None
