@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
+import io
 import itertools
 import json
-import marshal
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,24 +14,38 @@ import msgspec
 
 from rollcage.capture import handler
 from rollcage.capture.report import Report
-from rollcage.records import job
+from rollcage.records.job import job_id, rank_from_environment
 from rollcage.records.keys import plain
 from rollcage.records.store import default_directory
 
 _MOST_KEY_BYTES = (1 << 20) - 1
+_SIZES = struct.Struct("3H")
+"""Of the generators' states, which follow."""
 
 _facts: dict[str, Any] = {}
 
 
+class Context(msgspec.Struct, kw_only=True):
+    """Some fields of an Incident and of its Replay, and the store that they go to."""
+
+    store: str = msgspec.field(default_factory=lambda: str(default_directory()))
+    job: str = msgspec.field(default_factory=job_id)
+    rank: int | None = msgspec.field(default_factory=rank_from_environment)
+    worker: int | None = None
+    loader: str | None = None
+    epoch: int | None = None
+    iterable: bool = False
+    batched: bool = True
+    default_collate: bool = False
+
+
 def watch_this_process(**facts: Any) -> None:
-    """Arm the handler, and note these fields of an Incident."""
+    """Arm the handler, and note these fields of the Context."""
     if handler.settings.worker:  # Whose incidents the training process makes.
         return
     handler.arm()
     handler.cover_new_threads()
-    with contextlib.suppress(OSError):
-        _facts["store"] = str(default_directory())
-    _facts.update(facts, job=job.job_id())
+    _facts.update(facts, store=str(default_directory()), job=job_id())
     if not handler.settings.loading_thread:  # Or this is a loader inside another's dataset.
         handler.settings.context = json.dumps(_facts).encode()[:8191]
 
@@ -60,8 +74,10 @@ class BatchNotes:
             handler.settings.keys, self._end = kept, len(kept)
         _KEYS[self._end : self._end + len(line) + 1] = line + b"\0"
         self._end += len(line)
-        if len(state := marshal.dumps(tuple(random))) <= len(_RANDOM):
-            _RANDOM[: len(state)] = state
+        states = [state or b"" for state in random or (None,) * 3]
+        if _SIZES.size + sum(sizes := list(map(len, states))) <= len(_RANDOM):
+            noted = b"".join([_SIZES.pack(*sizes), *states])
+            _RANDOM[: len(noted)] = noted
 
 
 def _buffer(name: str) -> memoryview:
@@ -78,15 +94,14 @@ def batches_noted(report: Report) -> list[list[Any]]:
     for line in report.text("keys").split("\n"):
         try:
             batches.append(list(json.loads(line)))
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, RecursionError):
             batches.clear()
     return batches
 
 
 def random_noted(report: Report) -> Any:
-    with contextlib.suppress(ValueError, EOFError, TypeError):
-        return marshal.loads(report.data("random"))
-    return None, None, None
+    data = io.BytesIO(report.data("random").ljust(_SIZES.size, b"\0"))
+    return tuple(data.read(size) or None for size in _SIZES.unpack(data.read(_SIZES.size)))
 
 
 def _quick(key: Any) -> int | str | list[int | str]:

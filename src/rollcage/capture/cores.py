@@ -87,7 +87,9 @@ def kernel_core(pid: int) -> str:
         if "%p" not in pattern and Path("/proc/sys/kernel/core_uses_pid").read_text().strip() != "0":
             name += f".{pid}"
     path = os.path.join(os.environ.get(VARIABLE, "").partition(":")[2] + str(pid), name)
-    return max(glob.glob(path), key=os.path.getmtime, default=path)
+    with contextlib.suppress(OSError):
+        return max(glob.glob("*".join(map(glob.escape, path.split("*")))), key=os.path.getmtime, default=path)
+    return path
 
 
 def take_from_held(pid: int) -> str | None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
 from rollcage.capture import cores, handler, instructions, native, packages, resources, stacks
 from rollcage.capture.report import Report
+from rollcage.capture.snapshot import PythonFrame, SeenThread, Snapshot
 from rollcage.records import messages
 from rollcage.records.incident import SELF, Evidence, Frame, Thread
 
@@ -23,26 +23,24 @@ _NO_HANDLER = "rollcage was installed without a C compiler, so native frames and
 
 def gather(report: Report, whole_stack: bool) -> Evidence:
     """`whole_stack` keeps the Python frames that lie outside a worker's loop."""
-    snapshot = report.json("snapshot") or {}
-    threads: list[dict[str, Any]] = snapshot.get("threads", [])
-    numbers = report.numbers
-    at_fault = next((thread for thread in threads if thread["id"] == numbers.get("thread")), None)
+    snapshot, numbers = Snapshot.of(report), report.numbers
+    threads, at_fault = snapshot.threads, snapshot.thread(numbers.get("thread"))
     loading = numbers.get("loading_thread") or numbers.get("pid")
-    speaker = at_fault if at_fault and at_fault["python"] else next((t for t in threads if t["id"] == loading), None)
+    speaker = at_fault if at_fault and at_fault.python else snapshot.thread(loading)
     if not numbers and threads:  # Not asked, or silent, as in uninterruptible sleep. Its first thread loads.
-        at_fault = speaker = min(threads, key=lambda thread: int(thread["id"]))
+        at_fault = speaker = min(threads, key=lambda thread: thread.id)
 
-    lines = {address: (name, file, line) for address, name, file, line, _ in (at_fault or {}).get("native", [])}
+    lines = {frame.address: (frame.function, frame.file, frame.line) for frame in at_fault.native} if at_fault else {}
     native_stack, relayed = native.stack_of(report, lines)
     dumped, others = stacks.parse(report.python)
-    groups = _python_groups(speaker["python"]) if speaker and speaker["python"] else []
+    groups = _python_groups(speaker.python) if speaker else []
     python_stack = stacks.trimmed([frame for group in groups for frame in group] or dumped, whole_stack)
     culprit = native.frame_at_fault(native_stack)
     address = native.fault_address(report, relayed)
     region = None if address is None else report.region_at(address)
-    instruction, cpu_lacks = instructions.explain(report.data("instruction"))
+    instruction, cpu_lacks = instructions.explain(report.data("instruction")[:8])
     use = {name: numbers[name] for name in _USE if name in numbers}
-    missing = snapshot.get("missing")
+    missing = snapshot.missing
     if not handler.is_built():
         missing = _NO_HANDLER
     elif "repeat" in report:
@@ -50,7 +48,7 @@ def gather(report: Report, whole_stack: bool) -> Evidence:
     return Evidence(
         python_stack=python_stack,
         native_stack=native_stack,
-        stack=merge(python_stack, groups if speaker is at_fault else [], native_stack),
+        stack=_merge(python_stack, groups if speaker is at_fault else [], native_stack),
         library=culprit.module if culprit else None,
         library_function=culprit.function if culprit else None,
         package=packages.package_of(culprit.module) if culprit and culprit.module else None,
@@ -65,7 +63,7 @@ def gather(report: Report, whole_stack: bool) -> Evidence:
         cpu=numbers.get("cpu"),
         resources=resources.gather(report.text("status"), report.text("limits")) | use,
         environment=resources.environment(),
-        core=snapshot.get("core") or (cores.kernel_core(numbers["pid"]) if "core_wanted" in report else None),
+        core=snapshot.core or (cores.kernel_core(numbers.get("pid", 0)) if "core_wanted" in report else None),
         executable=os.path.realpath("/proc/self/exe"),
         missing=missing,
     )
@@ -77,19 +75,19 @@ def _sender(report: Report) -> str | None:
         return None
     if pid == numbers.get("receiver"):
         return SELF
-    name = report.text("sender_name").strip() or "a process that has since ended"
+    name = report.text("sender_name").strip()[:64] or "a process that has since ended"
     return f"{name} (pid {pid})" if pid else "a process outside this container"
 
 
-def _python_groups(frames: list[dict[str, Any]]) -> list[list[Frame]]:
+def _python_groups(frames: list[PythonFrame]) -> list[list[Frame]]:
     """Outermost first, split where the interpreter was entered from native code."""
     groups: list[list[Frame]] = []
     for raw in frames:
-        if raw["entry"] or not groups:
+        if raw.entry or not groups:
             groups.append([])
-        if not raw["shim"]:
-            frame = stacks.frame(raw["file"], raw["line"], raw["function"])
-            shown = _telling({**raw["arguments"], **raw["locals"]}) if messages.is_users(frame) else {}
+        if not raw.shim:
+            frame = stacks.frame(raw.file, raw.line, raw.function)
+            shown = _telling(raw.variables) if messages.is_users(frame) else {}
             groups[-1].append(msgspec.structs.replace(frame, locals=shown or None))
     return groups
 
@@ -100,7 +98,7 @@ def _telling(variables: dict[str, str]) -> dict[str, str]:
     return {name: "(hidden)" if SECRET.search(name) else value[:200] for name, value in kept[:_MOST_LOCALS]}
 
 
-def merge(python: list[Frame], groups: Sequence[list[Frame]], native_stack: Sequence[Frame]) -> list[Frame]:
+def _merge(python: list[Frame], groups: Sequence[list[Frame]], native_stack: Sequence[Frame]) -> list[Frame]:
     """One stack, outermost first, without the interpreter's own frames.
 
     From the inside out, each native frame that runs Python takes the next of `groups`. Without groups,
@@ -121,10 +119,10 @@ def merge(python: list[Frame], groups: Sequence[list[Frame]], native_stack: Sequ
     return remaining + merged[::-1]
 
 
-def _thread(raw: dict[str, Any]) -> Thread:
-    groups = _python_groups(raw["python"])
+def _thread(raw: SeenThread) -> Thread:
+    groups = _python_groups(raw.python)
     python = [msgspec.structs.replace(frame, locals=None) for group in groups for frame in group]
-    frames = [Frame(name, module=library) for _, name, _, _, library in raw["native"]]
+    frames = [Frame(frame.function, module=frame.module) for frame in raw.native]
     ours = next((at for at, frame in enumerate(frames) if frame.function == "__restore_rt"), len(frames))
-    stack = merge(stacks.trimmed(python, True), [], frames[:ours])
-    return Thread(id=raw["id"], name=raw["name"], holds_gil=raw["holds_gil"], stack=stack[-_THREAD_FRAMES:])
+    stack = _merge(stacks.trimmed(python, True), [], frames[:ours])
+    return Thread(id=raw.id, name=raw.name, holds_gil=raw.holds_gil, stack=stack[-_THREAD_FRAMES:])

@@ -14,6 +14,8 @@ import subprocess
 import sys
 from typing import Literal
 
+import msgspec
+
 from rollcage.capture import cores, handler, report, snapshot
 
 _DEEP = 390
@@ -26,8 +28,8 @@ def main() -> None:
     purpose, pid = (sys.argv[1], int(sys.argv[2])) if len(sys.argv) > 1 else ("crashed", os.getppid())
     taken = snapshot.glance(pid) if purpose == "slow" else snapshot.take(pid, native=len(written.frames) < _DEEP)
     if purpose == "crashed":
-        taken["core"] = cores.take_from_held(pid)
-    report.append(0, "snapshot", json.dumps(taken))
+        taken.core = cores.take_from_held(pid)
+    report.append(0, "snapshot", json.dumps(msgspec.to_builtins(taken)))
     if "own_incident" in written:
         from rollcage.capture import own_crash
 

@@ -13,41 +13,42 @@ from typing import Any
 import msgspec
 
 from rollcage.capture import evidence, profiles
-from rollcage.capture.context import batches_noted, random_noted
+from rollcage.capture.context import Context, batches_noted, random_noted
 from rollcage.capture.report import Report
-from rollcage.records import events, job, messages, replay
+from rollcage.capture.snapshot import Snapshot
+from rollcage.records import events, messages, replay
 from rollcage.records.incident import Evidence, Incident, new_incident
 from rollcage.records.replay import Replay, StoredLeg
-from rollcage.records.store import Store, default_directory
+from rollcage.records.store import Store
+
+_FETCHER = "/torch/utils/data/_utils/fetch.py"
 
 
 def publish(report: Report) -> None:
-    incident = _incident(report)
-    context = report.json("context") or {}
+    context = report.record("context", Context)
+    incident, store = _incident(report, context), Store(Path(context.store))
     stored = False
-    with contextlib.suppress(OSError):
-        store = Store(Path(context["store"]) if "store" in context else default_directory())
+    with contextlib.suppress(OSError, ValueError):
         store.save(incident)
         stored = True
-        if incident.worker is None and incident.batch is not None:
-            store.attach(incident.id, replay.SUFFIX, _replay(report, incident.batch).encode())
     events.tell_of(incident, stored, own=True)
     sys.stderr.buffer.write(f"rollcage: {messages.describe(incident, stored)}\n".encode(errors="replace"))
     sys.stderr.flush()
     if stored:
         with contextlib.suppress(OSError):
+            if incident.worker is None and incident.batch is not None:
+                store.attach(incident.id, replay.SUFFIX, _replay(report, context, incident.batch).encode())
             store.save(profiles.with_profile(incident, store.directory))
 
 
-def _incident(report: Report) -> Incident:
-    numbers, context = report.numbers, report.json("context") or {}
-    worker = context.get("worker")
+def _incident(report: Report, context: Context) -> Incident:
+    numbers, worker = report.numbers, context.worker
     found = evidence.gather(report, whole_stack=worker is None)
     # Another Python thread's crash is not about the sample that happened to be loading.
     loader = numbers.get("loading_thread")
     loading = bool(loader) and (loader == numbers["thread"] or "Current thread" not in report.python)
     stage, samples = _from_torchs_frames(report)
-    if loading and worker is None and not context.get("iterable"):
+    if loading and worker is None and not context.iterable:
         samples = _from_breadcrumbs(report) or samples
     if worker is not None:
         outcome = "This loader is only watched, so the worker is not replaced."
@@ -56,12 +57,12 @@ def _incident(report: Report) -> Incident:
     else:
         outcome = "Only a loader's workers can be replaced, so this process ends."
     return new_incident(
-        job=context.get("job") or job.job_id(),
+        job=context.job,
         pid=numbers["pid"],
-        rank=context.get("rank", job.rank_from_environment()),
+        rank=context.rank,
         worker=worker,
-        loader=context.get("loader") if loading or worker is not None else None,
-        epoch=context.get("epoch") if loading else None,
+        loader=context.loader if loading or worker is not None else None,
+        epoch=context.epoch if loading else None,
         batch=numbers["batch"] if loading else None,
         kind="crash",
         signal=signal.Signals(numbers["signal"]).name,
@@ -86,31 +87,26 @@ def _last_words() -> str:
     return ""
 
 
-def _threads(report: Report) -> list[dict[str, Any]]:
-    return list((report.json("snapshot") or {}).get("threads", []))
-
-
 def _from_breadcrumbs(report: Report) -> list[Any]:
     batches, position = batches_noted(report), report.numbers["position"]
     keys = [key[0] if isinstance(key, list) else key for batch in batches[-1:] for key in batch]
     return [keys[position]] if position < len(keys) else keys
 
 
-def _replay(report: Report, batch: int) -> Replay:
+def _replay(report: Report, context: Context, batch: int) -> Replay:
     """The training loop draws from the same generators, so their state is of use only for the last batch."""
-    context, batches, position = report.json("context") or {}, batches_noted(report), report.numbers["position"]
-    batched = context.get("batched", True)
+    batches, position = batches_noted(report), report.numbers["position"]
     sources = [", ".join(key[0] if isinstance(key, list) else repr(key) for key in keys) for keys in batches]
-    tasks = [f"[{source}]" if batched else source for source in sources]
-    if context.get("iterable"):
+    tasks = [f"[{source}]" if context.batched else source for source in sources]
+    if context.iterable:
         legs = [StoredLeg(tasks=tasks[-1:], times=batch + 1)]
     else:
         legs = [StoredLeg(tasks=tasks[:-1]), StoredLeg(tasks=tasks[-1:], random=random_noted(report))]
     return Replay(
         legs=[leg for leg in legs if leg.tasks],
         position=position if batches and position < len(batches[-1]) else None,
-        batched=batched,
-        default_collate=context.get("default_collate", False),
+        batched=context.batched,
+        default_collate=context.default_collate,
         samples_loaded=(batch + 1) * len(batches[-1] if batches else ()),
     )
 
@@ -118,11 +114,11 @@ def _replay(report: Report, batch: int) -> Replay:
 def _from_torchs_frames(report: Report) -> tuple[str, list[Any]]:
     """The stage and the samples in one of torch's own iterators, read from the variables of its fetcher."""
     wanted = report.numbers["thread"] if "Current thread" in report.python else report.numbers["pid"]
-    frames: list[Any] = next((thread["python"] for thread in _threads(report) if thread["id"] == wanted), [])
-    fetcher = [frame for frame in frames if frame["file"].endswith("/torch/utils/data/_utils/fetch.py")]
-    if "/torch/utils/data/_utils/fetch.py" not in report.python:
+    if _FETCHER not in report.python:
         return "init" if " in _worker_loop" in report.python and "/queues.py" not in report.python else "idle", []
-    variables = {name: value for frame in fetcher for name, value in {**frame["arguments"], **frame["locals"]}.items()}
+    thread = Snapshot.of(report).thread(wanted)
+    fetcher = [frame for frame in thread.python if frame.file.endswith(_FETCHER)] if thread else []
+    variables = {name: value for frame in fetcher for name, value in frame.variables.items()}
     stage = "collate" if "data" in variables and not variables.get("_") else "fetch"
     with contextlib.suppress(KeyError, ValueError, SyntaxError):
         if stage == "fetch" and "idx" in variables:

@@ -13,6 +13,8 @@ from pathlib import Path
 @functools.cache
 def package_of(path: str) -> str | None:
     """Such as "scipy 1.17.1"."""
+    if not os.path.isabs(path):  # Code in memory that no file backs, such as "[heap]".
+        return None
     for finder in (_from_wheel, _from_conda, _from_system):
         with contextlib.suppress(OSError, ValueError, KeyError, subprocess.SubprocessError):
             if found := finder(Path(path)):
@@ -42,7 +44,7 @@ def _from_system(path: Path) -> str | None:
         answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=3)
         return "" if answer.returncode else answer.stdout.strip()
 
-    if path.parts[1] not in ("usr", "lib", "lib64"):
+    if not str(path).startswith(("/usr/", "/lib/", "/lib64/")):
         return None
     if not os.path.exists("/var/lib/dpkg"):
         return ask("rpm", "-qf", "--qf", "%{NAME} %{VERSION}-%{RELEASE}", str(path)) or None

@@ -7,12 +7,17 @@ import json
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
+
+import msgspec
+
+_Record = TypeVar("_Record")
 
 _SECTION = re.compile(rb"\n@@rollcage (\w+)\n")
 _NUMBER = re.compile(r"^(\w+) ([0-9a-f]{1,16})$", re.MULTILINE)
-_REGION = re.compile(r"^([0-9a-f]+)-([0-9a-f]+) (\S{4}) ([0-9a-f]+) \S+ \d+ *(.*)$", re.MULTILINE)
+_REGION = re.compile(r"^([0-9a-f]{1,16})-([0-9a-f]{1,16}) (\S{4}) ([0-9a-f]{1,16}) \S+ \d+ *([^\0\n]*)$", re.M)
 _MOST_BYTES = 32 << 20
+_MOST_FRAMES = 400  # As in handler.c.
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,8 @@ class Report:
         self.python = self._sections.get("python") or os.fsdecode(bare)
         """faulthandler's dump, which stands alone where the handler did not run."""
         self.numbers = self.numbers_in("start")
-        self.frames = [(how == "at", int(value, 16)) for how, value in _NUMBER.findall(self.text("frames"))]
+        frames = _NUMBER.findall(self.text("frames"))[:_MOST_FRAMES]
+        self.frames = [(how == "at", int(value, 16)) for how, value in frames]
         """Innermost first: whether a signal interrupted the frame, and its address."""
         self._regions = _REGION.findall(self.text("maps"))
 
@@ -59,10 +65,11 @@ class Report:
     def numbers_in(self, name: str) -> dict[str, int]:
         return {field: int(value, 16) for field, value in _NUMBER.findall(self.text(name))}
 
-    def json(self, name: str) -> Any:
-        with contextlib.suppress(ValueError):
-            return json.loads(self.text(name))
-        return None
+    def record(self, name: str, kind: type[_Record]) -> _Record:
+        """From a section of JSON. One that is missing or does not fit gives the defaults."""
+        with contextlib.suppress(ValueError, RecursionError, OverflowError, msgspec.ValidationError):
+            return msgspec.convert(json.loads(self.text(name)), kind)
+        return kind()
 
     def region_at(self, address: int) -> Region | None:
         low, high = 0, len(self._regions)

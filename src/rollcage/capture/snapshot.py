@@ -9,7 +9,10 @@ import select
 import signal
 import time
 from collections.abc import Callable
-from typing import Any
+
+import msgspec
+
+from rollcage.capture.report import Report
 
 SECONDS = 10.0
 
@@ -17,14 +20,53 @@ _MOST_THREADS = 64
 _MOST_FRAMES = 200
 
 
-def take(pid: int, native: bool, seconds: float = SECONDS) -> dict[str, Any]:
-    """`threads`, and in `missing` why there are none or why they lack native frames."""
+class PythonFrame(msgspec.Struct):
+    function: str
+    file: str
+    line: int
+    entry: bool
+    """The interpreter was entered from native code here."""
+    shim: bool
+    variables: dict[str, str]
+
+
+class NativeFrame(msgspec.Struct):
+    address: int
+    function: str
+    file: str
+    line: int
+    module: str
+
+
+class SeenThread(msgspec.Struct):
+    id: int
+    name: str | None
+    holds_gil: bool
+    python: list[PythonFrame]
+    native: list[NativeFrame]
+
+
+class Snapshot(msgspec.Struct):
+    threads: list[SeenThread] = []
+    missing: str | None = None
+    """Why there are no threads, or why they lack locals or native frames."""
+    core: str | None = None
+
+    @classmethod
+    def of(cls, report: Report) -> Snapshot:
+        return report.record("snapshot", cls)
+
+    def thread(self, thread_id: int | None) -> SeenThread | None:
+        return next((thread for thread in self.threads if thread.id == thread_id), None)
+
+
+def take(pid: int, native: bool, seconds: float = SECONDS) -> Snapshot:
     deadline = time.monotonic() + seconds
     # Stopping the process needs ptrace, and waits for ever on one in uninterruptible sleep. Locals can take
     # seconds, as pystack copies each mapping that it looks into, and its cache holds only 50 MB.
     threads = _in_child(lambda: _threads(pid, stop=True, native=native, with_locals=True), seconds * 0.7)
     if threads:
-        return {"threads": threads}
+        return Snapshot(threads)
     in_time = (left := deadline - time.monotonic()) > seconds * 0.4
     threads = _in_child(lambda: _threads(pid, stop=False, native=False, with_locals=in_time), left) or []
     if not in_time:
@@ -33,15 +75,15 @@ def take(pid: int, native: bool, seconds: float = SECONDS) -> dict[str, Any]:
         missing = "ptrace is not allowed here, so other threads lack native frames"
     else:
         missing = "the process could not be read (ptrace is not allowed?), so locals are missing"
-    return {"threads": threads, "missing": missing}
+    return Snapshot(threads, missing)
 
 
-def glance(pid: int) -> dict[str, Any]:
+def glance(pid: int) -> Snapshot:
     """Python frames only. It neither stops nor signals the process, which would interrupt its system calls."""
-    return {"threads": _in_child(lambda: _threads(pid, stop=False, native=False, with_locals=False), SECONDS) or []}
+    return Snapshot(_in_child(lambda: _threads(pid, stop=False, native=False, with_locals=False), SECONDS) or [])
 
 
-def _in_child(work: Callable[[], Any], seconds: float) -> Any:
+def _in_child(work: Callable[[], list[SeenThread]], seconds: float) -> list[SeenThread] | None:
     """The result, or None if it fails or takes too long. Ending a tracer is what releases its target."""
     read_end, write_end = os.pipe()
     if not (child := os.fork()):
@@ -50,7 +92,7 @@ def _in_child(work: Callable[[], Any], seconds: float) -> Any:
             signal.alarm(int(seconds) + 2)  # In case we are killed first.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # pystack's advice is not for our users.
             with open(write_end, "w") as pipe:
-                json.dump(work(), pipe)
+                json.dump(msgspec.to_builtins(work()), pipe)
         finally:
             os._exit(0)
     os.close(write_end)
@@ -60,36 +102,35 @@ def _in_child(work: Callable[[], Any], seconds: float) -> Any:
             data += more
     os.kill(child, signal.SIGKILL)
     os.waitpid(child, 0)
-    with contextlib.suppress(ValueError):
-        return json.loads(data)
+    with contextlib.suppress(ValueError, msgspec.ValidationError):
+        return msgspec.convert(json.loads(data), list[SeenThread])
     return None
 
 
-def _threads(pid: int, stop: bool, native: bool, with_locals: bool) -> list[dict[str, Any]]:
+def _threads(pid: int, stop: bool, native: bool, with_locals: bool) -> list[SeenThread]:
     from pystack.engine import NativeReportingMode, get_process_threads
 
     mode = NativeReportingMode.ALL if native else NativeReportingMode.OFF
     return [
-        {
-            "id": thread.tid,
-            "name": thread.name,
-            "holds_gil": thread.holds_the_gil > 0,
-            "python": [
-                {
-                    "function": frame.code.scope,
-                    "file": frame.code.filename,
-                    "line": frame.code.location.lineno,
-                    "entry": frame.is_entry,
-                    "shim": frame.is_shim,
-                    "arguments": frame.arguments,
-                    "locals": frame.locals,
-                }
+        SeenThread(
+            id=thread.tid,
+            name=thread.name,
+            holds_gil=thread.holds_the_gil > 0,
+            python=[
+                PythonFrame(
+                    function=frame.code.scope,
+                    file=frame.code.filename,
+                    line=frame.code.location.lineno,
+                    entry=bool(frame.is_entry),
+                    shim=bool(frame.is_shim),
+                    variables={**frame.arguments, **frame.locals},
+                )
                 for frame in list(thread.all_frames)[-_MOST_FRAMES:]
             ],
-            "native": [
-                [frame.address, frame.symbol[:400], frame.path, frame.linenumber, frame.library]
+            native=[
+                NativeFrame(frame.address, frame.symbol[:400], frame.path, frame.linenumber, frame.library)
                 for frame in thread.native_frames[-_MOST_FRAMES:]
             ],
-        }
+        )
         for thread in get_process_threads(pid, stop_process=stop, native_mode=mode, locals=with_locals)[:_MOST_THREADS]
     ]

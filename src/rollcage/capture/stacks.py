@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
 import re
@@ -12,13 +13,25 @@ from rollcage.records.failure import Failure
 from rollcage.records.incident import Evidence, Frame
 from rollcage.records.messages import PACKAGE
 
-_FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
+_FRAME = re.compile(r'  File "(.*)", line ([0-9]{1,10}|\?\?\?) in (.*)')
+_HEADING = re.compile(r"Current thread(?!'s C stack)|Thread 0x|Stack \(")
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(00(?:0[0-9a-f]|10)[0-9a-f]{4}))")
 _MOST_FRAMES = 100
+_MOST_LINES = 20_000
+"""faulthandler writes at most 100 frames of 100 threads."""
+_MOST_SOURCE_BYTES = 16 << 20
 
 
 def frame(file: str, line: int | None, function: str) -> Frame:
-    return Frame(function, file, line, source=linecache.getline(file, line or 0).strip()[:200] or None)
+    return Frame(function, file, line, source=_source(file, line or 0).strip()[:200] or None)
+
+
+def _source(file: str, line: int) -> str:
+    # linecache lets errors of decoding through, and would wait for ever on a script that came through a pipe.
+    with contextlib.suppress(Exception):
+        if not os.path.exists(file) or (os.path.isfile(file) and 0 < os.path.getsize(file) <= _MOST_SOURCE_BYTES):
+            return linecache.getline(file, line)  # It also has the cells of a notebook, which are no files.
+    return ""
 
 
 def trimmed(frames: Iterable[Frame], whole: bool) -> list[Frame]:
@@ -73,8 +86,8 @@ def parse(dump: str) -> tuple[list[Frame], list[list[Frame]]]:
     """The stack of the thread at fault or, if that runs no Python, the main thread's; and the others."""
     threads: list[list[Frame]] = []
     current = None
-    for line in dump.splitlines():
-        if line.startswith(("Current thread", "Thread 0x", "Stack (")):
+    for line in dump.splitlines()[-_MOST_LINES:]:
+        if _HEADING.match(line):
             threads.append([])
             current = threads[-1] if line.startswith("Current") else current
         elif threads and (found := _FRAME.fullmatch(line)):

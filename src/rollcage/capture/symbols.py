@@ -10,11 +10,12 @@ import bisect
 import contextlib
 import ctypes
 import functools
-import mmap
+import os
 import struct
 from collections.abc import Collection
 
 _PT_LOAD, _SHT_SYMTAB, _SHT_DYNSYM = 1, 2, 11
+_LONGEST_NAME = 4096
 _FUNCTION_TYPES = (2, 10)  # STT_FUNC, STT_GNU_IFUNC
 
 _known: dict[tuple[str, int], str | None] = {}
@@ -24,38 +25,46 @@ def functions_at(path: str, offsets: Collection[int]) -> dict[int, str | None]:
     """For each offset into the file, the function whose code lies there."""
     if wanted := {offset for offset in offsets if (path, offset) not in _known}:
         found = {}
-        with contextlib.suppress(OSError, ValueError, IndexError, TypeError, struct.error):
-            found = _search(path, wanted)
+        with contextlib.suppress(OSError, ValueError, IndexError, OverflowError, MemoryError, struct.error):
+            found = _search(path, wanted) if os.path.isfile(path) else {}
         _known.update({(path, offset): found.get(offset) for offset in wanted})
     return {offset: _known[path, offset] for offset in offsets}
 
 
 def _search(path: str, offsets: set[int]) -> dict[int, str]:
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-        if data[:5] != b"\x7fELF\x02":
+    # Not through mmap, where a file that is cut short or a mount that fails would be a SIGBUS of our own.
+    with open(path, "rb", buffering=0) as file:
+        end = os.path.getsize(path)
+
+        def read(start: int, size: int) -> bytes:
+            return os.pread(file.fileno(), max(0, min(size, end - start)), start)
+
+        def unpack(layout: str, start: int) -> tuple[int, ...]:
+            return struct.unpack(layout, read(start, struct.calcsize(layout)))
+
+        if read(0, 5) != b"\x7fELF\x02":
             return {}
-        programs_at, sections_at = struct.unpack_from("=QQ", data, 32)
-        program_size, programs, section_size, count = struct.unpack_from("=4H", data, 54)
+        programs_at, sections_at = unpack("=QQ", 32)
+        program_size, programs, section_size, count = unpack("=4H", 54)
         wanted = {}
         for number in range(programs):
-            kind, _, start, address, _, size = struct.unpack_from("=IIQQQQ", data, programs_at + number * program_size)
+            kind, _, start, address, _, size = unpack("=IIQQQQ", programs_at + number * program_size)
             if kind == _PT_LOAD:
                 wanted.update({address + offset - start: offset for offset in offsets if 0 <= offset - start < size})
         addresses = sorted(wanted)
-        sections = [struct.unpack_from("=4xI16xQQI", data, sections_at + n * section_size) for n in range(count)]
+        sections = [unpack("=4xI16xQQI", sections_at + n * section_size) for n in range(count)]
         found = {}
         # The exported names go last, and so win: of a function's aliases they are the ones that people know.
         for kind, start, size, link in sorted(sections):
             if kind not in (_SHT_SYMTAB, _SHT_DYNSYM) or not addresses:
                 continue
-            for name_at, info, value, length in struct.iter_unpack("=IB3xQQ", data[start : start + size]):
+            for name_at, info, value, length in struct.iter_unpack("=IB3xQQ", read(start, size)):
                 if value > addresses[-1] or value + length <= addresses[0] or info & 15 not in _FUNCTION_TYPES:
                     continue
                 for address in addresses[bisect.bisect_left(addresses, value) :]:
                     if address >= value + length:
                         break
-                    name = sections[link][1] + name_at
-                    found[wanted[address]] = data[name : data.find(b"\0", name)]
+                    found[wanted[address]] = read(sections[link][1] + name_at, _LONGEST_NAME).partition(b"\0")[0]
     return {offset: _demangled(name) for offset, name in found.items()}
 
 

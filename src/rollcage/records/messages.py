@@ -194,7 +194,7 @@ def describe(incident: Incident, stored: bool = True) -> str:
     if incident.core:
         lines.append(printable(f"core  {gdb_command(incident)}"))
     if incident.missing and not incident.native_stack:
-        lines.append(f"({incident.missing})")
+        lines.append(printable(f"({incident.missing})"))
     lines += map(printable, incident.explanation)
     if (verdict := incident.verdict) is not None:
         brief = verdict.same_as is not None and incident.action != "raised"
