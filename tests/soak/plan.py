@@ -1,0 +1,48 @@
+"""The rounds of a soak. Each is one job, which runs until it has survived its number of deaths."""
+
+import math
+
+import msgspec
+
+
+class Round(msgspec.Struct, frozen=True):
+    method: str
+    datasets: tuple[str, ...]
+    """One for each loader: "map", "stream" (replayed after a death) or "stateful" (a stream with state_dict)."""
+    deaths: int
+    persistent: bool = False
+    threads: bool = False
+    """Whether each epoch of each loader runs in a new thread. If not, the main thread takes turns with them."""
+    investigate: str = "never"
+    seed: int = 0
+
+    @property
+    def name(self):
+        traits = ["persistent"] * self.persistent + ["threads"] * self.threads
+        return "-".join([self.method, *self.datasets, *traits, *["investigate"] * (self.investigate != "never")])
+
+
+# A process takes a hundred times longer to start under spawn, and so gets few of the deaths.
+ROUNDS = [
+    Round("fork", ("map",), 400, persistent=True),
+    Round("spawn", ("map",), 20, persistent=True),
+    Round("spawn", ("stream",), 20),
+    Round("spawn", ("stateful",), 20, persistent=True, threads=True),
+    Round("fork", ("map",), 120, investigate="auto"),
+    Round("fork", ("stream",), 140),
+    Round("fork", ("stateful",), 140, persistent=True),
+    Round("fork", ("map", "stream"), 200, persistent=True),
+    Round("fork", ("map", "stateful"), 260, threads=True),
+    Round("forkserver", ("map",), 160),
+    Round("forkserver", ("stream",), 120, persistent=True),
+    Round("forkserver", ("map", "stateful"), 200, persistent=True),
+    Round("forkserver", ("map", "stream"), 200, threads=True),
+]
+
+
+def scaled(rounds, deaths, seed):
+    share = deaths / sum(one.deaths for one in rounds)
+    return [
+        msgspec.structs.replace(one, deaths=math.ceil(one.deaths * share), seed=seed * 1000 + ROUNDS.index(one))
+        for one in rounds
+    ]
