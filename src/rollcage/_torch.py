@@ -7,38 +7,121 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import operator
 import random
 import sys
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Container
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch._compile import _disable_dynamo
-from torch._utils import ExceptionWrapper
-from torch.multiprocessing.reductions import reduce_storage, reduce_tensor
-from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, graph_settings
-from torch.utils.data._utils import collate, fetch, pin_memory, signal_handling, worker
+from torch.utils.data import DataLoader as StockLoader
 
 from rollcage.records import job
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-__all__ = ["ExceptionWrapper", "reduce_storage", "reduce_tensor"]
+__all__ = ["ExceptionWrapper", "StockLoader", "reduce_storage", "reduce_tensor"]
 
-StockLoader = dataloader.DataLoader
-BaseIterator = dataloader._BaseDataLoaderIter
-InProcessIterator = dataloader._SingleProcessDataLoaderIter
-WorkerIterator = dataloader._MultiProcessingDataLoaderIter
-MAP_KIND = dataloader._DatasetKind.Map
+UPGRADE = "Upgrade rollcage, or use a version of torch that its README lists."
 
-collate_rules: dict[Any, Callable[..., Any]] = collate.default_collate_fn_map
-collate_tensors: Callable[..., Any] = collate.collate_tensor_fn
-collate_with: Callable[..., Any] = collate.collate
-profiler_is_on: Callable[[], bool] = torch._C._autograd._profiler_enabled
-pin: Callable[[Any, Any], Any] = pin_memory.pin_memory
-pinned_copy: Callable[[torch.Tensor], torch.Tensor] = torch._pin_memory
+_missing: str | None = None
+try:
+    from torch._compile import _disable_dynamo
+    from torch._utils import ExceptionWrapper
+    from torch.multiprocessing.reductions import reduce_storage, reduce_tensor
+    from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, graph_settings
+    from torch.utils.data._utils import collate, fetch, pin_memory, signal_handling, worker
+
+    BaseIterator = dataloader._BaseDataLoaderIter
+    InProcessIterator = dataloader._SingleProcessDataLoaderIter
+    WorkerIterator = dataloader._MultiProcessingDataLoaderIter
+    MAP_KIND = dataloader._DatasetKind.Map
+
+    collate_rules: dict[Any, Callable[..., Any]] = collate.default_collate_fn_map
+    collate_tensors: Callable[..., Any] = collate.collate_tensor_fn
+    collate_with: Callable[..., Any] = collate.collate
+    profiler_is_on: Callable[[], bool] = torch._C._autograd._profiler_enabled
+    pin: Callable[[Any, Any], Any] = pin_memory.pin_memory
+    pinned_copy: Callable[[torch.Tensor], torch.Tensor] = torch._pin_memory
+except (ImportError, AttributeError) as error:
+    _missing = str(error).partition(" (")[0]
+    if not TYPE_CHECKING:  # So that our iterators can still be defined. None is made.
+        InProcessIterator = WorkerIterator = object
+
+_CALLED = {
+    "utils.data.dataloader._get_distributed_settings": 0,
+    "utils.data.dataloader._sharding_worker_init_fn": 4,
+    "utils.data.dataloader._BaseDataLoaderIter._reset": 3,
+    "utils.data.dataloader._BaseDataLoaderIter._next_index": 1,
+    "utils.data.dataloader._BaseDataLoaderIter._next_data": 1,
+    "utils.data.dataloader._MultiProcessingDataLoaderIter._shutdown_workers": 1,
+    "utils.data.DataLoader._get_iterator": 1,
+    "utils.data.DataLoader.check_worker_number_rationality": 1,
+    "utils.data.graph_settings.apply_random_seed": 2,
+    "utils.data.graph_settings.apply_sharding": 3,
+    "utils.data._utils.fetch._IterableDatasetFetcher": 4,
+    "utils.data._utils.pin_memory.pin_memory": 2,
+    "utils.data._utils.worker._generate_state": 2,
+    "UntypedStorage._expired": 1,
+    "UntypedStorage._free_weak_ref": 1,
+    "UntypedStorage._new_shared": 1,
+    "UntypedStorage._weak_ref": 1,
+}
+"""With how many arguments."""
+_READ = (
+    "Generator._cdata",
+    "utils.data._utils.signal_handling._set_worker_signal_handlers",
+    "utils.data._utils.worker.WorkerInfo",
+    "utils.data._utils.worker._worker_info",
+)
+_ITERATORS_FIELDS = frozenset(
+    "_IterableDataset_len_called _auto_collation _base_seed _collate_fn _dataset _dataset_kind _drop_last "  # noqa: SIM905
+    "_index_sampler _num_workers _num_yielded _persistent_workers _pin_memory _pin_memory_device _rank "
+    "_sampler_iter _shared_seed _timeout _world_size".split()
+)
+
+
+@functools.cache
+def unrecognised() -> str | None:
+    """The first of the names in this module that this torch lacks or has changed."""
+    if _missing is not None:
+        return _missing
+    for name in (*_CALLED, *_READ):
+        try:
+            found = operator.attrgetter(name)(torch)
+            if name in _CALLED:
+                with contextlib.suppress(ValueError):  # One that is written in C may not show its signature.
+                    inspect.signature(found).bind(*range(_CALLED[name]))
+        except (AttributeError, TypeError):
+            return f"torch.{name} is missing or takes other arguments"
+    constructor = getattr(inspect.unwrap(BaseIterator.__init__), "__code__", None)
+    # Unless another library has put its own in its place, which says nothing about torch's.
+    if constructor is not None and constructor.co_filename == StockLoader.__len__.__code__.co_filename:
+        for field in sorted(_ITERATORS_FIELDS.difference(constructor.co_names)):
+            return f"its iterators have no {field}"
+    return None
+
+
+def unknown_option(loader: Any, known: Container[str]) -> str | None:
+    """An argument of torch's loader that is not among the `known`, if this loader has not left it at its default."""
+    for name, default in _options().items():
+        if name not in known and (value := getattr(loader, name, default)) is not default and value != default:
+            return name
+    return None
+
+
+@functools.cache
+def _options() -> dict[str, Any]:
+    parameters = inspect.signature(StockLoader.__init__).parameters.values()
+    return {one.name: one.default for one in parameters if one.default is not one.empty}
+
+
+def require_recognised() -> None:
+    if what := unrecognised():
+        raise RuntimeError(f"rollcage does not recognise torch {torch.__version__}: {what}. {UPGRADE}")
 
 
 def seed_worker(base_seed: int, worker_id: int) -> None:
@@ -146,6 +229,8 @@ def rank() -> int | None:
 
 def uncompiled(function: _F) -> _F:
     """Keep torch.compile out of the function and all that it calls, without importing the compiler."""
+    if _missing is not None:
+        return function
     hidden = _disable_dynamo(function)
 
     @functools.wraps(function)

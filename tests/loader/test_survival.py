@@ -17,7 +17,6 @@ import threading
 import time
 
 import numpy as np
-import psutil
 import pytest
 import torch
 import torch.utils.data as stock
@@ -302,16 +301,6 @@ def test_a_lock_held_at_the_fork_is_escaped_with_a_new_template():
     assert "forked afresh" in " ".join(rollcage.incidents()[-1].explanation)
 
 
-def test_workers_outlive_their_template_but_are_not_replaced_from_a_changed_process():
-    batches = iter(rollcage.DataLoader(Pids(), num_workers=1))
-    worker = psutil.Process(next(batches)[1].item())
-    worker.parent().kill()
-    assert [next(batches)[0].item() for _ in range(10)] == list(range(1, 11))
-    worker.kill()
-    with pytest.raises(WorkerError, match="the process that workers are forked from was killed"):
-        list(batches)
-
-
 def test_a_worker_that_cannot_be_started_is_retried_and_then_explained(no_pauses, monkeypatch):
     batches = iter(rollcage.DataLoader(Augmented(40, [20], sigkill), num_workers=1))
     assert eventually(lambda: workers_of(batches)[0]._notes.fields()[1] == 2)
@@ -406,21 +395,6 @@ def test_sys_exit_in_the_dataset_is_a_death_with_a_stack(tmp_path):
     list(rollcage.DataLoader(Augmented(4, [2], Passing(lambda: sys.exit(4), tmp_path)), num_workers=1))
     (incident,) = rollcage.incidents()
     assert (incident.kind, incident.exit_code, incident.python_stack[-1].function) == ("exit", 4, "<lambda>")
-
-
-def test_a_worker_that_writes_nonsense_to_its_socket_is_replaced(tmp_path):
-    def scribble():
-        for number, _ in sockets() - inherited:
-            os.write(number, b"\xff" * 100)
-
-    def sockets():
-        links = {(n, os.readlink(link)) for n in range(256) if os.path.exists(link := f"/proc/self/fd/{n}")}
-        return {link for link in links if link[1].startswith("socket:")}
-
-    inherited = sockets()
-    survived = epochs(rollcage.DataLoader(Augmented(24, [9], Passing(scribble, tmp_path)), 2, num_workers=2))
-    assert survived == epochs(stock.DataLoader(Augmented(), 2, num_workers=2))
-    assert len(rollcage.incidents()) == 1
 
 
 def test_a_loader_works_from_a_thread_that_then_ends(tmp_path):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -11,15 +9,13 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from rollcage import _torch
-from rollcage.loader import takeover
+from rollcage.loader import fallback, takeover
 from rollcage.loader.ledger import Ledger, callers_line
 from rollcage.records import settings
 from rollcage.records.policy import Policy, require_policy
 from rollcage.records.statistics import Statistics
 
 T_co = TypeVar("T_co", covariant=True)
-
-_warned_of_platform = False
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
@@ -99,15 +95,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return self._rollcage.statistics()
 
     def _get_iterator(self) -> _torch.BaseIterator:
-        if sys.platform != "linux":
-            _warn_of_platform()
+        if fallback.applies(self):
             return super()._get_iterator()
         iterator: _torch.BaseIterator = takeover.make_iterator(self, self.policy, self._rollcage)
         return iterator
-
-
-def _warn_of_platform() -> None:
-    global _warned_of_platform
-    if not _warned_of_platform:
-        _warned_of_platform = True
-        warnings.warn("rollcage needs Linux. Here the loader is torch's own, and a crash ends the job.", stacklevel=4)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import select
@@ -27,6 +28,7 @@ from rollcage.transport.pinning import Pinner
 from rollcage.transport.tasks import TaskPickler
 from rollcage.workers import protocol
 from rollcage.workers.hangs import HangLimits
+from rollcage.workers.launcher import patiently
 from rollcage.workers.pool import GRACE_SECONDS, Pool
 from rollcage.workers.process import WorkerProcess
 from rollcage.workers.protocol import Recipe, Resume
@@ -83,7 +85,7 @@ class Feed:
         try:
             self._pool.report_to(self)
             for lane in self._lanes:
-                self._launch(lane)
+                patiently(functools.partial(self._launch, lane))
         except BaseException:
             self.close()
             raise

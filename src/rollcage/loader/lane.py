@@ -13,7 +13,7 @@ from rollcage.loader.history import MapHistory, Route, StreamHistory, Trail
 from rollcage.records import journal
 from rollcage.records.failure import Failure
 from rollcage.records.incident import Incident
-from rollcage.transport.channel import Closed, Garbled
+from rollcage.transport.channel import Closed
 from rollcage.workers import protocol
 from rollcage.workers.pool import Pool
 from rollcage.workers.process import WorkerProcess
@@ -163,9 +163,7 @@ class Lane:
             arrived = worker.channel.read(wait=False)
             while worker.channel.received and self.problem is None and (reply := worker.replies.take()) is not None:
                 self._accept(reply, epoch)
-        except Closed as end:
-            if isinstance(end, Garbled):
-                worker.kill()
+        except Closed:
             self.problem = worker.post_mortem()
             return True
         return arrived
@@ -173,7 +171,8 @@ class Lane:
     def _accept_withdrawn(self, reply: Reply) -> None:
         """The worker had begun it before it could know. Another's batch is used."""
         if (payload := self._withdrawn.pop(reply.serial, None)) is None:
-            raise Garbled
+            assert self.worker is not None
+            raise self.worker.replies.refusal()
         if reply.kind == protocol.REJECTED:
             self.rewind()
         else:
@@ -182,6 +181,9 @@ class Lane:
     def _accept(self, reply: Reply, epoch: int) -> None:
         if reply.kind == protocol.OUTGROWN and not reply.body:
             journal.say_once("max_worker_memory", _NO_MEMORY_LIMIT)
+            return
+        if reply.kind == protocol.FIRST_SAMPLE and isinstance(self.history, StreamHistory):
+            self.history.first_sample = reply.body
             return
         if self.drill is not None and self.worker is not None and self.drill.withholds(self.worker, reply):
             return

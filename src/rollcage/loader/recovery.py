@@ -41,7 +41,7 @@ _TEMPLATE_LOST = (
 _NEVER_BOOTED = (
     "Stopped: the worker exited before it could load the dataset.",
     "Under spawn and forkserver, the script must keep its work under `if __name__ == '__main__':`, and the "
-    "dataset's class must be importable from a file.",
+    "dataset's class must be importable from a file. In a notebook, Policy(start_method=...) sends it by value.",
 )
 _NEW_TEMPLATE = (
     "No worker had delivered a batch, so the next is forked afresh from the training process. It sees any "
@@ -157,7 +157,7 @@ class Recovery(abc.ABC):
         lane.routes = []
 
     def _note_death(self, lane: Lane, failure: Failure) -> None:  # noqa: B027
-        """Take what is needed from the dead worker before it is closed."""
+        """Called with each death, before anything is decided."""
 
     def _forbids_trials(self, lane: Lane, raising: bool) -> str | None:
         return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 from torch.utils.data import IterableDataset
 
 from rollcage import _torch
+from rollcage.loader import fallback
 from rollcage.loader.dataloader import DataLoader
 from rollcage.loader.resume import convictions, fit, lightning, original, state, taking
 from rollcage.loader.resume.iterators import Rewound, SavableInProcessIterator, SavableWorkerIterator
@@ -49,7 +49,7 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator is, after the last batch that it gave. This has no effect on the batches."""
-        _require_linux()
+        self._require_our_iterator()
         saved = self._loaded or taking.take(self, self._rollcage, self._progress, self._as_built, self._epochs)
         return state.write(saved)
 
@@ -62,7 +62,7 @@ class StatefulDataLoader(DataLoader[T_co]):
             ValueError: with the reason, if the same batches cannot be given. Where that shows only in a
                 replay, it is `iter()` or `next()` that raises.
         """
-        _require_linux()
+        self._require_our_iterator()
         saved = None if isinstance(state_dict, Mapping) and not state_dict else fit.choose(state_dict)
         if saved is not None:
             fit.check(saved, self)
@@ -152,7 +152,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         return iterator
 
     def _get_iterator(self) -> Any:
-        return self._make_iterator(None) if sys.platform == "linux" else super()._get_iterator()
+        return super()._get_iterator() if fallback.applies(self) else self._make_iterator(None)
 
     def _make_iterator(self, rewound: Rewound | None) -> Any:
         policy = settings.effective_policy(self.policy)
@@ -161,7 +161,6 @@ class StatefulDataLoader(DataLoader[T_co]):
         self.check_worker_number_rationality()
         return SavableWorkerIterator(self, policy, self._rollcage, rewound)
 
-
-def _require_linux() -> None:
-    if sys.platform != "linux":
-        raise RuntimeError("rollcage.StatefulDataLoader needs Linux for its state. Elsewhere, use torchdata's.")
+    def _require_our_iterator(self) -> None:
+        if why := fallback.reason(self):
+            raise RuntimeError(f"{why} As it is, StatefulDataLoader has no state; torchdata's may serve instead.")

@@ -58,10 +58,8 @@ class StreamRecovery(Recovery):
         return None if raising or any(other.replayed for other in breaks) else "this stream may not be replayable"
 
     def _note_death(self, lane: Lane, failure: Failure) -> None:
-        history, breaks = self._history(lane), self._breaks_of(lane)
+        breaks = self._breaks_of(lane)
         breaks.replayed |= breaks.replaying and failure.stage != "init"
-        if lane.worker is not None and not history.position:
-            history.first_sample = history.first_sample or lane.worker.first_sample
 
     def _after_death(self, lane: Lane, item: Item, failure: Failure, incident: Incident) -> None:
         assert item.trouble is not None

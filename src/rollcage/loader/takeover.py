@@ -17,6 +17,7 @@ from types import FrameType
 from typing import Any
 
 from rollcage import _torch
+from rollcage.loader import fallback
 from rollcage.loader.ledger import Ledger, callers_line
 from rollcage.records import events, journal, messages, settings
 from rollcage.records.incident import Frame
@@ -40,7 +41,8 @@ _every_loader = False
 def hook_torch(every_loader: bool = False) -> None:
     global _hooked, _every_loader
     _every_loader |= every_loader
-    if not _hooked and sys.platform == "linux":
+    # With no hooks, nothing would come to warn for a stock loader.
+    if not (fallback.applies() if every_loader else fallback.reason()) and not _hooked:
         _hooked = True
         _torch.hook_loaders(_on_built, _choose_iterator, _on_iterator, _on_torch_worker)
 
@@ -63,7 +65,7 @@ def _protects(record: _Record | None) -> bool:
 
 @_torch.uncompiled
 def _on_built(loader: Any) -> None:
-    if hasattr(type(loader), "bad_samples") or id(loader) in _records:
+    if id(loader) in _records or _is_ours(type(loader)):
         return
     with journal.guarded("look at a new DataLoader"):
         original = _rebuilt_from(loader)
@@ -72,6 +74,10 @@ def _on_built(loader: Any) -> None:
         record = _remember(loader, original or _Record(Ledger(callers_line())))
         if _never_calls_torchs_iterator(type(loader)):
             _leave_alone(loader, record)
+
+
+def _is_ours(kind: type) -> bool:
+    return any(base.__module__ == "rollcage.loader.dataloader" for base in kind.__mro__)
 
 
 def _rebuilt_from(loader: Any) -> _Record | None:
@@ -102,7 +108,7 @@ def _never_calls_torchs_iterator(kind: type) -> bool:
 @_torch.uncompiled
 def _choose_iterator(loader: Any) -> Any:
     record = _record_of(loader)
-    if not _protects(record) or sys.platform != "linux":
+    if not _protects(record) or fallback.applies(loader):
         return None
     record = record or _remember(loader, _Record(Ledger(callers_line())))
     return make_iterator(loader, record.policy, record.ledger)
@@ -133,7 +139,7 @@ def _leave_alone(loader: Any, record: _Record) -> None:
     rank = _torch.rank()
     context.watch_this_process(rank=rank, loader=record.ledger.describe(loader.dataset))
     report_loader(rank)
-    if _protects(record) and not rank:
+    if _protects(record) and not rank and not fallback.reason(loader):
         name = type(loader).__name__
         text = f"{name} has an iterator of its own, so it is left alone: a crash in it is reported, but not survived."
         journal.say_once(f"own iterator of {name}", text)

@@ -13,6 +13,8 @@ from collections import deque
 _HEADER = struct.Struct("<IQ")
 _HEADER_SIZE, _pack_header, _unpack_header = _HEADER.size, _HEADER.pack, _HEADER.unpack_from
 _MAGIC = 0x52434147
+_END = b"\x93rcend\x07\xd1"
+"""A long message is written in pieces, and a stray write to the socket may land between two. That moves its end."""
 _CHUNK = 1 << 18
 _ANCILLARY = socket.CMSG_SPACE(64)
 # Plain integers: arithmetic on the enumerations costs more than the system call.
@@ -38,6 +40,10 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
+def framed(message: bytes) -> bytes:
+    return b"".join((_pack_header(_MAGIC, len(message)), message, _END))
+
+
 class Channel:
     """One end. A worker uses `send`, which blocks; the training process uses `post`, which never does."""
 
@@ -61,7 +67,7 @@ class Channel:
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
 
     def send(self, message: bytes, descriptors: tuple[int, ...] = ()) -> None:
-        frame = _pack_header(_MAGIC, len(message)) + message
+        frame = framed(message)
         try:
             if descriptors:
                 rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors)
@@ -73,7 +79,7 @@ class Channel:
 
     def post(self, message: bytes) -> None:
         with self._sending:
-            self.backlog += _pack_header(_MAGIC, len(message)) + message
+            self.backlog += framed(message)
             self._send_backlog()
 
     def flush(self) -> None:
@@ -116,10 +122,12 @@ class Channel:
         if magic != _MAGIC:
             raise Garbled
         end = _HEADER_SIZE + size
-        if len(received) < end:
+        if len(received) < (after := end + len(_END)):
             return None
+        if not received.startswith(_END, end):
+            raise Garbled
         message = received[_HEADER_SIZE:end]
-        del received[:end]
+        del received[:after]
         return message
 
     def hang_up(self) -> None:

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import errno
 import itertools
 import multiprocessing
 import multiprocessing.process
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+from rollcage.records import journal
 from rollcage.workers.protocol import Ends
 
 UNKNOWN_STATUS = 1 << 16
 """The exit code of a process that ended after whoever could have told us how."""
 
+_START_PAUSES = (0.1, 0.4, 1.5, 3.0, 5.0, 10.0, 20.0, 20.0)
+_T = TypeVar("_T")
 
-class TemplateLost(Exception):
+
+class TemplateLost(RuntimeError):
     """No more workers can be made as they were at `iter(loader)`."""
+
+    def __str__(self) -> str:
+        return "The process that workers are forked from was killed. Look for what ends processes, and start again."
 
 
 class Badge(NamedTuple):
@@ -49,7 +57,28 @@ class Launcher(Protocol):
     def exit_code(self, pid: int) -> int | None:
         """As `Process.exitcode`, without waiting. It is given once; after that the pid is forgotten."""
 
+    def tend(self) -> None:
+        """Called now and then on the pool's thread."""
+
     def close(self) -> None: ...
+
+
+def patiently(start: Callable[[], _T]) -> _T:
+    """Start a process or a thread, trying for a minute while the system has none to give."""
+    for pause in _START_PAUSES:
+        try:
+            return start()
+        except (OSError, RuntimeError) as error:
+            no_thread = isinstance(error, RuntimeError) and str(error) == "can't start new thread"
+            if not no_thread and getattr(error, "errno", None) not in (errno.EAGAIN, errno.ENOMEM):
+                raise
+            journal.say_once(
+                "no processes",
+                f"a loader cannot start its workers ({error}), and keeps trying for a minute. Check free memory and "
+                "the limit on processes (ulimit -u, the container's pids limit).",
+            )
+        time.sleep(pause)
+    return start()
 
 
 def ticks(seconds: float) -> Iterator[None]:

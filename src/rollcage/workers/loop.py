@@ -14,8 +14,6 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-import psutil
-
 from rollcage import _torch
 from rollcage.capture import handler, stacks
 from rollcage.records.failure import Failure
@@ -24,16 +22,20 @@ from rollcage.transport.arena import Arena
 from rollcage.transport.channel import Channel, Closed
 from rollcage.transport.tasks import keys_in
 from rollcage.workers import breadcrumbs, lifeline, naming, protocol, randomness
-from rollcage.workers.breadcrumbs import FIRST_SAMPLE, IDLE, POSITION, REPLAYED, SERIAL, STAGE, STOP, WITHDRAWN
+from rollcage.workers.breadcrumbs import IDLE, POSITION, REPLAYED, SERIAL, STAGE, STOP, WITHDRAWN
 from rollcage.workers.growth import MemoryLimit
 from rollcage.workers.protocol import UNCHANGED, Ends, RandomState, Recipe, Resume, Start, Trial
 from rollcage.workers.replies import ReplyWriter
-from rollcage.workers.source import Diverged, Exhausted, Source, Stopped
+from rollcage.workers.source import Exhausted, Source, Stopped
 from rollcage.workers.trial_life import TrialLife
 
 _CHEAP_SAVE = 50e-6
 _WORK_PER_SAVE = 40
 """A `state_dict` that is not cheap is taken only after this many times its cost in work."""
+
+
+class Diverged(BaseException):
+    """A replay gave other data than the original."""
 
 
 def main(get_recipe: Callable[[Start], Recipe], ends: Ends, start: Start | None = None) -> None:
@@ -77,7 +79,8 @@ class _Life:
         if recipe.examiner is not None:
             examine = recipe.examiner(self._source, self._crumbs)
             self._load = lambda task: encoding.Packed(examine(task), [], [])
-        self._parent: psutil.Process | None = None
+        self._parent = lifeline.Vigil(start.parent_pid)
+        self._first_sample: int | None = None
         self._start = start
         self._ends = ends
         self._id: int = start.worker_id
@@ -101,23 +104,15 @@ class _Life:
                 self._receive()
         finally:
             self._source.close()
+            _torch.forget_worker_info()  # As torch does, so that a dataset that was unpickled here is finalised.
 
     def _receive(self) -> Any:
         channel = self._channel
         while not channel.received or (message := channel.take()) is None:
-            if not channel.read(wait=True) and self._is_orphan():
+            # The lifeline fails if native code forked the training process and that child holds its end.
+            if not channel.read(wait=True) and self._parent.is_over():
                 raise Closed
         return pickle.loads(message)
-
-    def _is_orphan(self) -> bool:
-        """The lifeline fails if native code forked the training process and that child holds its end."""
-        try:
-            self._parent = self._parent or psutil.Process(self._start.parent_pid)
-            return not self._parent.is_running() or self._parent.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-        except OSError:  # Out of descriptors, say: no reason to leave.
-            return False
 
     def _resume(self, resume: Resume) -> None:
         source = self._source
@@ -146,7 +141,13 @@ class _Life:
                 raise Diverged
         self._crumbs[REPLAYED] = 0
         randomness.redraw(resume.redraw)
-        source.expected_first_sample = resume.first_sample
+        self._first_sample, source.on_first_sample = resume.first_sample, self._tell_first_sample
+
+    def _tell_first_sample(self, digest: int) -> None:
+        expected, self._first_sample = self._first_sample, None
+        if expected not in (None, digest):
+            raise Diverged
+        self._replies.send(protocol.FIRST_SAMPLE, body=digest)
 
     def _serve(self) -> None:
         crumbs = self._crumbs
@@ -166,9 +167,10 @@ class _Life:
             if ignoring not in (None, kind):
                 continue
             ignoring = None
-            if serial <= crumbs[WITHDRAWN] and (kind == protocol.REWIND or serial != crumbs[SERIAL]):
-                if kind == protocol.REWIND:  # What is sent again is all wanted.
-                    crumbs[WITHDRAWN] = 0
+            if kind == protocol.REWIND:  # What is sent again is all wanted.
+                crumbs[WITHDRAWN] = 0
+                continue
+            if crumbs[WITHDRAWN] and breadcrumbs.is_withdrawn(crumbs, serial) and serial != crumbs[SERIAL]:
                 continue
             crumbs[SERIAL] = serial
             if kind == protocol.EPOCH:
@@ -198,7 +200,7 @@ class _Life:
 
     def _begin_epoch(self, serial: int, shared_seed: int | None) -> None:
         saved = self._save(with_iterator=False)
-        self._crumbs[FIRST_SAMPLE] = 0
+        self._first_sample = None
         self._replies.send(protocol.READY, serial, None, self._random_changes(), saved)
         self._init_error = None
         try:

@@ -22,11 +22,11 @@ from rollcage.records.incident import Frame
 from rollcage.transport import forks
 from rollcage.transport.channel import socket_pair
 from rollcage.workers.hangs import HangLimits
-from rollcage.workers.launcher import Badge, Launcher, ticks
+from rollcage.workers.launcher import Badge, Launcher, patiently, ticks
 from rollcage.workers.process import WorkerProcess
 from rollcage.workers.protocol import Recipe, Resume, Start, Trial
 from rollcage.workers.spawner import Spawner
-from rollcage.workers.template import Template
+from rollcage.workers.succession import Succession
 
 NATIVE = "native"
 """As the name of a thread that Python did not start."""
@@ -60,6 +60,7 @@ class Pool:
         self, recipe: Recipe, context: Any, by_value: bool, limits: HangLimits, snapshotted: list[int]
     ) -> None:
         """`snapshotted` has the signatures of failures that need no further snapshot, and is added to."""
+        _torch.require_recognised()
         self._snapshotted = snapshotted
         self.pid = os.getpid()
         self.start_method: str = context.get_start_method()
@@ -71,12 +72,12 @@ class Pool:
         self._observer: weakref.ref[Observer] | None = None
         self._closing = False
         self.threads_at_fork = _other_threads() if self.forks else []
-        self._launchers: list[Launcher] = [Template(recipe) if self.forks else Spawner(recipe, context, by_value)]
+        self._launcher: Launcher = Succession(recipe) if self.forks else Spawner(recipe, context, by_value)
         with contextlib.ExitStack() as undo:
-            undo.callback(self._launchers[0].close)
+            undo.callback(self._launcher.close)
             self._bell, self._clapper = (undo.enter_context(forks.not_inherited(end)) for end in socket_pair())
             self._thread = threading.Thread(target=self._watch, name="rollcage-watch", daemon=True)
-            self._thread.start()
+            patiently(self._thread.start)
             undo.pop_all()
 
     def report_to(self, observer: Observer) -> None:
@@ -93,7 +94,7 @@ class Pool:
         limits = self._limits
         if isinstance(job, Trial) and job.hang_seconds is not None:
             limits = HangLimits.of(job.hang_seconds, iterable=False, deadline=None)
-        worker = WorkerProcess(self._launchers[-1], self._badges[worker_id], start, limits, self._snapshotted)
+        worker = WorkerProcess(self._launcher, self._badges[worker_id], start, limits, self._snapshotted)
         self._workers = [*(other for other in self._workers if not other.closed), worker]
         self.ring()
         return worker
@@ -109,7 +110,8 @@ class Pool:
 
     def retake_template(self, recipe: Recipe) -> None:
         """Fork later workers from the training process as it is now."""
-        self._launchers.append(Template(recipe))
+        assert isinstance(self._launcher, Succession)
+        self._launcher.retake(recipe)
 
     def ring(self) -> None:
         """Have the thread look again at which descriptors to watch."""
@@ -125,6 +127,7 @@ class Pool:
                     # A long gap means that the whole job was suspended, or that we could not get the GIL.
                     seconds, last = min(now - last, 2 * self._tick + 0.1), now
                     self._check(seconds)
+                    self._launcher.tend()
 
     def _serve_descriptors(self) -> None:
         poller, owners = select.poll(), {}
@@ -169,8 +172,7 @@ class Pool:
             stack.enter_context(self._bell)
             stack.enter_context(self._clapper)
             stack.callback(self._thread.join, GRACE_SECONDS)
-            for launcher in self._launchers:
-                stack.callback(launcher.close)
+            stack.callback(self._launcher.close)
             for worker in self._workers:
                 stack.callback(worker.close)
             self.ring()

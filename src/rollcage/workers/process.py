@@ -28,7 +28,7 @@ from rollcage.records.incident import Evidence, Frame
 from rollcage.transport import forks
 from rollcage.transport.channel import Channel, socket_pair
 from rollcage.workers import breadcrumbs, lifeline
-from rollcage.workers.breadcrumbs import BLOCKED, BOOT, CRASHING, FIRST_SAMPLE, IDLE, INIT, SERIAL, STAGE, Notes
+from rollcage.workers.breadcrumbs import BLOCKED, CRASHING, IDLE, INIT, SERIAL, STAGE, Notes
 from rollcage.workers.hangs import Activity, HangClock, HangLimits
 from rollcage.workers.launcher import UNKNOWN_STATUS, Badge, Launcher, ticks
 from rollcage.workers.protocol import Ends, Start, Trial
@@ -36,6 +36,7 @@ from rollcage.workers.replies import ReplyReader
 
 _KILL_SECONDS = 2.0
 """How long to wait after SIGKILL. A process in uninterruptible sleep may never go."""
+_GARBLED = "(rollcage ended it: it wrote nonsense to its socket, as code does that uses a descriptor after closing it.)"
 
 
 def _pipe() -> tuple[io.FileIO, io.FileIO]:
@@ -53,7 +54,6 @@ class WorkerProcess:
         self.failure: Failure | None = None
         """How it ended, once it has and unless we asked it to."""
         self.failed_at = 0.0
-        self.first_sample: int | None = None
         self.closed = False
         self.clock = HangClock(limits)
         self._launcher = launcher
@@ -124,9 +124,9 @@ class WorkerProcess:
             status = None if moved else self._status()
             if status == psutil.STATUS_ZOMBIE and self._has_ended():
                 self._conclude()
-            elif moved or place[STAGE] == BOOT or (place[STAGE] in (IDLE, BLOCKED) and not awaited):
+            elif moved or self._notes.is_booting() or (place[STAGE] in (IDLE, BLOCKED) and not awaited):
                 self.clock.reset()
-            elif place[CRASHING] and self._held < handler.settings.hold_seconds:
+            elif place[CRASHING] == 1 and self._held < handler.settings.hold_seconds:
                 self._held += seconds  # Its handler is holding it for a snapshot.
             elif status not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
                 due = self.clock.advance(seconds, self._activity(), in_init=place[STAGE] == INIT)
@@ -229,16 +229,20 @@ class WorkerProcess:
         """How it failed, after its channel has ended or turned to nonsense."""
         with self._lock:
             if self.failure is None:
-                if not self.wait(_KILL_SECONDS):
+                self._await_snapshot()
+                if not self.wait(0 if self.replies.garbled else _KILL_SECONDS):
                     self.kill()
                 self._conclude()
             assert self.failure is not None
             return self.failure
 
+    def _await_snapshot(self) -> None:
+        if not (self.closed or self._stopping or self.failure) and self._notes.fields()[CRASHING] == 1:
+            self.wait(handler.settings.hold_seconds)
+
     def has_failed(self) -> bool:
         with self._lock:
-            if not (self.closed or self._stopping or self.failure) and self._notes.fields()[CRASHING]:
-                self.wait(handler.settings.hold_seconds)  # Or its snapshot, and its incident, would be lost.
+            self._await_snapshot()  # Or that, and the incident, would be lost.
             if not (self.closed or self._stopping or self.failure) and self._has_ended():
                 self._conclude()
             return self.failure is not None
@@ -268,15 +272,24 @@ class WorkerProcess:
             pid=self.pid,
             serial=serial or None,
             position=position if stage == breadcrumbs.FETCH and position >= 0 and not replayed else None,
-            booting=stage == BOOT,
+            booting=self._notes.is_booting(),
         )
+
+    def _ending(self) -> int | None:
+        """The exit code. If that went with the worker's parent, the report of a crash still has the signal."""
+        if self._exit_code == UNKNOWN_STATUS:
+            with contextlib.suppress(Exception):
+                if (number := Report(self._notes.dump()).numbers.get("signal", 0)) in handler.CRASH_SIGNALS:
+                    return -number
+        return self._exit_code
 
     def _conclude(self, hang: Failure | None = None) -> None:
         self.last_words.drain()
-        kind, signal_name, exit_code = ("hang", None, None) if hang else _manner(self._exit_code)
-        self.first_sample = self._notes.fields()[FIRST_SAMPLE] or None
+        kind, signal_name, exit_code = ("hang", None, None) if hang else _manner(self._ending())
         self.failed_at = time.monotonic()
         found, message = Evidence(), self.last_words.text()
+        if self.replies.garbled and kind != "crash":  # Alike each time, whether or not our signal came first.
+            kind, signal_name, exit_code, message = "exit", None, None, f"{message}\n{_GARBLED}".strip()
         if not self.is_trial:
             with journal.guarded("read a worker's crash report"):
                 written = Report(self._notes.dump())
@@ -308,7 +321,7 @@ class WorkerProcess:
             self._stopping = True
             self._notes.ask_to_stop()
             self.channel.hang_up()
-            if self._notes.fields()[STAGE] == BOOT:  # It has nothing to finish, and seconds of imports ahead.
+            if self._notes.is_booting():  # It has nothing to finish, and seconds of imports ahead.
                 self.kill()
 
     def close(self, grace: float = 0.0) -> None:

@@ -172,6 +172,8 @@ OUTGROWN = 16
 NOTE = 17
 """From a trial: the name of one of its outcome's lists, and an entry."""
 LOADED = 18
+FIRST_SAMPLE = 19
+"""The digest of a stream's first sample, ahead of its batch."""
 
 
 class Reply(NamedTuple):

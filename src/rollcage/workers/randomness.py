@@ -114,7 +114,8 @@ def _torch_reader(generator: torch.Generator, start: int) -> Callable[[], bytes]
 
 def _choose_torch_reader() -> Callable[[], bytes]:
     scratch = torch.Generator().manual_seed(0x1122334455667788)
-    if (start := ctypes.string_at(_torch.address_of(scratch), 256).find(struct.pack("=Q", scratch.initial_seed()))) > 0:
+    memory = b"" if _torch.unrecognised() else ctypes.string_at(_torch.address_of(scratch), 256)
+    if (start := memory.find(struct.pack("=Q", scratch.initial_seed()))) > 0:
         read, agrees = _torch_reader(scratch, start), True
         # Every second normal deviate is one kept in reserve, which changes nothing else.
         for dtype in (torch.float32, torch.float32, torch.float64, torch.float64):

@@ -10,7 +10,7 @@ from rollcage.transport.arena import Arena
 from rollcage.transport.channel import Channel, Garbled
 from rollcage.transport.leases import Leases
 from rollcage.workers.breadcrumbs import BLOCKED, IDLE, STAGE
-from rollcage.workers.protocol import BATCH, UNCHANGED, RandomState, Reply
+from rollcage.workers.protocol import BATCH, FIRST_SAMPLE, UNCHANGED, RandomState, Reply
 
 _SOCKET_BUDGET = 160 << 10
 """What a socket holds under the kernel's default limits, with room to spare."""
@@ -53,23 +53,34 @@ class ReplyWriter:
 class ReplyReader:
     def __init__(self, channel: Channel) -> None:
         self.leases: Leases | None = None
+        self.garbled = False
+        """Whether the worker has sent anything but a reply that was due."""
         self._channel = channel
 
     def take(self) -> Reply | None:
         """The next reply among what the channel has read. Raises Garbled."""
-        message = self._channel.take()
-        if message is None:
-            return None
         try:
-            fields = pickle.loads(message)
-            if len(fields) == 3:
-                fields = self._unwrap(*fields)
-            kind, serial, body, _, _, _, _ = fields
-            if kind == BATCH and body[2]:
-                fields = kind, serial, (body[0], body[1], encoding.claim(body[2], self.leases)), *fields[3:]
-            return _new_tuple(Reply, fields)
-        except (pickle.UnpicklingError, EOFError, ValueError, TypeError, LookupError, OverflowError) as error:
-            raise Garbled from error
+            message = self._channel.take()
+            return None if message is None else self._decode(message)
+        except OSError:  # Ours, as when a slot cannot be mapped.
+            raise
+        except Exception as error:  # A damaged pickle can raise any.
+            raise self.refusal() from error
+
+    def refusal(self) -> Garbled:
+        self.garbled = True
+        return Garbled()
+
+    def _decode(self, message: bytearray) -> Reply:
+        fields = pickle.loads(message)
+        if len(fields) == 3:
+            fields = self._unwrap(*fields)
+        kind, serial, body, (_, _, _), _, digest, seconds = fields
+        if not (BATCH <= kind <= FIRST_SAMPLE and serial >= 0 and digest >= 0 and seconds >= 0):
+            raise Garbled
+        if kind == BATCH and body[2]:
+            fields = kind, serial, (body[0], body[1], encoding.claim(body[2], self.leases)), *fields[3:]
+        return _new_tuple(Reply, fields)
 
     def _unwrap(self, block: Any, new_file: int, dropped: list[int]) -> Any:
         """A reply that comes with news of the arena, or lies in it."""

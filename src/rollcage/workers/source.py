@@ -19,16 +19,12 @@ from rollcage.transport.arena import Arena
 from rollcage.transport.collation import direct_collation
 from rollcage.transport.encoding import Packed, Packer
 from rollcage.workers import randomness
-from rollcage.workers.breadcrumbs import COLLATE, FETCH, FIRST_SAMPLE, INIT, POSITION, REPLAYED, SEND, STAGE, STOP
+from rollcage.workers.breadcrumbs import COLLATE, FETCH, INIT, POSITION, SEND, STAGE, STOP
 from rollcage.workers.protocol import Checkpoint, Recipe
 
 
 class Stopped(BaseException):
     """The training process wants no more batches."""
-
-
-class Diverged(BaseException):
-    """A replay gave other data than the original."""
 
 
 class Exhausted(BaseException):
@@ -81,7 +77,8 @@ class Source:
         self.dataset = recipe.dataset
         self.position = 0
         self.digest = 0
-        self.expected_first_sample: int | None = None
+        self.on_first_sample: Callable[[int], None] | None = None
+        """Given the digest of the first sample of each epoch, for a stream that has no state."""
         self._recipe = recipe
         self._crumbs = crumbs
         self._arena = arena
@@ -219,10 +216,6 @@ class Source:
 
     def _note_first_sample(self, sample: object) -> None:
         """Until a batch has been delivered, this is all that can show a replay to have lost samples."""
-        expected, self.expected_first_sample = self.expected_first_sample, None
-        if self.stateful or self._crumbs[REPLAYED]:
-            return
-        with contextlib.suppress(Exception):  # A sample need not pickle; only a batch must.
-            self._crumbs[FIRST_SAMPLE] = 1 + self._packer.pack(sample).digest(0, whole=True)
-            if expected not in (None, self._crumbs[FIRST_SAMPLE]):
-                raise Diverged
+        if self.on_first_sample is not None and not self.stateful:
+            with contextlib.suppress(Exception):  # A sample need not pickle; only a batch must.
+                self.on_first_sample(self._packer.pack(sample).digest(0, whole=True))

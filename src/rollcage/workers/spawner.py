@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import mmap
 import multiprocessing.context
+import multiprocessing.forkserver
+import multiprocessing.process
 import os
 import pickle
 import threading
@@ -22,8 +25,12 @@ from rollcage.transport import forks
 from rollcage.transport.encoding import reducers
 from rollcage.transport.memory import memory_file
 from rollcage.workers import loop, portable
-from rollcage.workers.launcher import Badge
+from rollcage.workers.launcher import UNKNOWN_STATUS, Badge
+from rollcage.workers.lifeline import Vigil
 from rollcage.workers.protocol import Ends, Recipe, Start
+
+_NO_STATUS = 255
+"""What `multiprocessing` says of every child of a fork server that has died, even of one that lives on."""
 
 _inherited: list[int] = []
 """In a worker, the descriptors that the pickle refers to."""
@@ -63,6 +70,8 @@ class Spawner:
         self._context = context
         self._lock = threading.RLock()
         self._children: dict[int, Any] = {}
+        self._served: dict[int, tuple[Vigil, Vigil]] = {}
+        """Each child of a fork server, and that server."""
         self._files: list[io.FileIO] = []
         self._kept: list[object] = []
         self._counted: list[torch.UntypedStorage] = []
@@ -92,8 +101,16 @@ class Spawner:
         descriptors = [*ends, self._pickle.fileno(), *(file.fileno() for file in self._files)]
         child = badge.process(self._context, _become, tuple(map(_Passed, descriptors)))
         with self._lock:
-            child.start()
+            try:
+                child.start()
+            except (EOFError, ConnectionError) as error:  # It dies when its fork fails, and is started again.
+                raise OSError(errno.EAGAIN, "The fork server has ended") from error
             self._children[child.pid] = child
+            # Or any thread that starts a process would poll it, and a fork server gives a status only once.
+            multiprocessing.process._children.discard(child)  # type: ignore[attr-defined]
+            if self._context.get_start_method() == "forkserver":
+                server: Any = multiprocessing.forkserver._forkserver
+                self._served[child.pid] = Vigil(child.pid), Vigil(server._forkserver_pid or os.getppid())
         for storage in self._counted:
             _torch.count_storage_user(storage, +1)
         pid: int = child.pid
@@ -102,9 +119,16 @@ class Spawner:
     def exit_code(self, pid: int) -> int | None:
         with self._lock:
             code: int | None = self._children[pid].exitcode
+            if code == _NO_STATUS and pid in self._served:
+                child, server = self._served[pid]
+                code = None if not child.is_over() else UNKNOWN_STATUS if server.is_over() else code
             if code is not None:
                 self._children.pop(pid).close()
+                self._served.pop(pid, None)
             return code
+
+    def tend(self) -> None:
+        """A pickle needs no care."""
 
     def close(self) -> None:
         for file in (self._pickle, *self._files):

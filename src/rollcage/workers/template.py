@@ -17,24 +17,36 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any, NoReturn
-
-import psutil
 
 from rollcage.transport import forks
 from rollcage.transport.channel import Channel, Closed, socket_pair
 from rollcage.workers import inherited, loop
 from rollcage.workers.launcher import UNKNOWN_STATUS, Badge, TemplateLost, ticks
+from rollcage.workers.lifeline import Vigil
 from rollcage.workers.protocol import Ends, Recipe, Start, Trial
 
 _ANSWER_SECONDS = 60
 _EXIT_SECONDS = 5.0
+_NAME = "rollcage-fork"
+"""As `ps` shows it."""
+_COPY = "copy"
 
 
 class Template:
-    def __init__(self, recipe: Recipe) -> None:
+    @classmethod
+    def take(cls, recipe: Recipe) -> Template:
+        """Of this process as it is now."""
         if multiprocessing.current_process().daemon:
             raise AssertionError("daemonic processes are not allowed to have children; use num_workers=0 here")
+        return cls(lambda end: _fork(recipe, end))
+
+    def copy(self) -> Template:
+        """Another, which does not depend on this one. Raises OSError or TemplateLost."""
+        return Template(lambda end: self._ask(_COPY, (end.fileno(),)))
+
+    def __init__(self, start: Callable[[socket.socket], int]) -> None:
         ours, theirs = socket_pair()
         self._channel = forks.not_inherited(Channel(ours))
         self._channel.limit_waits(1)
@@ -42,10 +54,13 @@ class Template:
         self._lost = False
         with theirs:
             try:
-                self._pid = _fork(recipe, theirs)
+                self._process = Vigil(start(theirs))
             except BaseException:
                 self._channel.close()
                 raise
+
+    def has_died(self) -> bool:
+        return self._process.is_over()
 
     def _ask(self, request: object, descriptors: tuple[int, ...] = ()) -> Any:
         with self._lock:
@@ -56,47 +71,72 @@ class Template:
             with contextlib.suppress(Closed):
                 self._channel.send(pickle.dumps(request), descriptors)
                 for _ in range(_ANSWER_SECONDS):  # Counted, not timed, so that suspending the job is safe.
-                    self._channel.read(wait=True)
-                    if (answer := self._channel.take()) is not None:
+                    # A fork on another thread may hold its end of the socket.
+                    if not self._channel.read(wait=True) and self.has_died():
+                        break
+                    if (message := self._channel.take()) is not None:
                         self._lost = False
-                        return pickle.loads(answer)
+                        if isinstance(answer := pickle.loads(message), OSError):
+                            raise answer
+                        return answer
             raise TemplateLost
 
     def launch(self, ends: Ends, badge: Badge) -> int:
-        answer: int | OSError = self._ask(badge, ends)
-        if isinstance(answer, OSError):
-            raise answer
-        return answer
+        pid: int = self._ask(badge, ends)
+        return pid
 
     def exit_code(self, pid: int) -> int | None:
         try:
             code: int | None = self._ask(pid)
         except TemplateLost:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-                    return None
-            return UNKNOWN_STATUS
+            return _exit_code_of_orphan(pid)
         return code
 
     def close(self) -> None:
         self._lost = True
         self._channel.hang_up()
-        self._channel.close()
-        with contextlib.suppress(ChildProcessError):  # The job reaps its children itself.
-            if not _reaped(self._pid):
-                os.kill(self._pid, signal.SIGKILL)
-                _reaped(self._pid)
+        with self._lock:
+            self._channel.close()
+        if not any(self.has_died() for _ in ticks(_EXIT_SECONDS)):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._process.pid, signal.SIGKILL)
+            any(self.has_died() for _ in ticks(_EXIT_SECONDS))
+        with contextlib.suppress(ChildProcessError):  # It is a copy, or the job reaps its children itself.
+            os.waitpid(self._process.pid, os.WNOHANG)
 
 
-def _reaped(pid: int) -> bool:
-    return any(os.waitpid(pid, os.WNOHANG)[0] for _ in ticks(_EXIT_SECONDS))
+def _exit_code_of_orphan(pid: int) -> int | None:
+    if not Vigil(pid).is_over():
+        return None
+    with contextlib.suppress(ChildProcessError):  # Orphans come to us if we are a container's first process.
+        if (ended := os.waitpid(pid, os.WNOHANG))[0]:
+            return os.waitstatus_to_exitcode(ended[1])
+    return UNKNOWN_STATUS
+
+
+def _descriptors() -> set[int]:
+    return {int(name) for name in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{name}")}
+
+
+def _close_all_but(kept: set[int]) -> None:
+    for descriptor in _descriptors() - kept:
+        os.close(descriptor)
+
+
+def _rename(name: str) -> str:
+    """Returns the name that this process had."""
+    with contextlib.suppress(OSError), open("/proc/self/comm", "r+", errors="replace") as file:
+        before = file.read().strip()
+        file.write(name)
+        return before
+    return name
 
 
 def _fork(recipe: Recipe, end: socket.socket) -> int:
     for stream in (sys.stdout, sys.stderr):  # Or every worker would print what is buffered again.
         with contextlib.suppress(AttributeError, ValueError, OSError):
             stream.flush()
-    parent, collecting, positions = os.getpid(), gc.isenabled(), inherited.read_positions()
+    parent, collecting, positions = Vigil(os.getpid()), gc.isenabled(), inherited.read_positions()
     # The template keeps signals blocked for life: one sent to the whole job must neither end it nor run
     # the user's handlers in it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -106,7 +146,7 @@ def _fork(recipe: Recipe, end: socket.socket) -> int:
         if not pid:
             # A child that collected the parent's dead CUDA events or pinned tensors would abort.
             gc.freeze()
-            _Server(recipe, end, parent, mask, collecting, positions).run()
+            _Server(recipe, parent, mask, collecting, positions).run(end)
         return pid
     finally:
         if collecting:
@@ -117,60 +157,88 @@ def _fork(recipe: Recipe, end: socket.socket) -> int:
 class _Server:
     """The template itself."""
 
-    def __init__(
-        self, recipe: Recipe, end: socket.socket, parent: int, mask: Any, collecting: bool, positions: dict[int, int]
-    ) -> None:
+    def __init__(self, recipe: Recipe, parent: Vigil, mask: Any, collecting: bool, positions: dict[int, int]) -> None:
         self._recipe = recipe
-        self._end = end
         self._parent = parent
         self._mask = mask
         self._collecting = collecting
         self._positions = positions
         self._launched = 0
         self._children: dict[int, Any] = {}
+        self._copy: int | None = None
 
-    def run(self) -> NoReturn:
+    def run(self, end: socket.socket) -> NoReturn:
         try:
-            # Starting a process polls the known ones, and those are the training process's.
-            multiprocessing.process._children = set()  # type: ignore[attr-defined]
+            self._name = _rename(_NAME)
+            self._inherited = _descriptors() - {end.fileno()}
             self._ignored_children = signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN
             if self._ignored_children:  # The kernel would discard their exit statuses.
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            self._serve(forks.not_inherited(Channel(self._end)))
+            while True:
+                end = self._serve(forks.not_inherited(Channel(end)))
         finally:
             try:
                 for child in self._children.values():
                     child.kill()
                 for child in self._children.values():
                     child.join(1)
+                self._reap_copy()
             finally:
                 os._exit(0)
 
-    def _serve(self, channel: Channel) -> None:
+    def _serve(self, channel: Channel) -> socket.socket:
+        """Returns only in a copy, with that one's socket."""
+        # Starting a process polls the known ones, and those are our parent's.
+        multiprocessing.process._children = set()  # type: ignore[attr-defined]
         channel.limit_waits(1)
-        while os.getppid() == self._parent:
+        while True:
             if (message := channel.take()) is None:
-                channel.read(wait=True)
-            elif isinstance(request := pickle.loads(message), Badge):
-                channel.send(pickle.dumps(self._launch(request, channel)))
-            else:
-                channel.send(pickle.dumps(self._exit_code(request)))
+                if not channel.read(wait=True) and self._parent.is_over():
+                    raise Closed
+                continue
+            answer: int | OSError | None
+            try:
+                if isinstance(request := pickle.loads(message), Badge):
+                    answer = self._launch(request, channel)
+                elif request == _COPY:
+                    with channel.files.popleft() as file:
+                        if not (answer := self._fork_copy(file.fileno())):
+                            return socket.socket(fileno=os.dup(file.fileno()))
+                else:
+                    answer = self._exit_code(request)
+            except OSError as error:
+                answer = error
+            channel.send(pickle.dumps(answer))
 
-    def _launch(self, badge: Badge, channel: Channel) -> int | OSError:
+    def _fork_copy(self, end: int) -> int:
+        self._reap_copy()
+        pid = self._copy = os.fork()
+        if not pid:
+            self._children, self._copy = {}, None
+            _close_all_but(self._inherited | {end})
+        return pid
+
+    def _reap_copy(self) -> None:
+        if self._copy is not None and os.waitpid(self._copy, os.WNOHANG)[0]:
+            self._copy = None
+
+    def _launch(self, badge: Badge, channel: Channel) -> int:
         with contextlib.ExitStack() as stack:
             files = [stack.enter_context(channel.files.popleft()) for _ in Ends._fields]
             ends = Ends(*(file.fileno() for file in files))
-            child = badge.process(multiprocessing.get_context("fork"), self._become, (ends,))
+            child, before = badge.process(multiprocessing.get_context("fork"), self._become, (ends,)), _descriptors()
             try:
                 child.start()
-            except OSError as error:
-                return error
+            except OSError:
+                _close_all_but(before)  # `multiprocessing` leaves its pipes open.
+                raise
         self._launched += 1
         pid: int = child.pid
         self._children[pid] = child
         return pid
 
     def _become(self, ends: Ends) -> None:
+        _rename(self._name)
         if self._ignored_children:
             signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         if self._collecting:

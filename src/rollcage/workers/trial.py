@@ -107,11 +107,14 @@ def _has_finished(process: WorkerProcess, outcome: Outcome) -> bool:
     try:
         process.channel.read(wait=False)
         while reply := process.replies.take():
-            if reply.kind != protocol.NOTE:
-                outcome.failure = reply.body
-                return True
-            name, entry = reply.body
-            getattr(outcome, name).append(entry)
+            match reply.kind, reply.body:
+                case protocol.LOADED, None | Failure():
+                    outcome.failure = reply.body
+                    return True
+                case protocol.NOTE, (str(name), entry) if isinstance(getattr(outcome, name, None), list):
+                    getattr(outcome, name).append(entry)
+                case _:
+                    raise process.replies.refusal()
     except Closed:
         outcome.failure = process.post_mortem()
         return True
