@@ -123,7 +123,7 @@ def _threads(pid: int, stop: bool, native: bool, with_locals: bool) -> list[Seen
                     line=frame.code.location.lineno,
                     entry=bool(frame.is_entry),
                     shim=bool(frame.is_shim),
-                    variables={**frame.arguments, **frame.locals},
+                    variables=_bound({**frame.arguments, **frame.locals}),
                 )
                 for frame in list(thread.all_frames)[-_MOST_FRAMES:]
             ],
@@ -134,3 +134,8 @@ def _threads(pid: int, stop: bool, native: bool, with_locals: bool) -> list[Seen
         )
         for thread in get_process_threads(pid, stop_process=stop, native_mode=mode, locals=with_locals)[:_MOST_THREADS]
     ]
+
+
+def _bound(variables: dict[str, str]) -> dict[str, str]:
+    """Under newer Pythons, pystack also lists those that have no value yet."""
+    return {name: value for name, value in variables.items() if value != "<invalid object at 0x0>"}

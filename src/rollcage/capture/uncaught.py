@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import multiprocessing.process
+import os
 import sys
 from types import TracebackType
+from typing import Any
 
 import msgspec
 
 from rollcage import _torch
 from rollcage.capture import profiles, resources, stacks
-from rollcage.records import job, journal
+from rollcage.records import journal
 from rollcage.records.incident import WorkerError
 from rollcage.records.store import default_directory
+
+_recording_in = 0
+"""The pid of the process that has asked `record_at_exit`."""
 
 
 def hook_interpreter() -> None:
@@ -24,17 +30,36 @@ def hook_interpreter() -> None:
         previous(kind, error, traceback)
 
     sys.excepthook = hook
+    _hook_multiprocessing()
 
 
 def record_at_exit() -> None:
     """For a rank that `multiprocessing` started, where `sys.excepthook` is never called."""
-    job.at_exit(_record_pending, priority=15)
+    global _recording_in
+    _recording_in = os.getpid()
 
 
-def _record_pending() -> None:
-    error = sys.exc_info()[1]
-    # torch.multiprocessing.spawn catches the exception, and exits from its handler.
-    _record(error.__context__ if isinstance(error, SystemExit) and error.code else error)
+def _hook_multiprocessing() -> None:
+    """Around `run`, as since Python 3.12.4 the exception is gone by the time that anything runs at exit."""
+    kind: Any = multiprocessing.process.BaseProcess
+    bootstrap = kind._bootstrap
+
+    def _bootstrap(process: Any, *arguments: Any, **options: Any) -> Any:
+        real = process.run
+
+        def run() -> None:
+            try:
+                real()
+            except BaseException as error:
+                if _recording_in == os.getpid():
+                    # torch.multiprocessing.spawn catches the exception, and exits from its handler.
+                    _record(error.__context__ if isinstance(error, SystemExit) and error.code else error)
+                raise
+
+        process.run = run
+        return bootstrap(process, *arguments, **options)
+
+    kind._bootstrap = _bootstrap
 
 
 def _record(error: BaseException | None) -> None:
