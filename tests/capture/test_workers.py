@@ -4,15 +4,18 @@ import ctypes
 import functools
 import multiprocessing
 import os
+import subprocess
+import sys
 import threading
 
 import pytest
 
 import rollcage
 from rollcage import DataLoader, Policy
+from rollcage.capture.blocking import file_awaited
 from rollcage.capture.resources import MemoryHistory
 from tests.datasets import Augmented, Passing, bus_error, segfault, sigkill
-from tests.support import functions, stored
+from tests.support import eventually, functions, stored
 
 
 def call(library, function, in_thread=False):
@@ -114,3 +117,12 @@ def test_a_crash_in_a_child_of_a_worker_is_not_charged_to_the_worker(tmp_path, s
     (incident,) = load(Passing(lose_a_child_then_be_killed, tmp_path))
     assert (incident.signal, incident.python_stack, incident.fault_address) == ("SIGKILL", [], None)
     assert [(other.worker, other.signal) for other in stored(store)] == [(None, "SIGSEGV"), (0, "SIGKILL")]
+
+
+@pytest.mark.parametrize("code", ["os.open('pipe', 0, dir_fd=os.open(folder, 0))", "os.chdir(folder); open('pipe')"])
+def test_the_file_that_a_process_waits_for_is_named_whatever_it_is_relative_to(code, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with subprocess.Popen([sys.executable, "-c", f"import os; folder = '{tmp_path}'; {code}"]) as stuck:
+        named = eventually(lambda: (path := file_awaited(stuck.pid)) and path.endswith("pipe") and path)
+        stuck.kill()
+    assert named == str(tmp_path / "pipe")
