@@ -13,8 +13,10 @@ from rollcage.records.incident import Evidence, Incident, new_incident
 
 _SHARED_FIELDS = ("pid", "kind", "signal", "exit_code", "message", "stage")
 _HEAP_DAMAGE = re.compile(
-    r"corrupted (double-linked list|size vs\. prev_size|top size)|double free or corruption"
-    r"|\b(free|malloc|realloc|munmap_chunk|malloc_consolidate|mremap_chunk)\(\): "
+    r"corrupted (double-linked list|size vs\. prev_size|top size)|double free or corruption|invalid fastbin entry"
+    r"|\b(free|[mc]alloc|realloc|munmap_chunk|malloc_consolidate|mremap_chunk)\(\): |unaligned \w+ chunk detected"
+    r"|malloc: top chunk is corrupt|malloc_check_get_size: |break adjusted to free malloc space"
+    r"|\bmalloc\.c:\d+|malloc assertion failure"  # Its assertions, whose form has changed twice.
 )
 
 

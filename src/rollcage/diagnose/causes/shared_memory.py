@@ -15,7 +15,11 @@ from rollcage.records.incident import Verdict
 
 NAME, RANK = "shared-memory", 10
 
-_NO_SPACE = re.compile(r"(/dev/shm|</torch_|shared memory).*No space left|No space left.*/dev/shm", re.DOTALL)
+_NO_SPACE = re.compile(
+    r"(/dev/shm|</torch_|shared memory).*No space left|No space left.*/dev/shm"
+    r"|unable to allocate shared memory\(shm\) for file",  # Some versions of torch go on with a stale errno.
+    re.DOTALL,
+)
 
 
 def suggests(scene: Scene) -> bool:

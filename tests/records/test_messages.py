@@ -1,0 +1,20 @@
+import pytest
+
+from rollcage.records.failure import suggests_heap_damage
+
+
+@pytest.mark.parametrize(
+    ("last_words", "damage"),
+    [
+        ("free(): invalid next size (fast)", True),
+        ("Fatal glibc error: malloc assertion failure in sysmalloc: (old_top == initial_top (av))", True),
+        ("Fatal glibc error: malloc.c:2599 (sysmalloc): assertion failed: (old_top == initial_top (av))", True),
+        ("malloc_check_get_size: memory corruption", True),
+        ("tcache_thread_shutdown(): unaligned tcache chunk detected", True),
+        ("Fatal glibc error: rseq registration failed", False),
+        ("python: xmalloc.c:12: grow: Assertion `size' failed.", False),
+        ("Corrupt JPEG data: premature end of data segment", False),
+    ],
+)
+def test_glibcs_complaints_about_the_heap_are_told_from_others(last_words, damage):
+    assert suggests_heap_damage(last_words) == damage
