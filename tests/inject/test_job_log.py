@@ -2,6 +2,7 @@ import contextlib
 import itertools
 import json
 import subprocess
+import sys
 
 import pytest
 
@@ -28,3 +29,8 @@ def test_ranks_that_end_between_two_looks_vanish_in_the_order_of_their_ends(orde
             end(rank)
         log.update()
         assert tuple(event["rank"] for event in log.events if event["event"] == "vanished") == order
+
+
+def test_a_fault_in_reading_the_events_does_not_end_the_job():
+    code = "from rollcage.inject import launch; print(launch.run(['sleep', '0.3'], os.environ, lambda: 1 / 0).status)"
+    assert subprocess.check_output([sys.executable, "-c", f"import os; {code}"]) == b"0\n"

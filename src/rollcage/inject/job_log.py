@@ -55,7 +55,7 @@ class JobLog:
         # Read after looking, so that a rank's last words are in before it counts as having left none.
         *lines, self._unread = (self._unread + self._file.read()).split(b"\n")
         for line in lines:
-            with contextlib.suppress(ValueError, KeyError, TypeError):
+            with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
                 self._take(json.loads(line))
         ended = self._ends.in_order()
         for pid in sorted(gone, key=lambda pid: ended.index(pid) if pid in ended else -1):

@@ -109,15 +109,17 @@ def run(command: Sequence[str], environment: dict[str, str], tick: Callable[[], 
         interrupted = False
         while (status := _reap(child.pid)) is None:
             info = signal.sigtimedwait(_WATCHED, 0.1)
-            tick()
+            with contextlib.suppress(Exception):  # Our end would be the job's.
+                tick()
             if info is None or info.si_signo in (signal.SIGCHLD, signal.SIGPIPE):
                 continue
             interrupted |= info.si_signo in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
             resized = info.si_signo == signal.SIGWINCH and info.si_code == _SI_KERNEL
-            if not resized and not bystander.also_got(info.si_signo):
-                os.kill(child.pid, info.si_signo)
-            elif os.getpgid(child.pid) != os.getpgrp():  # It has left our group, as `timeout` does.
-                os.killpg(os.getpgid(child.pid), info.si_signo)
+            with contextlib.suppress(OSError):  # A command that has become another user may be out of our reach.
+                if not resized and not bystander.also_got(info.si_signo):
+                    os.kill(child.pid, info.si_signo)
+                elif os.getpgid(child.pid) != os.getpgrp():  # It has left our group, as `timeout` does.
+                    os.killpg(os.getpgid(child.pid), info.si_signo)
         child.returncode = status
     return Ending(child.pid, status, interrupted)
 
