@@ -1,5 +1,6 @@
 import json
 import subprocess
+import sys
 
 import pytest
 
@@ -37,3 +38,15 @@ def test_a_private_instance_gives_the_same_findings(isolated):
     command = [*isolated.pop("prefix"), *ROLLCAGE, "scan", "data.py:data", "--ray", "local", "--workers", "1", "--json"]
     run = subprocess.run(command, capture_output=True, text=True, **isolated)
     assert (run.returncode, json.loads(run.stdout)["bad_samples"]) == (1, [9]), run.stderr
+
+
+def test_a_private_instance_keeps_to_loopback_though_the_target_has_imported_ray(isolated):
+    del isolated["env"]["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
+    code = """from ray._private import ray_constants, services
+from rollcage.scanner import cluster
+with cluster._on_loopback() as options:
+    assert not ray_constants.ENABLE_RAY_CLUSTER  # With it, the next line would look for a route out.
+    print(services.resolve_ip_for_localhost(options["_node_ip_address"]))
+print(ray_constants.ENABLE_RAY_CLUSTER)"""
+    output = subprocess.check_output([*isolated.pop("prefix"), sys.executable, "-c", code], text=True, **isolated)
+    assert output.split() == ["127.0.0.1", "True"]

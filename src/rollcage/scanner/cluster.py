@@ -102,29 +102,31 @@ def _scan(parcel: _Parcel, spans: list[range]) -> _Delivery:
 
 
 @contextlib.contextmanager
-def _connected(address: str, workers: int | None) -> Iterator[Any]:
+def _on_loopback() -> Iterator[dict[str, Any]]:
+    """The surroundings for a private instance, and its options for `ray.init`."""
+    from ray._private import ray_constants
+
     with contextlib.ExitStack() as stack:
-        options: dict[str, Any] = {}
-        if address == "local":
-            # Socket paths must be short. Without a cluster file in HOME, Ray asks cloud metadata services where it is.
-            home = stack.enter_context(
-                tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True)
-            )
-            Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-            private = {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-            before = {name: os.environ.get(name) for name in private}
-            os.environ.update(private)
-            stack.callback(_restore, before)
-            options = {
-                "num_cpus": workers,
-                "include_dashboard": False,
-                "_temp_dir": home,
-                "_node_ip_address": "127.0.0.1",
-            }
-        try:
-            import ray
-        except ImportError:
-            raise CannotScan("--ray needs Ray: pip install 'rollcage[ray]'") from None
+        # Socket paths must be short. Without a cluster file in HOME, Ray asks cloud metadata services where it is.
+        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True))
+        Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+        private = {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        stack.callback(_restore, {name: os.environ.get(name) for name in private})
+        os.environ.update(private)
+        # Or Ray exchanges 127.0.0.1 for the machine's address. It reads the variable only as it is imported.
+        stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", getattr(ray_constants, "ENABLE_RAY_CLUSTER", True))
+        ray_constants.ENABLE_RAY_CLUSTER = False
+        yield {"include_dashboard": False, "_temp_dir": home, "_node_ip_address": "127.0.0.1"}
+
+
+@contextlib.contextmanager
+def _connected(address: str, workers: int | None) -> Iterator[Any]:
+    try:
+        import ray
+    except ImportError:
+        raise CannotScan("--ray needs Ray: pip install 'rollcage[ray]'") from None
+    with contextlib.ExitStack() as stack:
+        options = {"num_cpus": workers, **stack.enter_context(_on_loopback())} if address == "local" else {}
         if not ray.is_initialized():
             try:
                 ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
