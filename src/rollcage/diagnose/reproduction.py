@@ -17,6 +17,9 @@ from rollcage.records.incident import Tally
 from rollcage.workers import clean
 from rollcage.workers.protocol import Recipe
 
+_DIFFERENT = "none failed the same way"
+_TERSELY = "import runpy, sys; sys.tracebacklimit = 0; runpy.run_path(sys.argv[1], run_name='__main__')"
+
 
 def write(lab: Lab, keys: Keys, evidence: list[str]) -> str | None:
     """Returns the script's path. If there is none, or it could not be tried, `evidence` is told why."""
@@ -27,7 +30,7 @@ def write(lab: Lab, keys: Keys, evidence: list[str]) -> str | None:
     )
     # A hang cannot be told from a slow start, and nothing is run again to exhaust memory.
     runnable = incident.kind in ("crash", "exit", "exception")
-    why, tried = "none failed the same way", set()
+    why, tried = _DIFFERENT, set()
     for form in script.FORMS if runnable else script.FORMS[1:]:
         made = lab.one(None, lab.trial([], errand=functools.partial(script.compose, request, form)))
         if not made.answers:
@@ -44,7 +47,8 @@ def write(lab: Lab, keys: Keys, evidence: list[str]) -> str | None:
         if not runnable:
             evidence.append("The script below has not been run.")
             return str(path)
-        ending = lab.one(None, lab.trial([], errand=functools.partial(_run, str(path)), hang_seconds=None)).failure
+        run = functools.partial(_run, str(path), form == "pickle" and incident.kind == "crash")
+        ending, why = lab.one(None, lab.trial([], errand=run, hang_seconds=None)).failure, _DIFFERENT
         if ending is not None and _is_same(scene.failure, ending):
             lab.count(Tally("the script below, without rollcage", 1, 1))
             return str(path)
@@ -54,9 +58,10 @@ def write(lab: Lab, keys: Keys, evidence: list[str]) -> str | None:
     return None
 
 
-def _run(path: str, _: Recipe) -> NoReturn:
+def _run(path: str, tersely: bool, _: Recipe) -> NoReturn:
+    """torch may chain a second error to the one that names its worker's signal, and only the last lines are kept."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    os.execve(sys.executable, [sys.executable, path], clean.plain_environment())
+    os.execve(sys.executable, [sys.executable, *["-c", _TERSELY] * tersely, path], clean.plain_environment())
 
 
 def _is_same(failure: Failure, ending: Failure) -> bool:
