@@ -1,10 +1,14 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from rollcage.records import profile as profiles
 from rollcage.records.incident import Frame, Incident, to_plain
 from rollcage.records.store import Store
 from tests.support import can_mount, run_program
@@ -84,3 +88,42 @@ def test_a_full_or_read_only_disk_costs_the_record_and_not_the_job(options, why,
     assert result.stderr.count(why) == 1
     assert "crashed (SIGSEGV) on sample 9" in result.stderr
     assert "rollcage show" not in result.stderr
+
+
+def test_a_full_store_loses_the_files_that_no_incident_needs_and_no_others(store):
+    profile, capped = profiles.read(SAMPLES / "profile-v1.json"), Store(store, capacity=0)
+    for number, name in enumerate("aab"):
+        Store(store).save_profile(name * 12, profile)
+        Store(store).save(incident(number, profile=name * 12))
+    strays = ["profiles/cccccccccccc.json", "attachments/0000000f.py", "incidents/1-a-0000000f.json.0000000f.tmp"]
+    for name in [*strays, "profiles/the-users-own.json"]:
+        (store / name).write_text("{}")
+    for path in store.glob("*/*"):
+        os.utime(path, (0, 0))
+    Store(store).save_profile("d" * 12, profile)  # Its incident is yet to be written.
+    capped.trim()
+    assert sorted(path.stem for path in store.glob("profiles/*")) == ["a" * 12, "d" * 12, "the-users-own"]
+    assert [len(os.listdir(store / folder)) for folder in ("incidents", "attachments")] == [1, 0]
+
+
+def test_a_pipe_among_the_records_is_named_and_not_waited_for(store):
+    Store(store).create()
+    os.mkfifo(store / "incidents" / "1-b-0000000a.json")
+    Store(store, capacity=0).save(incident())
+    loaded, (said,) = Store(store).load()
+    assert (loaded, "0000000a.json is damaged" in said) == ([incident()], True)
+
+
+@pytest.mark.skipif(not can_mount(), reason="needs user namespaces")
+def test_a_job_without_a_home_a_user_name_or_a_working_directory_survives_and_is_told_of_its_crashes(tmp_path):
+    (tmp_path / "gone").mkdir()
+    code = """import os, rollcage, tests.datasets
+os.rmdir(os.getcwd())
+loader = rollcage.DataLoader(tests.datasets.Augmented(16, [9]), 4, shuffle=True, num_workers=1)
+print(len(list(loader)), "batches")"""
+    stranger = ["unshare", "--map-user=54321", "env", "-u", "HOME", "ROLLCAGE_DIR=~/store"]
+    command = [*stranger, sys.executable, "-c", code]
+    job = subprocess.run(command, cwd=tmp_path / "gone", capture_output=True, text=True)
+    assert (job.returncode, job.stdout) == (0, "4 batches\n"), job.stderr
+    assert "could not store incidents" in job.stderr
+    assert "crashed (SIGSEGV) on sample 9" in job.stderr

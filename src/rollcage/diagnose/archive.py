@@ -76,7 +76,7 @@ def scene_of(incident: Incident, replay: Replay, iterable: bool) -> Scene:
 
     legs: list[Leg] = []
     others: tuple[bytes, ...] = ()
-    with contextlib.suppress(ValueError, SyntaxError):  # A key that was noted by a repr which is no literal.
+    with contextlib.suppress(Exception):  # A key that was noted by a repr which is no literal, or a damaged file.
         kept = [leg for leg in replay.legs if leg.tasks]
         legs = [Leg(tasks(leg.tasks), without_pickles(leg.random), leg.times, leg.seconds) for leg in kept]
         others = tasks(replay.others)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-
 from rollcage.records import profile as profiles
 from rollcage.records.incident import Incident
 from rollcage.records.store import default_directory
@@ -21,9 +19,7 @@ _BEARS_ON = {
 
 def bearing_on(cause: str, incident: Incident) -> list[str]:
     """From the profile of the machine where it happened, which need not be this one."""
-    profile = None
-    with contextlib.suppress(OSError):
-        profile = profiles.stored(default_directory(), incident.profile)
+    profile = profiles.stored(default_directory(), incident.profile)
     return [
         f"On {incident.host}: {finding.seen}"
         for finding in (profile.concerns if profile else [])

@@ -120,7 +120,7 @@ class Scene:
     def line(self) -> str:
         """The user's own code that failed, such as "data.py:31"."""
         frame = next(filter(messages.is_users, reversed(self.incident.python_stack)), None)
-        return f"{os.path.basename(frame.file or '')}:{frame.line}" if frame else "the dataset's code"
+        return f"{messages.file_name(frame.file)}:{frame.line}" if frame else "the dataset's code"
 
     @property
     def library(self) -> str | None:

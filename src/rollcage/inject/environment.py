@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import site
 from collections.abc import Mapping
@@ -22,9 +21,7 @@ def for_children(present: Mapping[str, str], job: str) -> dict[str, str]:
 
     A .pth file is preferred to PYTHONPATH, which launch scripts overwrite and `python -I` ignores.
     """
-    added = {"ROLLCAGE_JOB": job}
-    with contextlib.suppress(OSError):
-        added["ROLLCAGE_DIR"] = str(default_directory())
+    added = {"ROLLCAGE_JOB": job, "ROLLCAGE_DIR": str(default_directory())}
     path = present.get("PYTHONPATH", "")
     if not _hook_is_installed() and _FALLBACK not in path.split(os.pathsep):
         added["PYTHONPATH"] = os.pathsep.join(filter(None, [_FALLBACK, path]))

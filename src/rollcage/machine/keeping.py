@@ -22,6 +22,7 @@ from rollcage.machine import checks, facts, installed, libraries, stacks
 from rollcage.records import job, journal
 from rollcage.records import profile as profiles
 from rollcage.records.incident import Incident
+from rollcage.records.profile import Profile
 from rollcage.records.store import Store, default_directory
 
 _HASHING_SECONDS = 1.0
@@ -42,13 +43,17 @@ def with_reference(incident: Incident) -> Incident:
 
 
 @functools.cache
-def _keep(directory: Path) -> str:
+def _identified() -> tuple[str, Profile]:
     profile = facts.read()
     profile = profile.with_results(checks.of(profile))
     # A job's ranks on one host share a file. Jobs do not, as a library may have been repaired between them.
     content = job.job_id() + msgspec.structs.replace(profile, time="").encode()
-    profile_id = hashlib.sha256(content.encode()).hexdigest()[:12]
-    if not profiles.path_in(directory, profile_id).exists():
+    return hashlib.sha256(content.encode()).hexdigest()[:12], profile
+
+
+def _keep(directory: Path) -> str:
+    profile_id, profile = _identified()
+    if not profiles.path_in(directory, profile_id).exists():  # Not yet, or it has been evicted.
         Store(directory).save_profile(profile_id, profile)
     return profile_id
 

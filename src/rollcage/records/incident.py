@@ -86,6 +86,10 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
 
         return "\n".join(verdict_lines(self))
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """For a notebook."""
+        printer.text(str(self))
+
 
 class Incident(Evidence, frozen=True, kw_only=True):
     """One death of a process, or one sample rejected for an exception. docs/incidents.md has the fields.

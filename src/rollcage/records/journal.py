@@ -101,8 +101,7 @@ def _store(directory: Path) -> Store:
 def begin() -> None:
     """Fix the job's name and its store while the working directory is still the one it started in."""
     job.job_id()
-    with contextlib.suppress(OSError):
-        default_directory()
+    default_directory()
 
 
 def keep(incident: Incident) -> bool:
@@ -195,10 +194,6 @@ def summarise_at_exit() -> None:
 
 def _summarise() -> None:
     # Under `rollcage run`, the launcher gives one summary for all processes.
-    if not events.tell("exit", seconds_lost=_journal.seconds_lost) and _journal.kept:
-        deaths = messages.counted(_journal.deaths, "worker death")
-        samples = messages.counted(_journal.bad_samples, "sample") + " left out"
-        if _journal.left_out > _journal.bad_samples:
-            samples += f" ({_journal.left_out:,} times in all)"
-        advice = "  Details: rollcage show" if _journal.stored else ""
-        say(f"{deaths}, {_journal.seconds_lost:.1f} s lost, {samples}.{advice}")
+    own = _journal
+    if not events.tell("exit", seconds_lost=own.seconds_lost, left_out=own.left_out) and own.kept:
+        say(messages.totals(own.deaths, own.seconds_lost, own.bad_samples, own.left_out, own.stored))

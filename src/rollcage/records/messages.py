@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shlex
 import signal
+import sys
 from collections.abc import Sequence
 
 import msgspec
@@ -78,7 +80,7 @@ def cause(incident: Incident) -> str:
     """Such as "crashed (SIGSEGV) in libcodec.so, from data.py:31". Samples that fail alike have the same."""
     frame = next(filter(is_users, reversed(incident.python_stack)), None)
     library = f" in {os.path.basename(incident.library)}" if incident.library else ""
-    line = frame and os.path.basename(frame.file or "") + (f":{frame.line}" if incident.kind != "hang" else "")
+    line = frame and file_name(frame.file) + (f":{frame.line}" if incident.kind != "hang" else "")
     stage = "" if incident.stage in ("fetch", "main") else f" {_PLACES.get(incident.stage)}"
     return f"{manner(incident)}{stage}{library}" + (f", from {line}" if line else "")
 
@@ -111,13 +113,20 @@ def is_users(frame: Frame) -> bool:
     return not (frame.file or PACKAGE).startswith(PACKAGE) and not _INSTALLED.match(frame.file or "")
 
 
+def file_name(path: str | None) -> str:
+    """Such as "data.py" or, in the kernel that ran it, "In[2]" for a notebook's cell, whose file is a hash."""
+    with contextlib.suppress(Exception):
+        return str(sys.modules["IPython"].get_ipython().compile.format_code_name(path)[1])
+    return os.path.basename(path or "")
+
+
 def frame_line(frame: Frame) -> str:
     """Such as "data.py:31 in __getitem__   frames = read(path)"."""
     file = frame.file or "?"
     if file.startswith(PACKAGE):
         file = "rollcage/" + file.removeprefix(PACKAGE)
     elif is_users(frame):
-        file = os.path.basename(file)
+        file = file_name(file)
     elif file.startswith("/"):
         file = _INSTALLED.sub("", file)
     place = file if frame.line is None else f"{file}:{frame.line}"
@@ -212,3 +221,10 @@ def signature(incident: Incident) -> tuple[object, ...]:
     frame = incident.python_stack[-1] if incident.python_stack else None
     place = frame and (frame.file, frame.line)
     return incident.loader, manner(incident), incident.stage, incident.action, incident.library, place
+
+
+def totals(deaths: int, seconds_lost: float, bad_samples: int, times_left_out: int, stored: bool) -> str:
+    """The line at the end of a job."""
+    times = f" ({times_left_out:,} times in all)" if times_left_out > bad_samples else ""
+    losses = f"{seconds_lost:.1f} s lost, {counted(bad_samples, 'sample')} left out{times}"
+    return f"{counted(deaths, 'worker death')}, {losses}." + "  Details: rollcage show" * stored

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import json
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 FORMAT, FORMAT_VERSION = "rollcage-profile", 1
+FOLDER = "profiles"
 SEVERITIES = ERROR, WARNING, NOTE = "error", "warning", "note"
 
 _MOST_BYTES = 64 << 20
@@ -76,12 +78,12 @@ class NotAProfile(ValueError):
 
 
 def path_in(store: Path, profile_id: str) -> Path:
-    return store / "profiles" / (re.sub(r"\W", "_", profile_id) + ".json")
+    return store / FOLDER / (re.sub(r"\W", "_", profile_id) + ".json")
 
 
 def stored(store: Path, profile_id: str | None) -> Profile | None:
     with contextlib.suppress(NotAProfile):
-        return read(path_in(store, profile_id)) if profile_id else None
+        return read(path) if profile_id and os.path.isfile(path := path_in(store, profile_id)) else None
     return None
 
 

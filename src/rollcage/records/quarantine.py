@@ -14,8 +14,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from rollcage.records.files import write_atomically
 from rollcage.records.messages import printable
-from rollcage.records.store import write_atomically
 
 FORMAT_VERSION = 1
 

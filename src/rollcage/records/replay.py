@@ -9,6 +9,8 @@ import json
 
 import msgspec
 
+from rollcage.records.files import Unreadable as Unreadable
+from rollcage.records.files import read_record
 from rollcage.records.store import Store
 
 FORMAT_VERSION = 1
@@ -47,19 +49,6 @@ class Replay(msgspec.Struct, frozen=True, kw_only=True):
         return json.dumps(msgspec.to_builtins(self))
 
 
-class Unreadable(ValueError):
-    """A replay is stored, and cannot be used."""
-
-
 def load(store: Store, incident_id: str) -> Replay | None:
-    path = store.attachment(incident_id, SUFFIX)
-    try:
-        fields = json.loads(path.read_bytes())
-        version = fields.get("version") if isinstance(fields, dict) else None
-        if not (isinstance(version, int) and version > FORMAT_VERSION):
-            return msgspec.convert(fields, Replay)
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise Unreadable(f"{path} is damaged: {error}") from None
-    raise Unreadable(f"{path} has format version {version}; upgrade rollcage to read it")
+    """Raises Unreadable."""
+    return read_record(store.attachment(incident_id, SUFFIX), Replay, FORMAT_VERSION)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from rollcage.records import messages
+from rollcage.records import scan_messages
+from rollcage.records.files import Unreadable, read_record
 
 FORMAT_VERSION = 1
+FOLDER = "scans"
 MOST_EXAMPLES = 1000
 """Of each kind of warning. The others are only counted."""
 MOST_STRUCTURES = 64
@@ -114,36 +115,16 @@ class Scan(Part, kw_only=True):
             gap for start, stop in zip(edges[::2], edges[1::2], strict=True) if (gap := range(start, min(stop, end)))
         ]
 
+    def odd_structures(self) -> tuple[str, dict[str, Group]]:
+        """The structure that most samples have, and the others."""
+        usual, *others = sorted(self.structures, key=lambda name: -self.structures[name].count) or [""]
+        return usual, {structure: self.structures[structure] for structure in others}
+
     def by_cause(self) -> dict[str, list[Finding]]:
         groups = defaultdict(list)
         for finding in sorted(self.findings, key=lambda finding: finding.position):
             groups[finding.cause].append(finding)
         return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
-
-    def warnings(self) -> Iterator[tuple[str, str, Group]]:
-        """Each with its kind and its title."""
-        if self.not_finite.count:
-            yield (
-                "not-finite",
-                f"{messages.counted(self.not_finite.count, 'sample')} with NaN or infinite values",
-                self.not_finite,
-            )
-        usual, *others = sorted(self.structures, key=lambda name: -self.structures[name].count) or [""]
-        for structure in others:
-            group = self.structures[structure]
-            yield (
-                "structure",
-                f"{messages.counted(group.count, 'sample')} with {structure}, where most have {usual}",
-                group,
-            )
-        if self.unsteady.count:
-            yield (
-                "unsteady",
-                f"{messages.counted(self.unsteady.count, 'failure')} that did not come again",
-                self.unsteady,
-            )
-        if self.slowest:
-            yield "slow", "The slowest samples", Group(len(self.slowest), self.slowest)
 
     def result(self) -> ScanResult:
         def public(finding: Finding) -> dict[str, Any]:
@@ -161,57 +142,12 @@ class Scan(Part, kw_only=True):
             findings=[public(finding) for group in self.by_cause().values() for finding in group],
             warnings=[
                 {"kind": kind, "key": one.key, "name": one.name, "detail": one.detail or title}
-                for kind, title, group in self.warnings()
-                for one in (group.examples if kind == "slow" else sorted(group.examples, key=lambda one: one.position))
+                for kind, title, examples, _ in scan_messages.warnings(self)
+                for one in (examples if kind == "slow" else sorted(examples, key=lambda one: one.position))
             ],
             node_faults=list(map(public, self.node_faults)),
-            _text="\n".join(self.lines()),
+            _text="\n".join(scan_messages.lines(self)),
         )
-
-    def lines(self, most: int = 20) -> Iterator[str]:
-        def listed(title: str, rows: list[str], count: int) -> Iterator[str]:
-            yield messages.printable(title)
-            yield from (messages.printable(f"  {row}") for row in rows[:most])
-            if count > len(rows[:most]):
-                yield f"  and {count - len(rows[:most]):,} more; --json lists {'all' if count <= len(rows) else 'many'}"
-            yield ""
-
-        for cause, group in self.by_cause().items():
-            details = (
-                f"  (rollcage show {incident})"
-                if (incident := next(filter(None, (f.incident for f in group)), None))
-                else ""
-            )
-            yield from listed(
-                f"{messages.counted(len(group), 'sample')} {cause}{details}", list(map(row_of, group)), len(group)
-            )
-        for node in dict.fromkeys(fault.node for fault in self.node_faults):
-            rows = [f"{row_of(fault)}  {fault.cause}" for fault in self.node_faults if fault.node == node]
-            yield from listed(f"Node {node} is at fault: what fails there loads on another", rows, len(rows))
-        for kind, title, remarks in self.warnings():
-            yield from listed(
-                title if kind == "slow" else f"Warning: {title}", list(map(row_of, remarks.examples)), remarks.count
-            )
-        yield self.summary()
-
-    def summary(self) -> str:
-        of = f" of {self.total:,}" if self.missing() and self.total is not None else ""
-        found = messages.counted(len(self.findings), "bad sample") if self.findings else "no bad sample"
-        stopped = f" {self.stopped}" if self.stopped else ""
-        return messages.printable(
-            f"{self.dataset}: scanned {self.scanned:,}{of} in {self.seconds:,.1f} s, {found}.{stopped}"
-        )
-
-
-def row_of(sample: Finding | Remark) -> str:
-    if isinstance(sample, Remark):
-        detail = sample.detail
-    else:
-        together = f"together with {messages.key_list(sample.companions)}  " if sample.companions else ""
-        detail = together + sample.message.strip().rpartition("\n")[2][:160]
-    return "  ".join(
-        filter(None, ["" if sample.key is None else messages.samples([sample.key]), sample.name, detail.strip()])
-    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -235,24 +171,18 @@ def encode(scan: Scan) -> str:
     return json.dumps(msgspec.to_builtins(scan))
 
 
-def load(path: Path) -> Scan:
-    """Raises OSError, or ValueError with the reason."""
-    try:
-        fields = json.loads(path.read_bytes())
-        version = fields.get("version") if isinstance(fields, dict) else None
-        if not (isinstance(version, int) and version > FORMAT_VERSION):
-            return msgspec.convert(fields, Scan)
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise ValueError(f"{path} is damaged ({error})") from None
-    raise ValueError(f"{path} has format version {version}; upgrade rollcage to read it")
+def load(path: Path) -> Scan | None:
+    """Raises Unreadable."""
+    return read_record(path, Scan, FORMAT_VERSION)
 
 
 def load_all(directory: Path) -> tuple[list[Scan], list[str]]:
     """The scans in a store, oldest first, and a sentence for each file that could not be read."""
     scans, problems = [], []
-    for path in (directory / "scans").glob("*.json"):
+    for path in (directory / FOLDER).glob("*.json"):
         try:
-            scans.append(load(path))
-        except (OSError, ValueError) as error:
-            problems.append(str(error))
+            if scan := load(path):
+                scans.append(scan)
+        except Unreadable as why:
+            problems.append(str(why))
     return sorted(scans, key=lambda scan: scan.time), problems

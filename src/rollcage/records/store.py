@@ -1,9 +1,9 @@
 """Incidents on disk.
 
 Each incident is one file, written under a temporary name and renamed, so ranks on many hosts need no
-lock and a reader never sees half a record. The name holds the time and the job, which is all that
-eviction needs to know. What else belongs to an incident, such as its replay, lies in another folder under
-its id, and goes when it does.
+lock and a reader never sees half a record. The name holds the time and the job, by which eviction
+chooses. What else belongs to an incident, such as its replay, lies in another folder under its id, and goes
+when it does. A profile goes with the last incident that refers to it.
 """
 
 from __future__ import annotations
@@ -13,46 +13,35 @@ import functools
 import json
 import os
 import re
-import secrets
-from collections import defaultdict
+import time
+from collections import Counter, defaultdict
+from collections.abc import Collection
 from pathlib import Path
 
-import msgspec
-
 from rollcage.records import profile as profiles
+from rollcage.records.files import Unreadable, read_record, write_atomically
 from rollcage.records.incident import FORMAT_VERSION, Incident, to_plain
 
 CAPACITY = 256 << 20
 _WRITES_PER_TRIM = 200
-_DECODER = msgspec.json.Decoder(Incident)
+_OUR_NAME = re.compile(r"(\d+-\w+-)?[0-9a-f]{8,12}\.(json|py|pickle)(\.[0-9a-f]{8}\.tmp)?")
+"""ROLLCAGE_DIR may be a folder that has other files too."""
+_STRAY_SECONDS = 3600
+"""A younger file that no incident owns may belong to one that another rank is about to write."""
 
 
 @functools.cache
 def _resolved(setting: str) -> Path:
     # Cached, so that a job which changes directory keeps writing to one place.
-    return Path(setting).expanduser().absolute()
+    return Path(os.path.expanduser(setting)).absolute()  # Path's own expanduser raises where there is no home.
 
 
 def default_directory() -> Path:
-    return _resolved(os.environ.get("ROLLCAGE_DIR") or ".rollcage")
-
-
-def write_atomically(path: str | os.PathLike[str], text: str | bytes, private: bool = True) -> None:
-    target = os.path.realpath(path)
-    data = text.encode() if isinstance(text, str) else text
-    if os.path.exists(path) and not os.path.isfile(path):  # Such as /dev/stdout.
-        with open(path, "wb") as device:
-            device.write(data)
-        return
-    temporary = f"{target}.{secrets.token_hex(4)}.tmp"
+    setting = os.environ.get("ROLLCAGE_DIR") or ".rollcage"
     try:
-        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666), "wb") as file:
-            file.write(data)
-        os.replace(temporary, target)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
-        raise
+        return _resolved(setting)
+    except OSError:  # The working directory is gone, which the first write will report.
+        return Path(setting)
 
 
 class NotFound(LookupError):
@@ -85,7 +74,8 @@ class Store:
         stamp = re.sub(r"\D", "", incident.time)
         write_atomically(self._folder / f"{stamp}-{incident.job}-{incident.id}.json", text)
         if self._writes % _WRITES_PER_TRIM == 0:
-            self.trim()
+            with contextlib.suppress(OSError):  # The incident is stored all the same.
+                self.trim()
         self._writes += 1
 
     def attachment(self, incident_id: str, suffix: str) -> Path:
@@ -112,33 +102,45 @@ class Store:
         self._folder.mkdir(mode=0o700, exist_ok=True)
         self._attachments.mkdir(mode=0o700, exist_ok=True)
 
-    def _files(self) -> list[Path]:
-        try:
-            return [self._folder / name for name in sorted(os.listdir(self._folder)) if name.endswith(".json")]
-        except FileNotFoundError:
-            return []
-
     def trim(self) -> None:
-        """Evict the oldest incidents until the rest fit, sparing the first of each job."""
-        attached = defaultdict(list)
-        for path in self._attachments.glob("*"):
-            attached[path.stem].append(path)
-        parts = {path: [path, *attached[path.stem.rpartition("-")[2]]] for path in self._files()}
-        sizes = {}
-        for path, files in parts.items():
-            with contextlib.suppress(FileNotFoundError):  # Another rank is trimming too.
-                sizes[path] = sum(file.stat().st_size for file in files)
-        excess = sum(sizes.values()) - self._capacity
+        """Evict what no incident owns and then the oldest incidents, until the rest fit. A job's first is spared."""
+        found = {}
+        for folder in (self._folder, self._attachments, self.directory / profiles.FOLDER):
+            for name in filter(_OUR_NAME.fullmatch, _names_in(folder)):
+                with contextlib.suppress(FileNotFoundError):  # Another rank is trimming too.
+                    found[folder / name] = os.stat(folder / name)
+        if (excess := sum(status.st_size for status in found.values()) - self._capacity) <= 0:
+            return
+
+        def remove(files: list[Path]) -> int:
+            for file in files:
+                file.unlink(missing_ok=True)
+            return sum(found[file].st_size for file in files)
+
+        belongings = self._belongings(found)
+        owners = Counter(file for files in belongings.values() for file in files)
+        old = time.time() - _STRAY_SECONDS
+        excess -= remove([file for file, status in found.items() if not owners[file] and status.st_mtime < old])
         jobs: set[str] = set()
-        for path, size in sizes.items():
-            if excess <= 0:
-                return
+        for path, files in belongings.items():
             job = path.stem.partition("-")[2].rpartition("-")[0]
-            if job in jobs:
-                for file in parts[path]:
-                    file.unlink(missing_ok=True)
-                excess -= size
+            if excess > 0 and job in jobs:
+                owners.subtract(files)
+                excess -= remove([file for file in files if not owners[file]])
             jobs.add(job)
+
+    def _belongings(self, present: Collection[Path]) -> dict[Path, list[Path]]:
+        """For each incident's file, oldest first, those that it keeps: itself, its attachments and its profile."""
+        attached = defaultdict(list)
+        for path in present:
+            if path.parent == self._attachments:
+                attached[path.stem].append(path)
+        belongings = {}
+        for path in present:
+            if path.parent == self._folder and path.suffix == ".json":
+                profile = profiles.path_in(self.directory, _profile_named_in(path))
+                belongings[path] = [path, *attached[path.stem.rpartition("-")[2]], *[profile] * (profile in present)]
+        return belongings
 
     def load(self, most: int = 0) -> tuple[list[Incident], list[str]]:
         """The incidents, oldest first, and a sentence for each file that could not be read.
@@ -146,23 +148,25 @@ class Store:
         Unless `most` is 0, only that many of the latest.
         """
         incidents, problems = [], []
-        for path in self._files()[-most:]:
+        for name in [name for name in _names_in(self._folder) if name.endswith(".json")][-most:]:
             try:
-                data = path.read_bytes()
-                with contextlib.suppress(msgspec.DecodeError, UnicodeError):  # The slow way says what is wrong.
-                    if (quick := _DECODER.decode(data)).version <= FORMAT_VERSION:
-                        incidents.append(quick)
-                        continue
-                fields = json.loads(data)
-                version = fields.get("version") if isinstance(fields, dict) else None
-                if isinstance(version, int) and version > FORMAT_VERSION:
-                    problems.append(f"{path} has format version {version}; upgrade rollcage to read it")
-                else:
-                    incidents.append(msgspec.convert(fields, Incident))
-            except FileNotFoundError:
-                continue
-            except OSError as error:
-                problems.append(f"{path} cannot be read: {error.strerror}")
-            except (ValueError, RecursionError, msgspec.ValidationError) as error:
-                problems.append(f"{path} is damaged and was passed over: {error}")
+                if incident := read_record(f"{self._folder}/{name}", Incident, FORMAT_VERSION):
+                    incidents.append(incident)
+            except Unreadable as why:
+                problems.append(str(why))
         return incidents, problems
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except FileNotFoundError:
+        return []
+
+
+def _profile_named_in(incident: Path) -> str:
+    """It stands among the first fields, so a full store need not be read whole."""
+    with contextlib.suppress(OSError), open(os.open(incident, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
+        if found := re.search(rb'"profile": "(\w+)"', file.read(1024) or b""):
+            return found[1].decode()
+    return ""

@@ -10,9 +10,9 @@ from pathlib import Path
 import jinja2
 
 from rollcage.machine import clusters
-from rollcage.records import messages
+from rollcage.records import messages, scan_messages
 from rollcage.records.incident import Incident
-from rollcage.records.scan import Scan, row_of
+from rollcage.records.scan import Scan
 from rollcage.report import charts, facts, machines
 
 _MOST_CAUSES = 50
@@ -46,10 +46,10 @@ def render(incidents: Sequence[Incident], with_locals: bool, scans: Sequence[Sca
         # A repeat has no snapshot, so each cause is shown by an incident that has.
         example=lambda cause: next((incident for incident in cause if not incident.missing), cause[0]),
         scans=scans,
-        rows_of=lambda samples: [messages.printable(row_of(sample)) for sample in samples],
         leads=clusters.leads(incidents),
         machines=machines.of_incidents(incidents, store),
         charts=charts,
         facts=facts,
         messages=messages,
+        scan_messages=scan_messages,
     )

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rollcage.records.messages import counted, printable, signal_name
+from rollcage.records.messages import counted, printable, signal_name, totals
 
 _ECHO = re.compile(
     r"(RuntimeError|Dist\w*Error): .*(gloo|NCCL|by peer|Timed out waiting|DataLoader worker \(pid|c10d|TCPStore)"
@@ -94,11 +94,14 @@ def summary(events: Sequence[dict[str, Any]], pid: int, status: int, interrupted
         if len(followers) > _MOST_FOLLOWERS:
             yield f"  and {len(followers) - _MOST_FOLLOWERS:,} more"
     if deaths := [incident for incident in incidents if incident["worker"] is not None or incident["bad_samples"]]:
-        died = counted(sum(incident["kind"] != "exception" for incident in deaths), "worker death")
-        left_out = sum(incident["bad_samples"] for incident in deaths if incident["action"] != "raised")
-        lost = sum(event["seconds_lost"] for event in events if event["event"] == "exit")
-        advice = "  Details: rollcage show" if any(incident["stored"] for incident in deaths) else ""
-        yield f"rollcage: {died}, {lost:.1f} s lost, {counted(left_out, 'sample')} left out.{advice}"
+        exits = [event for event in events if event["event"] == "exit"]
+        yield "rollcage: " + totals(
+            deaths=sum(incident["kind"] != "exception" for incident in deaths),
+            seconds_lost=sum(event["seconds_lost"] for event in exits),
+            bad_samples=sum(incident["bad_samples"] for incident in deaths if incident["action"] != "raised"),
+            times_left_out=sum(event["left_out"] for event in exits),
+            stored=any(incident["stored"] for incident in deaths),
+        )
     if not fatalities and (others := [i for i in incidents if i["worker"] is None and i["kind"] == "crash"]):
         crashes = counted(len(others), "other crash", "other crashes")
         yield f"rollcage: the job went on after {crashes}: {others[0]['headline']}"

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import datetime
 import fcntl
+import os
 import time
 
 from rollcage.machine import keeping
 from rollcage.records import journal, scan
+from rollcage.records.files import Unreadable, write_atomically
 from rollcage.records.scan import Scan
-from rollcage.records.store import Store, default_directory, write_atomically
+from rollcage.records.store import Store, default_directory
 from rollcage.scanner.judge import CannotScan, Ruling
 from rollcage.scanner.plan import Plan
 from rollcage.transport import forks
@@ -27,7 +29,7 @@ class Progress:
         now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
         self.scan = Scan(dataset=labels.described(plan.dataset), time=now, total=plan.total)
         self._store = Store(default_directory())
-        self._path = self._store.directory / "scans" / f"{plan.identity()}.json"
+        self._path = self._store.directory / scan.FOLDER / f"{plan.identity()}.json"
         self._held = contextlib.ExitStack()
         self._last = self._save_due = time.monotonic()
         busy = False
@@ -46,7 +48,7 @@ class Progress:
                 raise CannotScan(
                     f"{self.scan.dataset} is being scanned already. Wait for that, or set another ROLLCAGE_DIR."
                 )
-            if not restart and self._path.is_file():
+            if not restart and os.path.isfile(self._path):
                 self._continue()
         except BaseException:
             self._held.close()
@@ -55,9 +57,9 @@ class Progress:
     def _continue(self) -> None:
         try:
             earlier = scan.load(self._path)
-        except (OSError, ValueError) as error:
+        except Unreadable as error:
             raise CannotScan(f"an earlier scan cannot be continued: {error}. --restart begins anew.") from None
-        if earlier.missing() and earlier.scanned:
+        if earlier and earlier.missing() and earlier.scanned:
             self.scan = earlier
             journal.say(f"continuing the scan of {earlier.dataset} after {earlier.scanned:,}. --restart begins anew.")
 

@@ -1,0 +1,64 @@
+"""Writing a file whole or not at all, and reading a record that may be damaged or come from a later release."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import stat
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+_Record = TypeVar("_Record")
+
+
+class Unreadable(ValueError):
+    """A record is stored, and cannot be used. The text names its file and says why."""
+
+
+def write_atomically(path: str | os.PathLike[str], text: str | bytes, private: bool = True) -> None:
+    target = os.path.realpath(path)
+    data = text.encode() if isinstance(text, str) else text
+    if os.path.exists(path) and not os.path.isfile(path):  # Such as /dev/stdout.
+        with open(path, "wb") as device:
+            device.write(data)
+        return
+    temporary = f"{target}.{secrets.token_hex(4)}.tmp"
+    try:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666), "wb") as file:
+            file.write(data)
+        os.replace(temporary, target)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+def read_record(path: str | Path, kind: type[_Record], newest_version: int) -> _Record | None:
+    """None if there is no such file. Raises Unreadable."""
+    record: Any
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for ever.
+            raise ValueError("it is not a regular file")
+        with open(path, "rb", buffering=0) as file:
+            data = file.read()
+        try:
+            record = msgspec.json.decode(data, type=kind)
+            version = record.version
+        except (msgspec.DecodeError, UnicodeError):  # As for the lone surrogates that file names may hold.
+            fields = json.loads(data)
+            version = fields.get("version") if isinstance(fields, dict) else None
+            if not (isinstance(version, int) and version > newest_version):
+                return msgspec.convert(fields, kind)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise Unreadable(f"{path} cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError, OverflowError, msgspec.ValidationError) as error:
+        raise Unreadable(f"{path} is damaged: {error}") from None
+    if version > newest_version:
+        raise Unreadable(f"{path} has format version {version}; upgrade rollcage to read it")
+    return record  # type: ignore[no-any-return]
