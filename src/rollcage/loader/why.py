@@ -26,6 +26,9 @@ from rollcage.records.policy import Policy
 from rollcage.records.replay import Replay, StoredLeg
 from rollcage.records.store import Store, default_directory, find
 from rollcage.workers import labels, randomness
+from rollcage.workers.hangs import HangLimits
+from rollcage.workers.pool import Pool
+from rollcage.workers.protocol import Recipe
 
 _MOST_EPOCHS = 20
 
@@ -113,10 +116,6 @@ def _with_relatives(scene: Scene, known: list[Incident]) -> Scene:
 
 
 def _investigate(data: Any, scene: Scene, plain_collate: bool, name: str, budget: float) -> Answer:
-    from rollcage.workers.hangs import HangLimits
-    from rollcage.workers.pool import Pool
-    from rollcage.workers.protocol import Recipe
-
     loader, incident = data if isinstance(data, DataLoader) else None, scene.incident
     collates = loader is not None or plain_collate
     if not collates and incident.stage in ("collate", "send"):

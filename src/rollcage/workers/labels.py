@@ -106,22 +106,26 @@ def _attributes(dataset: Any, depth: int = 3) -> dict[str, Any]:
     return traits
 
 
-def label(dataset: Any, without: Collection[str] = ()) -> str:
-    traits = [(name, trait) for name, trait in _attributes(dataset).items() if name not in without]
-    return f"{described(dataset)} #{zlib.crc32(ascii(traits).encode()):08x}"
+def label(dataset: Any) -> str:
+    return _label(dataset, _attributes(dataset))
+
+
+def _label(dataset: Any, traits: dict[str, Any], without: Collection[str] = ()) -> str:
+    marked = [(name, trait) for name, trait in traits.items() if name not in without]
+    return f"{described(dataset)} #{zlib.crc32(ascii(marked).encode()):08x}"
 
 
 def _labels(dataset: Any) -> list[str]:
     """Its label, and those that it had before loading samples mapped its files and filled its caches."""
-    attributes = getattr(dataset, "__dict__", {})
+    attributes, traits = getattr(dataset, "__dict__", {}), _attributes(dataset)
     if id(dataset) not in _at_first_sight:
         with contextlib.suppress(TypeError):
             weakref.finalize(dataset, _at_first_sight.pop, id(dataset), None)
-            _at_first_sight[id(dataset)] = set(_attributes(dataset))
+            _at_first_sight[id(dataset)] = set(traits)
     known = _at_first_sight.get(id(dataset), attributes)
     filled = {name for name, value in attributes.items() if name not in known and not isinstance(value, str)}
     mapped = {name for name, value in attributes.items() if isinstance(value, np.memmap)}
-    return [label(dataset, without) for without in ((), filled, filled | mapped)]
+    return [_label(dataset, traits, without) for without in ((), filled, filled | mapped)]
 
 
 def entry_for(dataset: Any, key: Any, name: str | None, reason: str) -> Entry:

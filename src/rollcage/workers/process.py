@@ -15,28 +15,26 @@ import signal
 import threading
 import time
 
-import msgspec
 import psutil
 
 from rollcage.capture import blocking, evidence, handler, inspector, report
 from rollcage.capture.last_words import LastWords
 from rollcage.capture.report import Report
 from rollcage.capture.resources import MemoryHistory
-from rollcage.records import journal, messages
+from rollcage.records import journal
 from rollcage.records.failure import Failure
-from rollcage.records.incident import Evidence, Frame
+from rollcage.records.incident import Frame
 from rollcage.transport import forks
 from rollcage.transport.channel import Channel, socket_pair
-from rollcage.workers import breadcrumbs, lifeline
+from rollcage.workers import autopsy, breadcrumbs, lifeline
 from rollcage.workers.breadcrumbs import BLOCKED, CRASHING, IDLE, INIT, SERIAL, STAGE, Notes
 from rollcage.workers.hangs import Activity, HangClock, HangLimits
-from rollcage.workers.launcher import UNKNOWN_STATUS, Badge, Launcher, ticks
+from rollcage.workers.launcher import Badge, Launcher, ticks
 from rollcage.workers.protocol import Ends, Start, Trial
 from rollcage.workers.replies import ReplyReader
 
 _KILL_SECONDS = 2.0
 """How long to wait after SIGKILL. A process in uninterruptible sleep may never go."""
-_GARBLED = "(rollcage ended it: it wrote nonsense to its socket, as code does that uses a descriptor after closing it.)"
 
 
 def _pipe() -> tuple[io.FileIO, io.FileIO]:
@@ -275,43 +273,19 @@ class WorkerProcess:
             booting=self._notes.is_booting(),
         )
 
-    def _ending(self) -> int | None:
-        """The exit code. If that went with the worker's parent, the report of a crash still has the signal."""
-        if self._exit_code == UNKNOWN_STATUS:
-            with contextlib.suppress(Exception):
-                if (number := Report(self._notes.dump()).numbers.get("signal", 0)) in handler.CRASH_SIGNALS:
-                    return -number
-        return self._exit_code
-
     def _conclude(self, hang: Failure | None = None) -> None:
         self.last_words.drain()
-        kind, signal_name, exit_code = ("hang", None, None) if hang else _manner(self._ending())
+        failure = dataclasses.replace(hang or self.whereabouts(), message=self.last_words.text())
+        if hang is None:
+            failure = autopsy.with_manner(failure, self._exit_code, self._notes, self.replies.garbled)
         self.failed_at = time.monotonic()
-        found, message = Evidence(), self.last_words.text()
-        if self.replies.garbled and kind != "crash":  # Alike each time, whether or not our signal came first.
-            kind, signal_name, exit_code, message = "exit", None, None, f"{message}\n{_GARBLED}".strip()
         if not self.is_trial:
             with journal.guarded("read a worker's crash report"):
                 written = Report(self._notes.dump())
                 if "snapshot" in written and (signature := written.numbers.get("signature")):
                     self._snapshotted.append(signature)
-                if (said := written.text("message").strip()) not in message:
-                    message = f"{message}\n{said}".strip()
-                found = evidence.gather(written, whole_stack=False)
-                found = msgspec.structs.replace(
-                    found,
-                    memory_history=self._memory.points,
-                    resources=found.resources | self._memory.at_death(),
-                    blocked_on=self._blocked_on,
-                )
-        self.failure = dataclasses.replace(
-            hang or self.whereabouts(),
-            kind=kind,
-            signal=signal_name,
-            exit_code=exit_code,
-            message=message,
-            evidence=found,
-        )
+                failure = autopsy.with_evidence(failure, written, self._memory, self._blocked_on)
+        self.failure = failure
         self.channel.hang_up()  # Wakes the thread that waits for it.
 
     def ask_to_stop(self) -> None:
@@ -334,12 +308,3 @@ class WorkerProcess:
                 self.pass_on_stderr()
                 self.closed = True
                 self._resources.close()
-
-
-def _manner(code: int | None) -> tuple[str, str | None, int | None]:
-    """An Incident's kind, signal and exit code."""
-    if code is None or code == UNKNOWN_STATUS:
-        return "killed", None, None
-    if code >= 0:
-        return "exit", None, code
-    return "crash" if -code in handler.CRASH_SIGNALS else "killed", messages.signal_name(-code), None
