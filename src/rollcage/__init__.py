@@ -46,7 +46,10 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'rollcage' has no attribute {name!r}")
-    value = globals()[name] = getattr(__import__(f"rollcage.{_HOMES[name]}", fromlist=[name]), name)
+    import sys
+
+    home = "loader.elsewhere" if sys.platform != "linux" and name in ("StatefulDataLoader", "why") else _HOMES[name]
+    value = globals()[name] = getattr(__import__(f"rollcage.{home}", fromlist=[name]), name)
     return value
 
 

@@ -1,4 +1,4 @@
-"""A torch that we do not recognise keeps its own iterator."""
+"""A torch that we do not recognise keeps its own iterator, and so does any on another system."""
 
 import pytest
 
@@ -26,3 +26,11 @@ def test_a_changed_torch_gets_its_own_iterator_and_one_warning(change, named, pl
     assert plain.startswith(plain_loaders)
     (warning,) = [line for line in result.stderr.splitlines() if "rollcage does not" in line or "rollcage:" in line]
     assert all(named in text and "Upgrade rollcage" in text for text in (warning, refusal))
+
+
+def test_elsewhere_than_linux_every_name_imports_and_says_what_it_cannot_do():
+    result = run_program("elsewhere.py")
+    assert result.returncode == 0, result.stderr
+    batches, *refusals = result.stdout.splitlines()
+    assert batches == "[0, 1, 2]"
+    assert ["needs Linux" in refusal for refusal in refusals] == [True] * 3

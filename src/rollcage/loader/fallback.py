@@ -11,6 +11,7 @@ import torch
 
 from rollcage import _torch
 
+NEEDS_LINUX = "rollcage needs Linux."
 _OPTIONS = frozenset(
     "batch_size shuffle sampler batch_sampler num_workers collate_fn pin_memory drop_last timeout worker_init_fn "  # noqa: SIM905
     "multiprocessing_context generator prefetch_factor persistent_workers pin_memory_device in_order".split()
@@ -23,7 +24,7 @@ _WARNED = "ROLLCAGE_WARNED"
 def reason(loader: Any = None) -> str | None:
     """What stands in the way of our iterator, for this loader or for any, with the remedy."""
     if sys.platform != "linux":
-        return "rollcage needs Linux."
+        return NEEDS_LINUX
     if what := _torch.unrecognised():
         return f"rollcage does not recognise torch {torch.__version__}: {what}. {_torch.UPGRADE}"
     if loader is not None and (option := _torch.unknown_option(loader, _OPTIONS)):
@@ -38,3 +39,7 @@ def applies(loader: Any = None) -> bool:
         effect = "The iterator is torch's own: a crash ends the job, and Policy has no effect."
         warnings.warn(f"{why} {effect}", stacklevel=2)
     return why is not None
+
+
+def no_state(why: str) -> RuntimeError:
+    return RuntimeError(f"{why} As it is, StatefulDataLoader has no state; torchdata's may serve instead.")

@@ -163,4 +163,4 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     def _require_our_iterator(self) -> None:
         if why := fallback.reason(self):
-            raise RuntimeError(f"{why} As it is, StatefulDataLoader has no state; torchdata's may serve instead.")
+            raise fallback.no_state(why)

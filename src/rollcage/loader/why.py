@@ -7,7 +7,6 @@ import copy
 import dataclasses
 import math
 import multiprocessing
-import sys
 import time
 from typing import Any
 
@@ -59,8 +58,6 @@ def why(target: Any, incident: Incident | str | None = None, *, budget: float = 
 
 
 def answer(target: Any, wanted: Incident | str | None, budget: float) -> Answer:
-    if sys.platform != "linux":
-        raise TargetError("why needs Linux.")
     if isinstance(budget, bool) or not isinstance(budget, int | float) or not 0 < budget < math.inf:
         raise TargetError(f"the budget must be a number of seconds above 0; got {budget!r}")
     store = Store(default_directory())
