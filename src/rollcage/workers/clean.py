@@ -7,6 +7,7 @@ It is done by `exec` from a fork, not by spawn: the fork has the dataset as it w
 from __future__ import annotations
 
 import dataclasses
+import io
 import multiprocessing
 import multiprocessing.spawn
 import os
@@ -19,6 +20,7 @@ from typing import Any, NoReturn
 
 from rollcage.capture import resources
 from rollcage.records import events, settings
+from rollcage.transport.memory import memory_file
 from rollcage.workers import module_state, portable
 from rollcage.workers.protocol import Birth, Ends, Recipe, Start
 
@@ -43,7 +45,7 @@ def become(recipe: Recipe, start: Start, ends: Ends, birth: Birth) -> NoReturn:
     environment = plain_environment() | (_heap_checks() if birth == "checked" else {})
     parts = {name: getattr(recipe, name) for name in _USERS_PARTS}
     bare = dataclasses.replace(recipe, skip_exceptions=(), **dict.fromkeys(_USERS_PARTS, len))  # type: ignore[arg-type]
-    with open(os.memfd_create("trial", 0), "w+b") as letter, open(os.memfd_create("dataset", 0), "w+b") as parcel:
+    with io.BufferedRandom(memory_file("trial")) as letter, io.BufferedRandom(memory_file("dataset")) as parcel:
         # Until the exec there are two copies of the dataset, and after it there are three.
         needs_main = portable.dump(parts, parcel, resources.available_bytes() // 4, may_import=True)
         preparation = multiprocessing.spawn.get_preparation_data(multiprocessing.current_process().name)
@@ -54,7 +56,7 @@ def become(recipe: Recipe, start: Start, ends: Ends, birth: Birth) -> NoReturn:
         pickle.dump((preparation, identity, bare, start, ends, parcel.fileno(), module_state.read(), birth), letter)
         letter.seek(0)
         parcel.seek(0)
-        for descriptor in ends:
+        for descriptor in (*ends, letter.fileno(), parcel.fileno()):
             os.set_inheritable(descriptor, True)
         code = _ENTRY.format(path=list(map(str, sys.path)), descriptor=letter.fileno())
         os.execve(sys.executable, [sys.executable, "-c", code], environment)
