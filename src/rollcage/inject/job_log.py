@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import json
 import os
 import select
@@ -11,6 +12,9 @@ import time
 from typing import Any
 
 import psutil
+
+_SYS_PIDFD_OPEN = 434
+_libc = ctypes.CDLL(None)
 
 
 class _Ends:
@@ -22,10 +26,10 @@ class _Ends:
         self._ended: list[int] = []
 
     def watch(self, pid: int) -> None:
-        if pid not in self._pids.values():
-            with contextlib.suppress(OSError, AttributeError):  # It is gone, or Linux or Python has no pidfd.
-                self._pids[descriptor := os.pidfd_open(pid)] = pid
-                self._epoll.register(descriptor, select.EPOLLIN)
+        # conda's Python lacks os.pidfd_open. It fails if the process is gone, and before Linux 5.3.
+        if pid not in self._pids.values() and (descriptor := _libc.syscall(_SYS_PIDFD_OPEN, pid, 0)) >= 0:
+            self._pids[descriptor] = pid
+            self._epoll.register(descriptor, select.EPOLLIN)
 
     def in_order(self) -> list[int]:
         for descriptor, _ in self._epoll.poll(0):

@@ -61,10 +61,7 @@ class Memory:
 
     def __init__(self, size: int) -> None:
         self._chunks = max(1, size // _CHUNK)
-        descriptor = os.memfd_create("rollcage-stress")  # Shared, so that a fork does not have to copy its tables.
-        # Now, as a page that is refused later comes as SIGBUS, which would be laid to the hardware.
-        os.posix_fallocate(descriptor, 0, self._chunks * _CHUNK)
-        self._memory = mmap.mmap(descriptor, 0)
+        self._memory = mmap.mmap(-1, self._chunks * _CHUNK)  # Shared, so that a fork does not have to copy its tables.
         self._noise = random.randbytes(2 * _CHUNK)
         self._written = 0
 
