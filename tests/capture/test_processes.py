@@ -150,7 +150,7 @@ def test_without_a_compiler_the_install_works_and_says_what_is_missing(tmp_path,
 
 
 def test_a_library_is_traced_to_the_package_that_ships_it():
-    assert package_of(numpy._core._multiarray_umath.__file__) == f"numpy {numpy.__version__}"
+    assert package_of(numpy.random.mtrand.__file__) == f"numpy {numpy.__version__}"
     assert package_of(rollcage.__file__ + ".nowhere") is None
 
 

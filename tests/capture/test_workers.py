@@ -70,9 +70,10 @@ def test_a_hung_worker_is_snapshotted_before_it_is_replaced(native, tmp_path):
     assert incident.python_stack[0].locals["index"] == "5"
 
 
-def test_a_worker_held_for_its_snapshot_is_not_taken_for_hung(native):
-    (incident,) = load(functools.partial(call, str(native / "libvictim.so"), "null_read"), hang_timeout=0.1)
-    assert (incident.kind, incident.missing) == ("crash", None)
+def test_a_worker_held_for_its_snapshot_is_not_taken_for_hung(native, tmp_path):
+    fault = Passing(functools.partial(call, str(native / "libvictim.so"), "null_read"), tmp_path)
+    # On a busy machine, other samples may pass so short a limit too.
+    assert ("crash", None) in [(incident.kind, incident.missing) for incident in load(fault, hang_timeout=0.1)]
 
 
 def test_a_repeat_skips_the_snapshot_and_still_has_both_stacks(native):

@@ -1,6 +1,8 @@
 """With the real packages. Each job runs in namespaces of its own: only loopback, and no process survives it."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -8,9 +10,18 @@ from tests.support import can_mount, run_job, run_program, stored
 
 pytestmark = pytest.mark.skipif(not can_mount(), reason="needs user namespaces")
 RANKS = {"lightning": 2, "ray_train": 2, "ray_cluster": 2}
+MODULES = {"trainer": "transformers", "pyg": "torch_geometric", "pyg_nodes": "torch_geometric"}
+MODULES |= {"ray_train": "ray.train", "ray_cluster": "ray.train"}
+
+
+def imports(module):
+    """Without rollcage. It takes seconds, so it is asked only after a failure."""
+    return subprocess.run([sys.executable, "-c", f"import {module}"], capture_output=True).returncode == 0
 
 
 def assert_survived(job, framework, store):
+    if job.returncode and not imports(module := MODULES.get(framework, framework)):
+        pytest.skip(f"{module} does not import with this Python and torch")
     ranks = RANKS.get(framework, 1)
     assert (job.returncode, re.findall(r"DONE (\d+)", job.stdout)) == (0, [str(32 // ranks)] * ranks), job.stderr
     (incident,) = stored(store)

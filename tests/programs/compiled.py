@@ -1,5 +1,7 @@
 import torch
 
+import tests  # noqa: F401  # Which makes fork the default.
+
 
 @torch.compile(backend="eager")
 def total(loader):

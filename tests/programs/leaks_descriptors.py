@@ -4,6 +4,7 @@ import ctypes
 import os
 
 import rollcage
+import tests  # noqa: F401  # Which makes fork the default.
 
 
 class Leaking:

@@ -3,6 +3,7 @@ import functools
 import sys
 
 import rollcage
+import tests  # noqa: F401  # Which makes fork the default.
 
 folder = sys.argv[1]
 with open(f"{folder}/runs", "a") as runs:

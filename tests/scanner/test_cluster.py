@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import subprocess
 import sys
@@ -8,7 +9,10 @@ import rollcage
 from tests.scanner import targets
 from tests.support import ROLLCAGE, can_mount, run_program
 
-pytestmark = pytest.mark.skipif(not can_mount(), reason="needs user namespaces")
+pytestmark = [
+    pytest.mark.skipif(not can_mount(), reason="needs user namespaces"),
+    pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray"),
+]
 
 
 def test_two_nodes_find_what_one_machine_does_though_one_is_killed_and_a_sick_one_is_named(
