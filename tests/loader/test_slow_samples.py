@@ -40,3 +40,4 @@ def test_out_of_order_one_slow_sample_holds_up_no_other_batch(ending, tmp_path):
     if ending == "loads":
         assert sorted(map(int, (tmp_path / "loaded").read_text().split())) == list(range(40))
     assert sorted(map(int, loader)) == sorted(arrived)
+    assert [lane._withdrawn for lane in loader._iterator._feed._lanes] == [{}, {}]

@@ -194,6 +194,8 @@ class Lane:
             self._accept_withdrawn(reply)
             return
         self.recovering_from = None
+        if self._withdrawn:  # Replies come in order, so these have been passed over.
+            self._withdrawn = {serial: task for serial, task in self._withdrawn.items() if serial > reply.serial}
         if reply.kind == protocol.REJECTED:
             self.problem = reply
             return
