@@ -3,7 +3,7 @@ BIN := .venv/bin
 # These snapshot forks of pytest, which takes too long once it has imported every test and shares its cores.
 ALONE := tests/capture/test_workers.py
 
-.PHONY: demo test test-all lint quality soak benchmark
+.PHONY: demo test test-all lint quality soak benchmark picture
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
@@ -33,6 +33,9 @@ ifndef OPTIONS
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/scan.py
 endif
+
+picture: .venv/dev.installed
+	$(BIN)/python benchmarks/picture.py docs/report.png
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

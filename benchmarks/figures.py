@@ -1,8 +1,8 @@
-"""What a round is asked to do, what it finds, and how a spread is written."""
+"""What a round is asked to do, what it finds, and how spreads and tables are written."""
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
@@ -55,6 +55,12 @@ def number(value: float) -> str:
     return f"{value:,.{places}f}"
 
 
-def spread(figures: Sequence[float], scale: float = 1) -> str:
-    low, middle, high = (number(scale * pick(figures)) for pick in (min, statistics.median, max))
+def spread(figures: Sequence[float], scale: float = 1, form: str = "") -> str:
+    picked = (scale * pick(figures) for pick in (min, statistics.median, max))
+    low, middle, high = (format(value, form) if form else number(value) for value in picked)
     return f"{middle} ({low} to {high})" if len(figures) > 1 else middle
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])

@@ -7,12 +7,12 @@ pinned already, with no loader.
 
 import argparse
 import itertools
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
+from figures import spread, table
 from torch.utils.data import Dataset, default_collate
 
 import rollcage
@@ -82,19 +82,6 @@ def measure(kind: str, dataset: Rows, batch_size: int, workers: int, seconds: fl
     return Round(result, warming + time.perf_counter() - began)
 
 
-def spread(numbers: list[float], form: str) -> str:
-    return f"{statistics.median(numbers):{form}} ({min(numbers):{form}} to {max(numbers):{form}})"
-
-
-def print_row(*cells: str) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def print_header(*titles: str) -> None:
-    print_row(*titles)
-    print("|---" * len(titles) + "|")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}")
@@ -108,8 +95,7 @@ def main() -> None:
         parser.error("this needs a CUDA GPU")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {options.workers} workers; median (range)\n")
     kinds = [*LOADERS, "limit"]
-    print_header("Batches per second", *kinds, "rollcage / torch", "rollcage / limit")
-    fixed_costs = []
+    speeds, fixed_costs = [], []
     for name in options.names or WORKLOADS:
         make, batch_size = WORKLOADS[name]
         dataset = Rows(make)
@@ -118,15 +104,13 @@ def main() -> None:
             for kind in reversed(kinds) if number % 2 else kinds:
                 rounds[kind].append(measure(kind, dataset, batch_size, options.workers, options.seconds))
         rates = {kind: [one.rate for one in rounds[kind]] for kind in kinds}
-        cells = [spread(rates[kind], ",.0f") for kind in kinds]
+        cells = [spread(rates[kind], form=",.0f") for kind in kinds]
         for kind, form in ("torch", ".1f"), ("limit", ".0%"):
-            cells.append(spread([a / b for a, b in zip(rates["rollcage"], rates[kind], strict=True)], form))
-        print_row(name, *cells)
-        fixed_costs.append([name, *(spread([one.fixed_seconds for one in rounds[kind]], ".2f") for kind in LOADERS)])
-    print()
-    print_header(f"Seconds to start, deliver {WARM_TURNS * options.workers} batches and close", *LOADERS)
-    for row in fixed_costs:
-        print_row(*row)
+            cells.append(spread([a / b for a, b in zip(rates["rollcage"], rates[kind], strict=True)], form=form))
+        speeds.append([name, *cells])
+        fixed_costs.append([name, *(spread([one.fixed_seconds for one in rounds[kind]]) for kind in LOADERS)])
+    print(table(["Batches per second", *kinds, "rollcage / torch", "rollcage / limit"], speeds), end="\n\n")
+    print(table([f"Seconds to start, deliver {WARM_TURNS * options.workers} batches and close", *LOADERS], fixed_costs))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import msgspec
 import torch
+from figures import spread
 
 import rollcage
 from rollcage.records.store import Store
@@ -26,8 +27,7 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def row(what: str, seconds: list[float], target: str) -> None:
-    low, middle, high = (f"{1000 * pick(seconds):,.1f}" for pick in (min, statistics.median, max))
-    print(f"| {what} | {middle} ({low} to {high}) | {target} |", flush=True)
+    print(f"| {what} | {spread(seconds, 1000)} | {target} |", flush=True)
 
 
 def start_up() -> None:

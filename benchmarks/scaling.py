@@ -15,8 +15,7 @@ from collections import defaultdict
 import torch
 from arrays import Rows
 from consumer import consume, take
-from figures import spread
-from tables import table
+from figures import spread, table
 
 import rollcage
 

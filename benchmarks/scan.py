@@ -11,8 +11,7 @@ import tempfile
 import time
 
 from arrays import ClipArrays, write_clips
-from figures import spread
-from tables import table
+from figures import spread, table
 from torch.utils.data import Subset
 
 import rollcage

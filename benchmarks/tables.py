@@ -1,9 +1,9 @@
 """The results as Markdown."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from figures import Results, Round, number, ratios, spread, values
+from figures import Results, Round, number, ratios, spread, table, values
 from setups import BASELINE, LIMIT, OURS
 from workloads import WORKLOADS
 
@@ -14,11 +14,6 @@ _MEASURES = (
     ("memory", "Peak memory (PSS), MiB", 2**-20),
     ("recovery", "Longest wait for a batch after a worker is killed, milliseconds", 1e3),
 )
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
-    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
 def _cell(rounds: Sequence[Round], field: str, scale: float) -> str:

@@ -76,7 +76,7 @@ def main(folder: Path) -> None:
     print("\n== from torch.utils.data import DataLoader", flush=True)
     stock = subprocess.run([sys.executable, __file__, folder, "--torch"], capture_output=True, text=True)
     errors = [line for line in stock.stderr.splitlines() if line.startswith("RuntimeError")]
-    print(stock.stdout + (errors or stock.stderr.splitlines() or [""])[-1].strip())
+    print(stock.stdout + (errors[:1] or stock.stderr.splitlines() or [""])[-1].strip())
     print(f"The job ended with exit status {stock.returncode}.")
 
     print("\n== from rollcage import DataLoader", flush=True)

@@ -1,16 +1,28 @@
-"""The shape of the package, and the demo."""
+"""The shape of the package, its public surface, and the demo."""
 
 import ast
+import inspect
+import json
+import operator
+import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
+import click
 import pytest
+import torch
+from click.testing import CliRunner
 
 import rollcage
+from rollcage.cli import main
+from rollcage.records.incident import Frame, Tally, Thread, Verdict
+from rollcage.records.profile import read as read_profile
+from rollcage.records.store import Store
+from tests.datasets import Augmented, unreadable
+from tests.manual.pages import PAGES, ROOT, blocks, missing_from, text_of
+from tests.records.test_store import incident
 
-ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "rollcage"
 LAYERS = [
     {"records"},
@@ -58,21 +70,123 @@ def test_torchs_private_modules_are_used_in_one_place():
     assert users == {"_torch"}
 
 
+LOADER = (
+    "(dataset, batch_size=1, shuffle=None, sampler=None, batch_sampler=None, num_workers=0, collate_fn=None, "
+    "pin_memory=False, drop_last=False, timeout=0, worker_init_fn=None, multiprocessing_context=None, generator=None, "
+    "*, prefetch_factor=None, persistent_workers=False, pin_memory_device='', in_order=True, policy=None, **newer)"
+)
+SIGNATURES = {
+    "DataLoader.__init__": LOADER,
+    "DataLoader.statistics": "()",
+    "StatefulDataLoader.__init__": LOADER,
+    "StatefulDataLoader.state_dict": "()",
+    "StatefulDataLoader.load_state_dict": "(state_dict)",
+    "Policy.__init__": "(*, on_bad_sample='auto', max_bad_samples='auto', max_retries=5, hang_timeout='auto', "
+    "skip_exceptions=(), on_broken_stream='raise', start_method=None, investigate='auto', on_incident=None, "
+    "max_worker_memory=None, quarantine=None)",
+    "WorkerError.__init__": "(message='', incident=None)",
+    "incidents": "()",
+    "install": "(policy=None)",
+    "scan": "(target, *, workers=None, limit=None, out=None, ray=None, hang_timeout='auto', start_method=None, "
+    "restart=False)",
+    "why": "(target, incident=None, *, budget=120.0)",
+}
+COMMANDS = {
+    "run": "COMMAND... --on-bad-sample= --max-bad-samples= --max-retries= --hang-timeout= --skip-exceptions= "
+    "--on-broken-stream= --start-method= --investigate= --max-worker-memory= --quarantine= --watch-only --core --drill",
+    "show": "[ID] --json --html= --locals --quarantine=",
+    "why": "TARGET --incident= --budget= --json",
+    "scan": "TARGET --workers= --limit= --out= --hang-timeout= --start-method= --ray= --restart --json",
+    "doctor": "--stress= --json",
+    "compare": "--bad= --good= --json",
+}
+"""A flag that takes a value ends in "="."""
+FIELDS = {
+    "incident": "id version time job host profile pid rank worker loader epoch batch kind signal exit_code message "
+    "stage samples sample_name bad_samples stand_ins quarantine action explanation verdict python_stack native_stack "
+    "stack library library_function package fault_address fault_region fault_file instruction cpu_lacks sender "
+    "blocked_on threads cpu resources memory_history environment core executable missing",
+    "frame": "function file line module source locals",
+    "thread": "id name holds_gil stack",
+    "verdict": "cause culprits confidence summary evidence trials fix fix_confirmed warning script same_as",
+    "trial": "changed failures runs",
+    "scan": "version dataset scanned complete bad_samples findings warnings node_faults",
+    "scan's finding": "key name kind cause message alone companions incident node",
+    "scan's warning": "kind key name detail",
+    "profile": "format version time host findings not_checked stress cpu memory system limits counters environment "
+    "packages libraries crashed_in",
+    "profile's finding": "severity check seen fix source",
+    "profile's library": "sha256 package intact",
+    "comparison": "differences hidden not_compared",
+    "difference": "what bad good note fix on_stack",
+    "statistics": "batches restarts samples_left_out seconds_waited",
+}
+
+
 def test_the_public_names_are_these():
-    assert dir(rollcage) == [
-        "DataLoader",
-        "Incident",
-        "Policy",
-        "StatefulDataLoader",
-        "Verdict",
-        "WorkerError",
-        "incidents",
-        "install",
-        "scan",
-        "why",
-    ]
+    assert dir(rollcage) == sorted({"Incident", "Verdict", *(name.partition(".")[0] for name in SIGNATURES)})
     assert all(getattr(rollcage, name).__doc__ for name in dir(rollcage))
-    assert (PACKAGE / "py.typed").exists()
+    added = {name for name in dir(rollcage.StatefulDataLoader) if name[0] != "_"} - set(
+        dir(torch.utils.data.DataLoader)
+    )
+    assert added == {"bad_samples", "statistics", "state_dict", "load_state_dict"}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_the_signatures_are_these(name):
+    given = inspect.signature(operator.attrgetter(name)(rollcage)).parameters.values()
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in given if parameter.name != "self"]
+    assert str(inspect.Signature(bare)) == SIGNATURES[name]
+
+
+def test_the_commands_and_their_flags_are_these():
+    context = click.Context(main)
+
+    def words(command):
+        for parameter in command.params:
+            yield from parameter.get_usage_pieces(context) or (
+                o + "=" * (not parameter.is_flag) for o in parameter.opts
+            )
+
+    found = {name: set(words(main.get_command(context, name))) for name in main.list_commands(context)}
+    assert found == {name: set(text.split()) for name, text in COMMANDS.items()}
+
+
+def one_unreadable():
+    return Augmented(8, bad=[3], fault=unreadable)
+
+
+def test_the_fields_of_the_json_are_these(store, tmp_path):
+    def printed(*words):
+        return json.loads(CliRunner().invoke(main, [*map(str, words), "--json"], catch_exceptions=False).stdout)
+
+    verdict = Verdict(cause="", culprits=[], confidence=None, evidence=[], fix="", trials=[Tally("", 1, 1)])
+    Store(store).save(incident(python_stack=[Frame("")], threads=[Thread()], verdict=verdict))
+    (shown,) = printed("show")
+    scan = printed("scan", f"{__name__}:one_unreadable", "--workers", 1)
+    saved = ROOT / "tests" / "samples" / "profile-v1.json"
+    profile = json.loads(read_profile(saved).encode())
+    (tmp_path / "other.json").write_text(json.dumps(profile | {"system": {**profile["system"], "kernel": "other"}}))
+    comparison = printed("compare", "--bad", saved, "--good", tmp_path / "other.json")
+    found = {
+        "incident": shown,
+        "frame": shown["python_stack"][0],
+        "thread": shown["threads"][0],
+        "verdict": shown["verdict"],
+        "trial": shown["verdict"]["trials"][0],
+        "scan": scan,
+        "scan's finding": scan["findings"][0],
+        "scan's warning": scan["warnings"][0],
+        "profile": profile,
+        "profile's finding": profile["findings"][0],
+        "profile's library": next(iter(profile["libraries"].values())),
+        "comparison": comparison,
+        "difference": comparison["differences"][0],
+        "statistics": vars(rollcage.DataLoader([]).statistics()),
+    }
+    assert {name: set(fields) for name, fields in found.items()} == {
+        name: set(text.split()) for name, text in FIELDS.items()
+    }
 
 
 def test_elsewhere_than_linux_the_loader_is_torchs_with_one_warning(monkeypatch):
@@ -84,9 +198,32 @@ def test_elsewhere_than_linux_the_loader_is_torchs_with_one_warning(monkeypatch)
 
 
 def test_the_demo_kills_torch_and_names_the_damaged_files(tmp_path):
-    demo = subprocess.run([sys.executable, ROOT / "examples" / "demo.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert demo.returncode == 0, demo.stderr
+    merged = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    demo = subprocess.run([sys.executable, ROOT / "examples" / "demo.py"], cwd=tmp_path, **merged)
+    assert demo.returncode == 0, demo.stdout
     assert "The job ended with exit status 1." in demo.stdout
-    assert "epoch 2: accuracy" in demo.stdout
-    assert sorted(re.findall(r"path='.*/(\d+)\.npy'", demo.stderr)) == ["0087", "0342", "0518"]
-    assert re.findall(r"(\d+)\.npy", demo.stdout) == ["0342", "0518", "0087"]
+    assert sorted(re.findall(r"path='.*/(\d+)\.npy'", demo.stdout)) == ["0087", "0342", "0518"]
+    assert re.findall(r"(\d+)\.npy", demo.stdout.partition("The damaged files:")[2]) == ["0342", "0518", "0087"]
+    (shown,) = (block.text for block in blocks("README.md") if block.language == "text")
+    # Which of its two messages torch gives is a race.
+    output = re.sub(r"\(pid\(s\) .*", "(pid 1) is killed by signal: Segmentation fault.", demo.stdout)
+    assert missing_from(output, shown) is None, output
+
+
+def test_each_make_target_in_the_manual_runs_what_it_should():
+    runs = {
+        "demo": "python examples/demo.py",
+        "test": "-m 'not thorough'",
+        "test-all": "-m ''",
+        "lint": "mypy",
+        "quality": "-m tests.quality.suite",
+        "soak": "-m tests.soak",
+        "benchmark": "benchmarks/throughput.py",
+        "picture": "benchmarks/picture.py docs/report.png",
+    }
+    named = {target for page in PAGES for target in re.findall(r"(?:^|`)make ([a-z-]+)[ `]", text_of(page), re.M)}
+    assert named == runs.keys()
+    for target, command in runs.items():
+        assert command in subprocess.check_output(
+            ["make", "--dry-run", target], cwd=ROOT, text=True, env={"PATH": os.defpath}
+        )

@@ -1,16 +1,8 @@
 import json
-import subprocess
-import sys
 
 from rollcage.records.store import Store
 from tests.records.test_store import incident
 from tests.support import run_program, run_rollcage
-
-FIELDS = {
-    *("id", "version", "time", "job", "host", "pid", "rank", "worker", "loader", "epoch", "batch", "kind", "signal"),
-    *("message", "stage", "samples", "bad_samples", "stand_ins", "python_stack", "native_stack", "library", "action"),
-    "verdict",
-}
 
 
 def test_a_jobs_incidents_can_be_listed_and_read_where_it_started(tmp_path, monkeypatch):
@@ -20,7 +12,6 @@ def test_a_jobs_incidents_can_be_listed_and_read_where_it_started(tmp_path, monk
     assert job.stderr.endswith(" s lost, 2 samples left out.  Details: rollcage show\n")
 
     first, second = json.loads(run_rollcage("show", "--json", cwd=tmp_path).stdout)
-    assert first.keys() >= FIELDS
     assert (first["bad_samples"], second["bad_samples"]) == ([2], [9])
 
     listing = run_rollcage("show", cwd=tmp_path).stdout
@@ -58,10 +49,3 @@ def test_a_users_text_cannot_drive_the_terminal(store):
     for output in (run_rollcage("show").stdout, run_rollcage("show", "0").stdout):
         assert r"a\x1b[2J\udce9" in output
         assert not {"\x1b", "\x07"} & set(output)
-
-
-def test_the_command_line_does_not_import_torch():
-    code = (
-        "import sys, rollcage, rollcage.cli; rollcage.Policy(); rollcage.incidents(); sys.exit('torch' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -31,6 +31,8 @@ def why(target: str, incident: str | None, budget: float, as_json: bool) -> None
     rollcage why train.py:make_loader
     rollcage why data.clips:dataset --incident 7f3a --budget 600
     """
+    if sys.platform != "linux":
+        raise click.ClickException("why needs Linux. Run it on the machine where the job runs.")
     from rollcage.diagnose.target import TargetError
     from rollcage.loader.why import answer
 

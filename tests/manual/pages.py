@@ -1,0 +1,74 @@
+"""Reads the manual, and turns a page's examples into one shell script."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[2]
+PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+
+_FENCE = re.compile(r"^ *```(.*)\n((?s:.*?))^ *```$", re.MULTILINE)
+
+PRELUDE = """\
+import pathlib, torch, rollcage
+from data.clips import dataset
+loader = torch.utils.data.DataLoader(dataset, 50, shuffle=True, num_workers=2)
+path, epochs, train, device = pathlib.Path("checkpoint.pt"), 1, len, "cpu"
+"""
+"""The names that the Python examples take for granted."""
+
+ADAPTED = {
+    r"\b7f3a\b": "$(basename $(ls .rollcage/incidents/*.json | head -1) .json | rev | cut -c-8 | rev)",
+    r"--stress 600": "--stress 1",
+    r"=/incidents": "=incidents",
+    r"/shared/rollcage": "shared",
+    r"(?m)^(rollcage scan .*)": r"\1 || test $? = 1",
+}
+"""All that is changed in an example: an incident's id, a long wait, absolute folders, and the status for findings."""
+
+
+class Block(NamedTuple):
+    page: str
+    language: str
+    text: str
+
+
+def text_of(page):
+    return (ROOT / page).read_text()
+
+
+def prose_of(page):
+    return _FENCE.sub("", text_of(page))
+
+
+def blocks(page):
+    return [Block(page, *found) for found in _FENCE.findall(text_of(page))]
+
+
+def commands(block, checks=""):
+    """Shell commands that do what the block says. `checks` is Python that follows a Python example."""
+    text = block.text
+    for pattern, replacement in ADAPTED.items():
+        text = re.sub(pattern, replacement, text)
+    if block.language == "python":
+        return f"python -c {shlex.quote(PRELUDE + text + checks)}\n"
+    if block.language == "diff":
+        old, new = (line[1:] for line in text.splitlines())
+        return f"grep -Fx '{old}' train.py\nsed 's/{old}/{new}/' train.py > changed.py\npython changed.py\n"
+    return text
+
+
+def shape(text):
+    text = re.sub(r"\.cpython-\S+\.so|(?<= )/\S+", "*", text)
+    return " ".join(re.sub(r"\b0x[0-9a-f]+\b|\b[0-9a-f]{8}\b|\d+([,.]\d+)*", "0", text).split())
+
+
+def missing_from(output, shown):
+    """The first part of what a page shows that the real output lacks, if any. `...` stands for anything."""
+    rest = shape(output)
+    for part in filter(None, map(shape, shown.split("..."))):
+        if part not in rest:
+            return part
+        rest = rest.partition(part)[2]
+    return None

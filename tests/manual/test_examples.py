@@ -1,0 +1,151 @@
+"""Each page's examples are run in order, in a copy of project/, and what it shows is looked for in their output."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+
+from tests.manual.pages import PAGES, ROOT, blocks, commands, missing_from
+from tests.support import can_mount
+
+TRAINED = "trained on 1200 clips"
+CRASH = "rollcage run -- python train.py"
+
+
+@dataclass(frozen=True)
+class Setting:
+    before: str = ""
+    """Shell commands that bring about what the page takes for granted."""
+    after: str = ""
+    checks: dict[str, str] = field(default_factory=dict)
+    """Python to run after the example that has these words."""
+    prints: tuple[str, ...] = ()
+    """What the examples must print, besides what the page shows."""
+    network: bool = False
+    times: int = 1
+
+
+def framework(name, file="train.py"):
+    program = f"from tests.programs.frameworks import {name} as job\nif __name__ == '__main__': job()"
+    return f'echo "{program}" > {file}\n'
+
+
+SETTINGS = {
+    "README.md": Setting(prints=(f"{TRAINED} ... {TRAINED}",)),
+    "docs/accelerate.md": Setting(
+        framework("accelerate") + framework("trainer", "train_with_trainer.py"),
+        prints=("DONE 32 ... 1 worker death ... DONE 32 ... 1 worker death",),
+        network=True,
+    ),
+    "docs/api.md": Setting(),
+    "docs/capture.md": Setting(),
+    "docs/commands.md": Setting(prints=("Commands: ... rollcage, version",)),
+    "docs/containers.md": Setting(after="ls incidents/incidents/*.json", prints=(TRAINED,)),
+    "docs/doctor.md": Setting("rollcage doctor --json | tee node1.json > node2.json; ulimit -n 256"),
+    "docs/errors.md": Setting(prints=(TRAINED,)),
+    "docs/formats.md": Setting("rollcage scan train.py:dataset --out bad.csv || cat bad.csv"),
+    "docs/gpu.md": Setting(checks={"pin_memory": "assert loader.statistics().batches == 19"}),
+    "docs/incidents.md": Setting(CRASH, "grep 0412.mp4 report.html bad.csv", prints=("report.html: ... bad.csv:",)),
+    "docs/jupyter.md": Setting(),
+    "docs/lightning.md": Setting(
+        framework("lightning"),
+        checks={
+            "on_save_checkpoint": "import resuming; resuming.on_two_ranks(on_save_checkpoint)",
+            "on_load_checkpoint": "import resuming; resuming.with_another_loader(on_load_checkpoint)",
+        },
+        prints=("DONE 16",),
+        network=True,
+    ),
+    "docs/ray.md": Setting(
+        framework("ray_train"),
+        "ls shared/incidents/*-experiment_7-*.json",
+        checks={"ray.init": "assert ray.get(ray.remote(lambda: len(list(loader))).remote()) == 24"},
+        prints=("DONE 16",),
+        network=True,
+    ),
+    "docs/resume.md": Setting(
+        "printf '\\0\\0\\0\\0\\0' | tee clips/0412.mp4 > clips/0977.mp4",
+        checks={"state_dict": "assert loader.statistics().batches == (18 if 'checkpoint' in dir() else 19)"},
+        times=2,
+    ),
+    "docs/run.md": Setting(
+        "FAILING_RANK=1 rollcage run -- torchrun --nproc-per-node 2 train.py || true",
+        checks={"install": "assert sum(len(frames) for frames, _ in loader) == 1198"},
+        network=True,
+    ),
+    "docs/scan.md": Setting(
+        checks={"scan": "assert result.bad_samples == loader.bad_samples == [412, 977]"},
+        prints=(f"in quarantine ... samples 412, 977 ... {TRAINED}",),
+    ),
+    "docs/torchrun.md": Setting(prints=("trained on 600 clips ... trained on 600 clips",), network=True),
+    "docs/why.md": Setting(CRASH, checks={"why": "assert verdict.cause == 'bad-sample'"}),
+}
+QUICK = {"README.md", "docs/api.md", "docs/commands.md", "docs/gpu.md", "docs/resume.md", "docs/scan.md"}
+
+ELSEWHERE = {
+    "python -m pip": "tests/test_package.py::test_each_way_to_install_in_the_manual_works_and_so_does_removing_it",
+    "make demo": "tests/test_project.py::test_each_make_target_in_the_manual_runs_what_it_should",
+    "== from torch": "tests/test_project.py::test_the_demo_kills_torch_and_names_the_damaged_files",
+}
+"""Blocks that begin so, and the test that covers them."""
+
+
+def own_blocks(page):
+    return [block for block in blocks(page) if block.language != "diagram" and not block.text.startswith((*ELSEWHERE,))]
+
+
+def test_no_example_goes_untested():
+    assert {block.language for page in PAGES for block in blocks(page)} <= {"sh", "python", "diff", "text", "diagram"}
+    assert {page for page in PAGES if own_blocks(page)} == SETTINGS.keys()
+    for test in ELSEWHERE.values():
+        file, name = test.split("::")
+        assert f"\ndef {name}(" in (ROOT / file).read_text()
+
+
+def test_output_of_another_shape_is_noticed():
+    shown = "worker 1 crashed on sample 385\n...\n  Details: rollcage show 9a337713"
+    assert missing_from("worker 0 crashed on sample 7,\nsadly. Details: rollcage show 0badf00d", shown) is None
+    assert missing_from("worker 0 hung on sample 7. Details: rollcage show 0badf00d", shown)
+    assert missing_from("Details: rollcage show 0badf00d. worker 0 crashed on sample 7", shown)
+
+
+@pytest.fixture
+def project(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("project"), tmp_path / "project")
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", "libcodec.so", "codec.c"], cwd=folder, check=True)
+    (folder / "clips").mkdir()
+    for number in range(1200):
+        (folder / "clips" / f"{number:04}.mp4").write_bytes(bytes([number in (412, 977), 0, 1, 2, 255 * (number == 6)]))
+    return folder
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, marks=[] if page in QUICK else [pytest.mark.thorough]) for page in SETTINGS]
+)
+def test_a_pages_examples_run_and_print_what_it_shows(page, project, isolated):
+    setting, script = SETTINGS[page], ""
+    if setting.network and not can_mount():
+        pytest.skip("needs user namespaces")
+    for block in own_blocks(page):
+        if block.language != "text":
+            script += commands(block, "".join(code for words, code in setting.checks.items() if words in block.text))
+    assert all(code in script.replace("'\"'\"'", "'") for code in setting.checks.values())
+    variables = {**isolated["env"], "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    del variables["ROLLCAGE_DIR"]
+    shell = [
+        *isolated["prefix"] * setting.network,
+        "bash",
+        "-ec",
+        f"{setting.before}\n{script * setting.times}\n{setting.after}",
+    ]
+    done = subprocess.run(
+        shell, cwd=project, env=variables, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+    assert done.returncode == 0, done.stdout
+    for shown in [*(block.text for block in own_blocks(page) if block.language == "text"), *setting.prints]:
+        assert missing_from(done.stdout, shown) is None, done.stdout
