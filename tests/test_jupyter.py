@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import os
+import re
 import tempfile
 from typing import NamedTuple
 
@@ -143,7 +144,7 @@ def test_what_a_cell_defines_works_and_its_crash_is_shown_in_the_cell(notebook, 
     )
     assert (output.value, output.error) == ("True", None)
     assert "rollcage: worker 0 crashed (SIGSEGV) on sample 5\n" in output.text
-    assert "in crash   ctypes.string_at(8)  # the line at fault\n" in output.text
+    assert re.search(r"In\[\d+\]:\d+ in crash   ctypes.string_at\(8\)  # the line at fault\n", output.text)
 
 
 @pytest.mark.parametrize("method", ["fork", *OTHER_START_METHODS])
@@ -206,6 +207,8 @@ def test_why_tries_a_cells_dataset_in_a_clean_interpreter_too(notebook):
         "verdict.cause, verdict.culprits, {row.changed: row.failures for row in verdict.trials}"
     )
     assert (cause, culprits, trials["the same, in a clean interpreter"]) == ("bad-sample", [5], 1)
+    shown = notebook.run("verdict").value
+    assert re.search(r"(?ms)^cause bad-sample .*^fix .* In\[\d+\]:\d+ .*^rerun python ", shown), shown
 
 
 @pytest.mark.parametrize("abruptly", [False, pytest.param(True, marks=pytest.mark.thorough)])

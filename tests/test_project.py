@@ -221,7 +221,7 @@ def test_each_make_target_in_the_manual_runs_what_it_should():
         "benchmark": "benchmarks/throughput.py",
         "picture": "benchmarks/picture.py docs/report.png",
     }
-    named = {target for page in PAGES for target in re.findall(r"(?:^|`)make ([a-z-]+)[ `]", text_of(page), re.M)}
+    named = {target for page in PAGES for target in re.findall(r"(?:^|`)make ([a-z-]+)(?:[ `]|$)", text_of(page), re.M)}
     assert named == runs.keys()
     for target, command in runs.items():
         assert command in subprocess.check_output(

@@ -49,3 +49,8 @@ def test_a_users_text_cannot_drive_the_terminal(store):
     for output in (run_rollcage("show").stdout, run_rollcage("show", "0").stdout):
         assert r"a\x1b[2J\udce9" in output
         assert not {"\x1b", "\x07"} & set(output)
+
+
+def test_a_damaged_row_does_not_keep_the_others_out_of_the_quarantine(store, tmp_path):
+    Store(store).save(incident(quarantine=[["Rows"], ["Rows", "7"]]))
+    assert "Wrote 1 entry" in run_rollcage("show", "--quarantine", tmp_path / "bad.csv").stdout

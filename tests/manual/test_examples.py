@@ -84,11 +84,11 @@ SETTINGS = {
     "docs/torchrun.md": Setting(prints=("trained on 600 clips ... trained on 600 clips",), network=True),
     "docs/why.md": Setting(CRASH, checks={"why": "assert verdict.cause == 'bad-sample'"}),
 }
-QUICK = {"README.md", "docs/api.md", "docs/commands.md", "docs/gpu.md", "docs/resume.md", "docs/scan.md"}
+QUICK = {"README.md", "docs/api.md", "docs/commands.md", "docs/gpu.md", "docs/resume.md"}
 
 ELSEWHERE = {
     "python -m pip": "tests/test_package.py::test_each_way_to_install_in_the_manual_works_and_so_does_removing_it",
-    "make demo": "tests/test_project.py::test_each_make_target_in_the_manual_runs_what_it_should",
+    "make ": "tests/test_project.py::test_each_make_target_in_the_manual_runs_what_it_should",
     "== from torch": "tests/test_project.py::test_the_demo_kills_torch_and_names_the_damaged_files",
 }
 """Blocks that begin so, and the test that covers them."""

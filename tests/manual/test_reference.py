@@ -12,8 +12,10 @@ import pytest
 import torch
 
 import rollcage
+from rollcage.capture import resources
 from rollcage.diagnose import causes
 from rollcage.loader.resume import state
+from rollcage.machine import facts
 from rollcage.records import incident, profile, quarantine, replay, scan
 from tests.manual.pages import PAGES, ROOT, prose_of, text_of
 from tests.test_project import COMMANDS, FIELDS, MODULES, SIGNATURES
@@ -87,6 +89,11 @@ def test_every_field_of_the_json_is_documented():
     for place, names in SECTIONS_OF_FIELDS.items():
         assert {field for name in names for field in FIELDS[name].split()} - code_words(section(place)) == set(), place
     assert set(scan.Scan.__struct_fields__) <= code_words(section("docs/formats.md#scan-progress"))
+
+
+def test_the_variables_that_a_report_gives_away_are_listed():
+    assert set(resources.ALLOWED_VARIABLES) <= code_words(section("docs/incidents.md#what-a-report-holds"))
+    assert set(facts.VARIABLES) <= code_words(section("docs/formats.md#profiles"))
 
 
 def test_every_variable_cause_and_format_version_is_documented():

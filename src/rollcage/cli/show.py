@@ -84,7 +84,7 @@ def _write_quarantine(incidents: list[Incident], scans: list[scan.Scan], path: s
     ]
     rows += [finding.entry for one in scans for finding in one.findings if finding.entry]
     try:
-        return quarantine.write(path, (quarantine.Entry(*row[:4]) for row in rows))
+        return quarantine.write(path, (quarantine.Entry(*row[:4]) for row in rows if len(row) > 1))
     except OSError as error:
         raise click.ClickException(f"cannot write {path}: {error.strerror}. Give --quarantine another file.") from None
 
