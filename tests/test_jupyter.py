@@ -198,17 +198,25 @@ def test_an_interrupted_scan_continues(notebook):
 
 
 @pytest.mark.thorough
-def test_why_tries_a_cells_dataset_in_a_clean_interpreter_too(notebook):
+def test_why_explains_a_cells_bad_sample_and_writes_a_script(notebook):
     notebook.value("policy = Policy(investigate='never')")
     notebook.value("loader = DataLoader(Rows(*ALWAYS), 2, num_workers=1, collate_fn=collate, policy=policy)")
     assert notebook.run("list(loader)").error.startswith("WorkerError: worker 0 crashed (SIGSEGV) on sample 5")
-    cause, culprits, trials = notebook.value(
-        "verdict = rollcage.why(loader)\n"
-        "verdict.cause, verdict.culprits, {row.changed: row.failures for row in verdict.trials}"
-    )
-    assert (cause, culprits, trials["the same, in a clean interpreter"]) == ("bad-sample", [5], 1)
-    shown = notebook.run("verdict").value
+    shown = notebook.run("rollcage.why(loader)").value
     assert re.search(r"(?ms)^cause bad-sample .*^fix .* In\[\d+\]:\d+ .*^rerun python ", shown), shown
+
+
+@pytest.mark.thorough
+def test_why_tries_a_cells_dataset_in_a_clean_interpreter(notebook):
+    verdict = notebook.value(
+        "import sys\n"
+        "class OnlyInForks(Rows):\n"
+        "    def __getitem__(self, index):\n"
+        "        return crash() if 'ipykernel' in sys.modules else index\n"
+        "verdict = rollcage.why(DataLoader(OnlyInForks(), 2, num_workers=1, collate_fn=collate))\n"
+        "verdict.cause, verdict.fix_confirmed"
+    )
+    assert verdict == ("fork-hazard", True)
 
 
 @pytest.mark.parametrize("abruptly", [False, pytest.param(True, marks=pytest.mark.thorough)])
