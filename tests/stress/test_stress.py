@@ -31,10 +31,10 @@ def stressing(environment):
         def found():
             for child in psutil.Process(doctor.pid).children():
                 with contextlib.suppress(OSError):
-                    if mapped := re.search(
-                        r"^(\w+)-.*rollcage-stress", Path(f"/proc/{child.pid}/maps").read_text(), re.M
-                    ):
-                        return child.pid, int(mapped[1], 16)
+                    maps = Path(f"/proc/{child.pid}/maps").read_text()
+                    for start, end in re.findall(r"^(\w+)-(\w+) rw-s .* /dev/zero", maps, re.M):
+                        if int(end, 16) - int(start, 16) >= 1 << 20:
+                            return child.pid, int(start, 16)
 
         try:
             yield doctor, *eventually(found, 100)
