@@ -12,6 +12,7 @@ import pytest
 
 import rollcage
 from rollcage import DataLoader, Policy
+from rollcage.capture import handler
 from rollcage.capture.blocking import file_awaited
 from rollcage.capture.resources import MemoryHistory
 from tests.datasets import Augmented, Passing, bus_error, segfault, sigkill
@@ -127,3 +128,8 @@ def test_the_file_that_a_process_waits_for_is_named_whatever_it_is_relative_to(c
         named = eventually(lambda: (path := file_awaited(stuck.pid)) and path.endswith("pipe") and path)
         stuck.kill()
     assert named == str(tmp_path / "pipe")
+
+
+def test_the_signal_that_asks_for_a_report_ends_a_worker_if_another_process_sends_it(tmp_path):
+    (incident,) = load(Passing(lambda: os.kill(os.getpid(), handler.REPORT_SIGNAL), tmp_path))
+    assert (incident.kind, incident.signal) == ("killed", f"signal {handler.REPORT_SIGNAL}")

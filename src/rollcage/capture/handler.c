@@ -59,6 +59,7 @@ static struct { unsigned size; char text[]; } **abort_message;
 static uintptr_t python_start, python_size;
 static pthread_key_t stack_key;
 static volatile int owner, finished, guarded;
+static int report_reader;
 static siginfo_t first;
 static sigjmp_buf escape;
 static uintptr_t frames[MOST_FRAMES];
@@ -390,6 +391,12 @@ static void on_crash(int number, siginfo_t *info, void *context) {
 
 static void on_request(int number, siginfo_t *info, void *context) {
     if (owner) return;
+    if (info->si_code != SI_USER || info->si_pid != report_reader) { /* Nobody would come to end the wait. */
+        if (is_worker()) note_sender(info);
+        set_handler(number, SIG_DFL);
+        raise(number);
+        return;
+    }
     write_report(number, info, context, 0);
     park(0); /* Returning would interrupt the call that hangs, and the snapshot would show what came next. */
 }
@@ -455,9 +462,10 @@ void rollcage_note_sender_of(int number) {
     sigaction(number, &action, &previous[number]);
 }
 
-/* When this signal comes, write a report and wait to be killed. `reader` and its descendants may attach. */
+/* When `reader` sends this signal, write a report and wait to be killed. It and its descendants may attach. */
 void rollcage_report_on(int number, int reader) {
     struct sigaction action = {.sa_sigaction = on_request, .sa_flags = SA_SIGINFO | SA_ONSTACK};
+    report_reader = reader;
     sigaction(number, &action, NULL);
     prctl(PR_SET_PTRACER, reader);
 }
