@@ -60,7 +60,7 @@ def _keep(directory: Path) -> str:
 
 def _hash_at_exit() -> None:
     with contextlib.suppress(Exception):
-        _add_hashes(default_directory(), journal.incidents())
+        _add_hashes(default_directory(), journal.latest())
 
 
 def _add_hashes(directory: Path, incidents: Sequence[Incident]) -> None:

@@ -92,7 +92,7 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Incident(Evidence, frozen=True, kw_only=True):
-    """One death of a process, or one sample rejected for an exception. docs/incidents.md has the fields.
+    """One death of a process, or one sample rejected for an exception. docs/formats.md has the fields.
 
     Enumerations are plain strings, so that a record with a value added later still opens.
     """

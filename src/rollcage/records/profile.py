@@ -1,4 +1,4 @@
-"""The record of what a machine is like, and its file. docs/doctor.md has the fields."""
+"""The record of what a machine is like, and its file. docs/formats.md has the fields."""
 
 from __future__ import annotations
 
