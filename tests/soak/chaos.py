@@ -17,8 +17,8 @@ from tests.soak import family, traps
 _HARMLESS = {signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH}
 _STOPPING = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 FATAL = sorted(map(int, signal.valid_signals() - _HARMLESS - _STOPPING))
-_NEED_A_TRAP = {signal.SIGPIPE, signal.SIGXFSZ, REPORT_SIGNAL, REPORT_SIGNAL - 1}
-"""Python ignores two, and rollcage asks for stacks with the others. A trap gives them their default effect back."""
+_NEED_A_TRAP = {signal.SIGPIPE, signal.SIGXFSZ, REPORT_SIGNAL - 1}
+"""Python ignores two, and the third makes it write its stacks. A trap gives them their default effect back."""
 _SHARES = {
     "at_random": 5,
     "all_at_once": 1,

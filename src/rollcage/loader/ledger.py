@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -87,6 +86,6 @@ def callers_line() -> str:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if messages.is_users(Frame("", frame.f_code.co_filename)):
-            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+            return f"{messages.file_name(frame.f_code.co_filename)}:{frame.f_lineno}"
         frame = frame.f_back
     return "an installed package"
