@@ -8,6 +8,7 @@ from PIL import Image
 
 from rollcage.records.incident import Frame, Thread
 from rollcage.records.store import Store
+from rollcage.report import charts
 from tests.records.test_store import incident
 from tests.support import run_job, run_rollcage
 
@@ -91,3 +92,13 @@ def test_in_a_browser_the_page_has_its_charts_and_runs_nothing(store, tmp_path):
     pixels = np.asarray(Image.open(tmp_path / "page.png").convert("RGB")).reshape(-1, 3)
     for colour in (0xD1, 0x49, 0x5B), (0x28, 0x78, 0xB5):
         assert (pixels == colour).all(axis=1).sum() > 100
+
+
+def test_the_timelines_labels_stand_where_their_times_are():
+    ends = [incident(time=f"2026-01-01T00:00:{second}+00:00") for second in ("39.500000", "42.500000")]
+    ticks = charts.timeline([ends]).ticks
+    assert [(tick.text[-2:], round(6 * (tick.x - charts.LEFT) / (charts.RIGHT - charts.LEFT))) for tick in ticks] == [
+        ("40", 1),
+        ("41", 3),
+        ("42", 5),
+    ]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import datetime
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -40,6 +42,17 @@ def _ticks(labels: Sequence[str], y: float) -> list[Mark]:
     return [Mark(LEFT + (RIGHT - LEFT) * at / (len(labels) - 1), y, text) for at, text in enumerate(labels)]
 
 
+def _clock_ticks(first: datetime.datetime, span: datetime.timedelta, y: float) -> list[Mark]:
+    """At whole seconds or minutes, so that each label is true of its place."""
+    form, unit = ("%b %d %H:%M", 60) if span.days else ("%H:%M:%S", 1)
+    step = datetime.timedelta(seconds=unit * math.ceil(span.total_seconds() / 5 / unit) or 1)
+    start = first + datetime.timedelta(seconds=-first.timestamp() % unit)
+    times = [when for at in range(6) if (when := start + step * at) <= first + span]
+    if not span or not times:
+        return [Mark((LEFT + RIGHT) / 2, y, f"{first:{form}}")]
+    return [Mark(round(LEFT + (RIGHT - LEFT) * ((when - first) / span)), y, f"{when:{form}}") for when in times]
+
+
 def timeline(causes: Sequence[Sequence[Incident]]) -> Chart | None:
     timed = [(when, i, number) for number, cause in enumerate(causes) for i in cause if (when := facts.moment(i))]
     if not timed:
@@ -56,14 +69,12 @@ def timeline(causes: Sequence[Sequence[Incident]]) -> Chart | None:
         if (y := heights.get(row_of(incident))) is not None:
             x = round(LEFT + (RIGHT - LEFT) * ((when - first) / span if span else 0.5))
             marks.setdefault((x // 2, y, cause), Mark(x, y, f"{when:%H:%M:%S}  {messages.headline(incident)}", cause))
-    form = "%b %d %H:%M" if span.days else "%H:%M:%S"
-    labels = [f"{first + span * at / 4:{form}}" for at in range(5)]
     bottom = 16 + _ROW_HEIGHT * len(heights)
     hidden = len(order) - len(heights)
     return Chart(
         bottom + 14,
         [Mark(LEFT - 14, y, _row_name(*row)) for row, y in heights.items()],
-        _ticks([label if label not in labels[:at] else "" for at, label in enumerate(labels)], bottom + 6),
+        _clock_ticks(first, span, bottom + 6),
         list(marks.values()),
         f"{hidden:,} more rows are not drawn." if hidden else "",
     )
