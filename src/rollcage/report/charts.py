@@ -45,12 +45,15 @@ def _ticks(labels: Sequence[str], y: float) -> list[Mark]:
 def _clock_ticks(first: datetime.datetime, span: datetime.timedelta, y: float) -> list[Mark]:
     """At whole seconds or minutes, so that each label is true of its place."""
     form, unit = ("%b %d %H:%M", 60) if span.days else ("%H:%M:%S", 1)
-    step = datetime.timedelta(seconds=unit * math.ceil(span.total_seconds() / 5 / unit) or 1)
-    start = first + datetime.timedelta(seconds=-first.timestamp() % unit)
-    times = [when for at in range(6) if (when := start + step * at) <= first + span]
-    if not span or not times:
+    seconds, lead = span.total_seconds(), -first.timestamp() % unit
+    if not seconds or lead > seconds:
         return [Mark((LEFT + RIGHT) / 2, y, f"{first:{form}}")]
-    return [Mark(round(LEFT + (RIGHT - LEFT) * ((when - first) / span)), y, f"{when:{form}}") for when in times]
+    step = unit * math.ceil(seconds / 5 / unit)
+    return [
+        Mark(round(LEFT + (RIGHT - LEFT) * after / seconds), y, f"{first + datetime.timedelta(seconds=after):{form}}")
+        for after in (lead + step * at for at in range(6))
+        if after <= seconds
+    ]
 
 
 def timeline(causes: Sequence[Sequence[Incident]]) -> Chart | None:
