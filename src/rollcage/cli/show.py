@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import shutil
 
@@ -38,6 +39,8 @@ def show(incident_id: str | None, as_json: bool, html: str | None, with_locals: 
     """
     if with_locals and html is None:
         raise click.UsageError("--locals goes with --html; the other views always have them.")
+    gc.disable()  # Collections would take a third of the time for a full store, and find nothing.
+    click.get_current_context().call_on_close(gc.enable)
     store = Store(default_directory())
     try:
         incidents, problems = store.load()
