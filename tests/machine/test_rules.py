@@ -229,3 +229,11 @@ def test_one_host_is_pointed_out_only_among_others_of_the_same_job():
     assert "on h, one of 4 hosts" in (lead := clusters.leads(ours)[0])
     assert "all write to this store" in lead
     assert clusters.leads([*crashes([None] * 30), incident(99, host="other", job="b")]) == []
+
+
+def test_a_working_directory_that_is_gone_is_not_taken_for_a_broken_torch(tmp_path, monkeypatch):
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+    (trial := probe.Probe([])).finish()
+    assert any("libtorch" in path for path in trial.loaded)

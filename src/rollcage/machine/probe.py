@@ -60,9 +60,15 @@ class Probe:
         command = [sys.executable, "-X", "faulthandler", "-c", _PROGRAM, *(str(file.path) for file in extensions)]
         # Or a crash would become an incident under `rollcage run`.
         environment = {name: value for name, value in os.environ.items() if name != settings.VARIABLE}
+        folder = None if os.path.exists(os.path.realpath("/proc/self/cwd")) else "/"  # MKL fails in one that is gone.
         try:
             self._process = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+                command,
+                cwd=folder,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
             )
         except OSError as error:
             self._obstacle = f"no process could be started ({error.strerror})"
