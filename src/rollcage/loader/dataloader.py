@@ -52,8 +52,6 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     ) -> None:
         require_policy(policy)
         takeover.hook_torch()
-        if not in_order:  # Older versions of torch do not know the argument.
-            newer["in_order"] = in_order
         super().__init__(
             dataset,
             batch_size=batch_size,
@@ -73,6 +71,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             **newer,
         )
+        self.in_order = in_order  # All that torch does with it, and before 2.6 it does not take the argument.
         self.policy = policy
         self._rollcage = Ledger(callers_line())
         self._after_construction()

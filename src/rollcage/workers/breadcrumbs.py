@@ -34,8 +34,12 @@ def stage_name(stage: int) -> str:
 
 def attach(descriptor: int) -> memoryview:
     """The worker's side: the fields, mapped for the rest of its life."""
-    fcntl.fcntl(descriptor, fcntl.F_SETFL, _BOOTED)
     return Mapping(descriptor, 0, PAGE).bytes.cast("q")
+
+
+def end_boot(descriptor: int) -> None:
+    """The dataset's code is about to run, so from now on the process can hang."""
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, _BOOTED)
 
 
 def is_withdrawn(crumbs: memoryview, serial: int) -> bool:

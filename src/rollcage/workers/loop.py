@@ -95,6 +95,7 @@ class _Life:
                 life = TrialLife(job, self._recipe, self._source, self._arena, self._crumbs, self._replies)
                 life.live(self._start, self._ends)
             else:
+                breadcrumbs.end_boot(self._ends.notes)
                 self._resume(job)
                 self._serve()
         except Diverged:

@@ -49,6 +49,7 @@ class TrialLife:
                 start = dataclasses.replace(start, job=dataclasses.replace(trial, birth="usual"))
                 clean.become(self.recipe, start, ends, trial.birth)
             else:
+                breadcrumbs.end_boot(ends.notes)
                 self._load_all()
         except portable.Obstacle as obstacle:
             self._note("obstacles", str(obstacle))

@@ -1,6 +1,5 @@
 """State that lies elsewhere than in a worker's dataset or the global generators."""
 
-import inspect
 import io
 import os
 import random
@@ -140,7 +139,6 @@ class FirstIsStuck(Dataset):
         return index, random.random()
 
 
-@pytest.mark.skipif("in_order" not in inspect.signature(StatefulDataLoader).parameters, reason="needs torch 2.6")
 def test_no_draw_is_repeated_after_a_batch_was_moved_from_a_slow_worker():
     slow, quick = FirstIsStuck(0.05), FirstIsStuck(0)
     first, second = (StatefulDataLoader(one, None, num_workers=2, in_order=False) for one in (slow, quick))

@@ -177,5 +177,5 @@ def read(saved: object) -> State:
         raise refusal(f"it has format {version!r}, and this rollcage reads {FORMAT_VERSION}. Upgrade rollcage.")
     try:
         return msgspec.convert(plain.decode(dict(saved)), State)
-    except (ValueError, TypeError, LookupError) as error:
+    except (ValueError, TypeError, LookupError, msgspec.ValidationError) as error:
         raise refusal(f"it is damaged ({error}). Use an earlier checkpoint, or {{}} to begin a new epoch.") from error
