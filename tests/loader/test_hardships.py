@@ -14,7 +14,7 @@ import rollcage
 from rollcage import Policy, WorkerError
 from rollcage.transport.channel import Channel, Garbled, framed, socket_pair
 from rollcage.workers import breadcrumbs
-from tests.datasets import Augmented, Passing, Pids, Stream, hang, sigkill
+from tests.datasets import Augmented, Passing, Pids, Stream, hang, hard_exit, sigkill
 from tests.soak import family, traps
 from tests.soak.one_round import unprivileged
 from tests.support import epochs, eventually, frozen, run_program, seed_everything
@@ -133,3 +133,21 @@ def test_an_epoch_begins_once_the_system_has_processes_to_give_again(method):
     result = run_program("no_forks.py", method, prefix=unprivileged())
     assert result.stdout == "[0, 1, 2, 3]\n", result.stderr
     assert "cannot start its workers" in result.stderr
+
+
+class Arrives(Augmented):
+    """Calls `fault` as it is unpickled."""
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        if self.offset:
+            self.fault()
+
+
+def test_under_forkserver_an_exit_at_the_start_of_a_later_epoch_is_not_blamed_on_the_script(tmp_path):
+    dataset = Arrives(2, fault=Passing(hard_exit, tmp_path))
+    loader = rollcage.DataLoader(dataset, num_workers=1, multiprocessing_context="forkserver")
+    assert len(list(loader)) == 2
+    dataset.offset = 1
+    assert len(list(loader)) == 2
+    assert [(incident.stage, incident.action) for incident in rollcage.incidents()] == [("init", "retried")]

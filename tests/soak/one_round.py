@@ -85,7 +85,7 @@ def _play(plan, folder):
             chaos.move()
         (folder / "stop").touch()
         if status := job.finish():
-            result.problems.append(f"The job ended with status {status}: {job.events['error'] or _tail(disk)}")
+            result.problems.append(f"The job ended with status {status}: {_error(job) or _tail(disk)}")
         elif left := _survivors(job):
             result.problems.append(f"These outlived the job: {left}")
     except Stuck:
@@ -96,11 +96,19 @@ def _play(plan, folder):
         job.close()
     result.problems += _differences(plan, job) + _unsound(job)
     result.growth = _growth(job.gauges)
-    result.problems += [f"{name} grew by {by}" for name, by in result.growth.items() if by > _MOST_GROWTH[name]]
+    result.problems += [
+        f"{name} grew by {by}. At each epoch's end: {[gauge[name] for gauge in job.gauges]}"
+        for name, by in result.growth.items()
+        if by > _MOST_GROWTH[name]
+    ]
     result.batches, result.epochs = sum(map(len, job.batches.values())), len(job.gauges)
     result.deaths, result.stages = (Counter(death[field] for death in job.events["death"]) for field in (0, 1))
     result.landed, result.seconds = chaos.landed, time.monotonic() - began
     return result
+
+
+def _error(job):
+    return "".join(text for (text,) in job.events["error"])
 
 
 def _tail(disk):
@@ -118,7 +126,7 @@ def _differences(plan, job):
     calm = Watch(plan, "--torch", str(len(job.gauges)))
     status = calm.finish()
     calm.close()
-    problems = [f"torch's run failed: {calm.events['error']}"] if status else []
+    problems = [f"torch's run failed: {_error(calm)}"] if status else []
     for loader in range(len(plan.datasets)):
         expected, seen = calm.batches[loader], [one for one in job.batches[loader] if one[0] < len(job.gauges)]
         if seen != expected:

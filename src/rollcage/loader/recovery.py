@@ -138,7 +138,8 @@ class Recovery(abc.ABC):
         if not trouble.everything_fails:
             trouble.hearing = None
         try:
-            if failure.booting and failure.kind == "exit" and not self._any_batch_made():
+            # Once a batch has come, in any epoch, the script and the dataset's class are known to be in order.
+            if failure.booting and failure.kind == "exit" and not (self._ledger.batches or self._any_batch_made()):
                 self._give_up(lane, item, self._publish(lane, incident, "raised", _NEVER_BOOTED))
             else:
                 self._unjudged = trouble
