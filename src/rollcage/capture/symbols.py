@@ -10,12 +10,16 @@ import bisect
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import struct
 from collections.abc import Collection
 
 _PT_LOAD, _SHT_SYMTAB, _SHT_DYNSYM = 1, 2, 11
 _LONGEST_NAME = 4096
+_SYMBOL = struct.Struct("=IB3xQQ")
+_PIECE = 4096 * _SYMBOL.size
+"""libtorch's table has over 10 MB, which the training process's heap would keep."""
 _FUNCTION_TYPES = (2, 10)  # STT_FUNC, STT_GNU_IFUNC
 
 _known: dict[tuple[str, int], str | None] = {}
@@ -58,7 +62,9 @@ def _search(path: str, offsets: set[int]) -> dict[int, str]:
         for kind, start, size, link in sorted(sections):
             if kind not in (_SHT_SYMTAB, _SHT_DYNSYM) or not addresses:
                 continue
-            for name_at, info, value, length in struct.iter_unpack("=IB3xQQ", read(start, size)):
+            stop = min(start + size, end)
+            pieces = (read(at, min(_PIECE, stop - at)) for at in range(start, stop, _PIECE))
+            for name_at, info, value, length in itertools.chain.from_iterable(map(_SYMBOL.iter_unpack, pieces)):
                 if value > addresses[-1] or value + length <= addresses[0] or info & 15 not in _FUNCTION_TYPES:
                     continue
                 for address in addresses[bisect.bisect_left(addresses, value) :]:
