@@ -12,6 +12,7 @@ import torch.utils.data as stock
 
 import rollcage
 from rollcage import Policy, WorkerError
+from rollcage.capture.handler import REPORT_SIGNAL
 from rollcage.transport.channel import Channel, Garbled, framed, socket_pair
 from rollcage.workers import breadcrumbs
 from tests.datasets import Augmented, Passing, Pids, Stream, hang, hard_exit, sigkill
@@ -151,3 +152,10 @@ def test_under_forkserver_an_exit_at_the_start_of_a_later_epoch_is_not_blamed_on
     dataset.offset = 1
     assert len(list(loader)) == 2
     assert [(incident.stage, incident.action) for incident in rollcage.incidents()] == [("init", "retried")]
+
+
+def test_the_signal_that_asks_for_a_report_ends_a_worker_when_the_users_own_code_sends_it():
+    batches = iter(rollcage.DataLoader(Pids(), num_workers=1, timeout=60))
+    os.kill(next(batches)[1].item(), REPORT_SIGNAL)
+    assert len(list(batches)) == 39
+    assert [(incident.kind, incident.signal) for incident in rollcage.incidents()] == [("killed", "signal 62")]

@@ -391,7 +391,7 @@ static void on_crash(int number, siginfo_t *info, void *context) {
 
 static void on_request(int number, siginfo_t *info, void *context) {
     if (owner) return;
-    if (info->si_code != SI_USER || info->si_pid != report_reader) { /* Nobody would come to end the wait. */
+    if (info->si_code != SI_QUEUE || info->si_pid != report_reader) { /* Nobody would come to end the wait. */
         if (is_worker()) note_sender(info);
         set_handler(number, SIG_DFL);
         raise(number);
@@ -462,7 +462,7 @@ void rollcage_note_sender_of(int number) {
     sigaction(number, &action, &previous[number]);
 }
 
-/* When `reader` sends this signal, write a report and wait to be killed. It and its descendants may attach. */
+/* When `reader` sends this signal by sigqueue, write a report and wait to be killed. It and its descendants may attach. */
 void rollcage_report_on(int number, int reader) {
     struct sigaction action = {.sa_sigaction = on_request, .sa_flags = SA_SIGINFO | SA_ONSTACK};
     report_reader = reader;

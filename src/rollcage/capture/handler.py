@@ -123,6 +123,11 @@ def arm_worker(notes: int, parent: int, is_trial: bool) -> None:
     cover_new_threads()
 
 
+def ask_for_report(pid: int) -> None:
+    """Not by `kill`, through which the signal ends a worker as any other does, even from the training process."""
+    ctypes.CDLL(None).sigqueue(pid, REPORT_SIGNAL, ctypes.c_void_p())
+
+
 def _configure(report: int) -> None:
     faulthandler.register(_PYTHON_SIGNAL, report, all_threads=True)
     settings.report, settings.python_signal = report, _PYTHON_SIGNAL

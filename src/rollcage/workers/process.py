@@ -164,8 +164,7 @@ class WorkerProcess:
 
     def _ask_for_report(self) -> Report:
         self._notes.forget_dump()
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self.pid, handler.REPORT_SIGNAL)
+        handler.ask_for_report(self.pid)
         dump = b""
         for _ in range(50):
             time.sleep(0.02)
