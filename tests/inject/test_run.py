@@ -225,3 +225,8 @@ def test_a_users_own_stock_loader_stays_torchs_beside_one_of_ours():
         "print(type(iter(torch.utils.data.DataLoader(data))).__name__)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "_SingleProcessDataLoaderIter\n"
+
+
+def test_a_process_of_the_job_can_still_be_pickled():
+    result = run_job("pickled_process.py")
+    assert result.stdout == "pickled True\n", result.stderr

@@ -159,3 +159,21 @@ def test_the_signal_that_asks_for_a_report_ends_a_worker_when_the_users_own_code
     os.kill(next(batches)[1].item(), REPORT_SIGNAL)
     assert len(list(batches)) == 39
     assert [(incident.kind, incident.signal) for incident in rollcage.incidents()] == [("killed", "signal 62")]
+
+
+@pytest.mark.parametrize("case", ["files opened at fork", "killed as it launches"])
+def test_the_spare_takes_over_cleanly(case, tmp_path):
+    result = run_program("takeovers.py", case, cwd=tmp_path)
+    assert result.stdout == "True ['killed']\n", result.stderr
+
+
+def test_a_worker_whose_status_went_with_its_template_is_not_said_to_have_been_killed(monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr("rollcage.workers.succession.SPARE_AFTER_SECONDS", 0)
+    dataset = Augmented(8, [6], Passing(hard_exit, tmp_path))
+    batches = iter(rollcage.DataLoader(dataset, num_workers=1, policy=Policy(investigate="always")))
+    assert eventually(lambda: len(line_of(batches)) == 2)
+    os.kill(pid := line_of(batches)[0], signal.SIGKILL)
+    assert eventually(lambda: pid not in line_of(batches))
+    assert len(list(batches)) == 8
+    assert "worker 0 ended (status unknown) on sample 6" in caplog.text
+    assert "external-kill" not in caplog.text.replace("Not external-kill", "")

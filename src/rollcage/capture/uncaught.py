@@ -45,9 +45,12 @@ def _hook_multiprocessing() -> None:
     bootstrap = kind._bootstrap
 
     def _bootstrap(process: Any, *arguments: Any, **options: Any) -> Any:
-        real = process.run
+        real, own = process.run, "run" in vars(process)
 
         def run() -> None:
+            del process.run  # The user's code may pickle the process, through a method that is a collate_fn.
+            if own:
+                process.run = real
             try:
                 real()
             except BaseException as error:

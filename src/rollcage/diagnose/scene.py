@@ -101,7 +101,8 @@ class Scene:
     def from_outside(self) -> bool:
         """Whether a signal ended it that may have come from another process."""
         sender = self.incident.sender
-        return sender != SELF and (sender is not None or self.failure.kind == "killed")
+        # With no signal, its status went with its parent, and it may as well have exited.
+        return sender != SELF and (sender is not None or (self.failure.kind == "killed" and bool(self.failure.signal)))
 
     @property
     def complaint(self) -> str:

@@ -291,6 +291,8 @@ class Recovery(abc.ABC):
         if verdict is None and action == "raised" and lane in self._scenes:
             with journal.guarded(_SEARCHING):
                 verdict = self._inquest.without_trials(self._scenes[lane])
+            if verdict is not None and verdict.confidence is None:  # Its advice would distract from the explanation.
+                verdict = None
         error = self._reporter.revise(incident, action, explanation, verdict=verdict)
         lane.recovering_from = error.incident
         return error

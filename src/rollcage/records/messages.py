@@ -73,7 +73,7 @@ def manner(incident: Incident) -> str:
         return f"{verb(incident.kind)} ({incident.signal})"
     if incident.exit_code is not None:
         return f"{verb(incident.kind)} (status {incident.exit_code})"
-    return verb(incident.kind)
+    return "ended (status unknown)" if incident.kind == "killed" else verb(incident.kind)
 
 
 def cause(incident: Incident) -> str:

@@ -27,6 +27,10 @@ class TemplateLost(RuntimeError):
         return "The process that workers are forked from was killed. Look for what ends processes, and start again."
 
 
+class Superseded(Exception):
+    """A template was lost, and the next is to be asked. With new `Ends`: a worker may have been born with these."""
+
+
 class Badge(NamedTuple):
     """What `multiprocessing.current_process()` shows in a worker. Datasets derive seeds from it."""
 
@@ -74,8 +78,8 @@ def patiently(start: Callable[[], _T]) -> _T:
                 raise
             journal.say_once(
                 "no processes",
-                f"a loader cannot start its workers ({error}), and keeps trying for a minute. Check free memory and "
-                "the limit on processes (ulimit -u, the container's pids limit).",
+                f"a loader cannot start its workers ({error}), and keeps trying for a minute. The usual causes are "
+                "too little memory and a limit on processes (ulimit -u, the container's pids limit).",
             )
         time.sleep(pause)
     return start()

@@ -22,7 +22,7 @@ from rollcage.records.incident import Frame
 from rollcage.transport import forks
 from rollcage.transport.channel import socket_pair
 from rollcage.workers.hangs import HangLimits
-from rollcage.workers.launcher import Badge, Launcher, patiently, ticks
+from rollcage.workers.launcher import Badge, Launcher, Superseded, patiently, ticks
 from rollcage.workers.process import WorkerProcess
 from rollcage.workers.protocol import Recipe, Resume, Start, Trial
 from rollcage.workers.spawner import Spawner
@@ -76,9 +76,13 @@ class Pool:
         with contextlib.ExitStack() as undo:
             undo.callback(self._launcher.close)
             self._bell, self._clapper = (undo.enter_context(forks.not_inherited(end)) for end in socket_pair())
-            self._thread = threading.Thread(target=self._watch, name="rollcage-watch", daemon=True)
-            patiently(self._thread.start)
+            patiently(self._start_watching)
             undo.pop_all()
+
+    def _start_watching(self) -> None:
+        """With a new thread each time: from Python 3.13 on, one that has failed to start cannot be started."""
+        self._thread = threading.Thread(target=self._watch, name="rollcage-watch", daemon=True)
+        self._thread.start()
 
     def report_to(self, observer: Observer) -> None:
         self._observer = weakref.ref(observer)
@@ -94,7 +98,10 @@ class Pool:
         limits = self._limits
         if isinstance(job, Trial) and job.hang_seconds is not None:
             limits = HangLimits.of(job.hang_seconds, iterable=False, deadline=None)
-        worker = WorkerProcess(self._launcher, self._badges[worker_id], start, limits, self._snapshotted)
+        worker = None
+        while worker is None:
+            with contextlib.suppress(Superseded):
+                worker = WorkerProcess(self._launcher, self._badges[worker_id], start, limits, self._snapshotted)
         self._workers = [*(other for other in self._workers if not other.closed), worker]
         self.ring()
         return worker

@@ -104,7 +104,7 @@ class Spawner:
             try:
                 child.start()
             except (EOFError, ConnectionError) as error:  # It dies when its fork fails, and is started again.
-                raise OSError(errno.EAGAIN, "The fork server has ended") from error
+                raise OSError(errno.EAGAIN, "The fork server has ended; its traceback above says why") from error
             self._children[child.pid] = child
             # Or any thread that starts a process would poll it, and a fork server gives a status only once.
             multiprocessing.process._children.discard(child)  # type: ignore[attr-defined]

@@ -10,7 +10,7 @@ import contextlib
 import threading
 import time
 
-from rollcage.workers.launcher import Badge, TemplateLost, patiently
+from rollcage.workers.launcher import Badge, Superseded, TemplateLost, patiently
 from rollcage.workers.protocol import Ends, Recipe
 from rollcage.workers.template import Template
 
@@ -29,12 +29,14 @@ class Succession:
 
     def launch(self, ends: Ends, badge: Badge) -> int:
         with self._lock:
-            while self._line:
-                with contextlib.suppress(TemplateLost):
-                    self._parents[pid := self._line[0].launch(ends, badge)] = self._line[0]
-                    return pid
+            if not self._line:
+                raise TemplateLost
+            try:
+                self._parents[pid := self._line[0].launch(ends, badge)] = self._line[0]
+            except TemplateLost:
                 self._former.append(self._line.pop(0))
-        raise TemplateLost
+                raise Superseded from None
+            return pid
 
     def exit_code(self, pid: int) -> int | None:
         if (code := self._parents[pid].exit_code(pid)) is not None:

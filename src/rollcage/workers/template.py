@@ -114,13 +114,9 @@ def _exit_code_of_orphan(pid: int) -> int | None:
     return UNKNOWN_STATUS
 
 
-def _descriptors() -> set[int]:
-    return {int(name) for name in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{name}")}
-
-
-def _close_all_but(kept: set[int]) -> None:
-    for descriptor in _descriptors() - kept:
-        os.close(descriptor)
+def _pipes() -> set[int]:
+    links = {int(name): f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")}
+    return {number for number, link in links.items() if os.path.lexists(link) and os.readlink(link).startswith("pipe:")}
 
 
 def _rename(name: str) -> str:
@@ -170,7 +166,6 @@ class _Server:
     def run(self, end: socket.socket) -> NoReturn:
         try:
             self._name = _rename(_NAME)
-            self._inherited = _descriptors() - {end.fileno()}
             self._ignored_children = signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN
             if self._ignored_children:  # The kernel would discard their exit statuses.
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -202,7 +197,7 @@ class _Server:
                     answer = self._launch(request, channel)
                 elif request == _COPY:
                     with channel.files.popleft() as file:
-                        if not (answer := self._fork_copy(file.fileno())):
+                        if not (answer := self._fork_copy()):
                             return socket.socket(fileno=os.dup(file.fileno()))
                 else:
                     answer = self._exit_code(request)
@@ -210,12 +205,15 @@ class _Server:
                 answer = error
             channel.send(pickle.dumps(answer))
 
-    def _fork_copy(self, end: int) -> int:
+    def _fork_copy(self) -> int:
         self._reap_copy()
         pid = self._copy = os.fork()
         if not pid:
+            # These and no others: the user's fork handlers may just have opened files.
+            for child in self._children.values():
+                for descriptor in child._popen.finalizer._args:
+                    os.close(descriptor)
             self._children, self._copy = {}, None
-            _close_all_but(self._inherited | {end})
         return pid
 
     def _reap_copy(self) -> None:
@@ -226,11 +224,12 @@ class _Server:
         with contextlib.ExitStack() as stack:
             files = [stack.enter_context(channel.files.popleft()) for _ in Ends._fields]
             ends = Ends(*(file.fileno() for file in files))
-            child, before = badge.process(multiprocessing.get_context("fork"), self._become, (ends,)), _descriptors()
+            child, before = badge.process(multiprocessing.get_context("fork"), self._become, (ends,)), _pipes()
             try:
                 child.start()
             except OSError:
-                _close_all_but(before)  # `multiprocessing` leaves its pipes open.
+                for descriptor in _pipes() - before:  # `multiprocessing` leaves its own open.
+                    os.close(descriptor)
                 raise
         self._launched += 1
         pid: int = child.pid

@@ -1,0 +1,41 @@
+"""Loses a template and a worker, with fork handlers of the user's in place: takeovers.py CASE"""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import rollcage
+from rollcage.workers import succession
+from tests.support import eventually
+
+
+class Bytes:
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        return os.pread(self.file.fileno(), 1, index)[0]
+
+    def reopen(self):
+        self.file = open("data", "rb")  # noqa: SIM115
+
+
+def die_after_forking():
+    if Path("/proc/self/comm").read_text() == "rollcage-fork\n" and Path("doomed").exists():
+        Path("doomed").unlink()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+Path("data").write_bytes(bytes(range(20)))
+succession.SPARE_AFTER_SECONDS, dataset = 0, Bytes()
+os.register_at_fork(after_in_child=dataset.reopen, after_in_parent=die_after_forking)
+batches = iter(rollcage.DataLoader(dataset, None, num_workers=1, timeout=60))
+line = batches._feed._pool._launcher._line
+assert eventually(lambda: len(line) == 2)
+if sys.argv[1] == "killed as it launches":
+    Path("doomed").touch()
+else:
+    os.kill(line[0]._process.pid, signal.SIGKILL)
+os.kill(batches._feed._lanes[0].worker.pid, signal.SIGKILL)
+print(list(batches) == list(range(20)), [incident.kind for incident in rollcage.incidents()])
