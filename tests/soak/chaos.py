@@ -44,7 +44,7 @@ class Chaos:
         self._patience = 20 if plan.method == "spawn" else 2
         impossible = ["fill_the_disk"] * (disk is None) + ["fail_forks"] * (not forks_can_fail)
         impossible += ["kill_the_template"] * (plan.method == "spawn")
-        self.moves = [move for move in MOVES if move not in impossible]
+        self.moves = ["all_at_once"] if plan.barrage else [move for move in MOVES if move not in impossible]
         # Each once before any comes again, so that a short round has them all.
         extra = [move for move in self.moves for _ in range(_SHARES[move] - 1)]
         self._moves = self._deck(self.moves, extra)
@@ -63,7 +63,7 @@ class Chaos:
         name = next(self._moves)
         self._luck = random.Random(self._dice.random())  # How much a move draws depends on timing.
         self.landed[name] += bool(getattr(self, name)())
-        self._job.await_batches(self._luck.randint(1, 12))
+        self._job.await_batches(8 if self._plan.barrage else self._luck.randint(1, 12))
 
     def _find(self, role, seconds=None, apart_from=()):
         deadline = time.monotonic() + (seconds or self._patience)

@@ -3,6 +3,7 @@
 It tells what happens in lines of JSON. With rollcage it runs until FOLDER holds the file "stop".
 """
 
+import contextlib
 import gc
 import itertools
 import json
@@ -10,6 +11,7 @@ import logging
 import multiprocessing
 import os
 import random
+import re
 import sys
 import threading
 import time
@@ -46,10 +48,22 @@ class Complaints(logging.Handler):
             tell("complaint", text)
 
 
+def anonymous_kibibytes(pid):
+    return int(re.search(r"RssAnon:\s*(\d+)|$", Path(f"/proc/{pid}/status").read_text())[1] or 0)
+
+
+def gauge_templates():
+    """The largest, as there may be a spare or not."""
+    held = [(0, 0)]
+    for template in family.in_role(os.getpid(), "template"):
+        with contextlib.suppress(OSError):
+            held.append((anonymous_kibibytes(template.pid), len(family.descriptors(template.pid))))
+    return dict(zip(["template's KiB", "template's descriptors"], map(max, zip(*held, strict=True)), strict=True))
+
+
 def gauge():
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return {
-        "KiB": int(status["RssAnon"].split()[0]),
+        "KiB": anonymous_kibibytes("self"),
         "descriptors": len(os.listdir("/proc/self/fd")),
         "mappings": Path("/proc/self/maps").read_text().count("memfd:rollcage"),
         "threads": sum(thread.name.startswith("rollcage") for thread in threading.enumerate()),
@@ -125,13 +139,13 @@ def run_epoch(consumers, epoch, threads):
         except BaseException as error:
             errors.append(error)
 
-    runners = [threading.Thread(target=run, args=(own,), daemon=True) for own in steps]
-    for runner in runners:
-        while runner.ident is None:
-            try:
-                runner.start()
-            except RuntimeError:  # While forks fail, so do the job's own threads.
-                time.sleep(0.05)
+    runners = []
+    while len(runners) < len(steps):
+        try:
+            (runner := threading.Thread(target=run, args=(steps[len(runners)],), daemon=True)).start()
+            runners.append(runner)
+        except RuntimeError:  # While forks fail, so do the job's own threads.
+            time.sleep(0.05)
     for runner in runners:
         runner.join()
     if errors:
@@ -149,7 +163,7 @@ def train(plan, folder):
     consumers = [Consumer(number, plan, folder) for number in range(len(plan.datasets))]
     for epoch in itertools.count():
         run_epoch(consumers, epoch, plan.threads)
-        tell("epoch", gauge())
+        tell("epoch", gauge() | (gauge_templates() if plan.persistent and plan.method == "fork" else {}))
         if Path(folder, "stop").exists():
             break
     del consumers

@@ -20,8 +20,10 @@ from tests.soak.plan import Round
 from tests.soak.watch import STUCK_SECONDS, Stuck, Watch
 
 _NOBODY = 65534
-_MOST_GROWTH = {"KiB": 8 << 10, "descriptors": 12, "mappings": 24, "threads": 1}
+_MOST_GROWTH = {"descriptors": 12, "mappings": 24, "threads": 1, "template's descriptors": 4, "template's KiB": 1024}
 """From the second quarter of a round's epochs to the last. The counts swing by this much with the workers alive."""
+_KIB_PER_DEATH, _KIB_BESIDES = 3, 4096
+"""For the incidents that are kept, of which the first take more."""
 _EXPECTED = ("No space left on device", "Resource temporarily unavailable", "can't start new thread")
 
 
@@ -81,6 +83,7 @@ def _play(plan, folder):
     chaos = Chaos(plan, job, folder, disk if disk.is_mount() else None, can_fail)
     try:
         job.await_batches(1)
+        # Every move is tried, and `landed` says how often each took effect.
         while job.is_running() and (len(job.events["death"]) < plan.deaths or len(chaos.landed) < len(chaos.moves)):
             chaos.move()
         (folder / "stop").touch()
@@ -96,10 +99,11 @@ def _play(plan, folder):
         job.close()
     result.problems += _differences(plan, job) + _unsound(job)
     result.growth = _growth(job.gauges)
+    most = _MOST_GROWTH | {"KiB": _KIB_BESIDES + _KIB_PER_DEATH * result.growth.get("deaths", 0)}
     result.problems += [
-        f"{name} grew by {by}. At each epoch's end: {[gauge[name] for gauge in job.gauges]}"
-        for name, by in result.growth.items()
-        if by > _MOST_GROWTH[name]
+        f"{name} grew by {result.growth[name]}. At each epoch's end: {[gauge[name] for gauge in job.gauges]}"
+        for name in most
+        if result.growth.get(name, 0) > most[name]
     ]
     result.batches, result.epochs = sum(map(len, job.batches.values())), len(job.gauges)
     result.deaths, result.stages = (Counter(death[field] for death in job.events["death"]) for field in (0, 1))
@@ -138,8 +142,8 @@ def _differences(plan, job):
 def _unsound(job):
     problems = [text for (text,) in job.events["complaint"] if not any(cause in text for cause in _EXPECTED)]
     # No sample and no library is at fault here.
-    proven = {verdict[0] for *_, verdict in job.events["death"] if verdict and verdict[1] == "proven"}
-    problems += [f"A verdict calls {cause} proven." for cause in proven - {"external-kill", "flaky"}]
+    causes = {verdict[0] for *_, verdict in job.events["death"] if verdict}
+    problems += [f"A verdict names {cause}." for cause in causes - {"external-kill", "flaky", "unknown"}]
     if len(job.events["at rest"]) == 2:
         (before,), (after,) = job.events["at rest"]
         kept = {name: after[name] - before[name] for name in before if name != "KiB" and after[name] != before[name]}
@@ -148,12 +152,13 @@ def _unsound(job):
 
 
 def _growth(gauges):
+    """Nothing for a round that is too short to tell."""
     if (quarter := len(gauges) // 4) < 2:
         return {}
     early, late = gauges[quarter : 2 * quarter], gauges[-quarter:]
     return {
         name: round(statistics.median(one[name] for one in late) - statistics.median(one[name] for one in early))
-        for name in _MOST_GROWTH
+        for name in gauges[0]
     }
 
 

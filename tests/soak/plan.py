@@ -14,16 +14,19 @@ class Round(msgspec.Struct, frozen=True):
     threads: bool = False
     """Whether each epoch of each loader runs in a new thread. If not, the main thread takes turns with them."""
     investigate: str = "never"
+    barrage: bool = False
+    """Whether to do nothing but signal workers, as fast as they are replaced. That shows a slow leak."""
     seed: int = 0
 
     @property
     def name(self):
-        traits = ["persistent"] * self.persistent + ["threads"] * self.threads
+        traits = ["persistent"] * self.persistent + ["threads"] * self.threads + ["barrage"] * self.barrage
         return "-".join([self.method, *self.datasets, *traits, *["investigate"] * (self.investigate != "never")])
 
 
 # A process takes a hundred times longer to start under spawn, and so gets few of the deaths.
 ROUNDS = [
+    Round("fork", ("map",), 1500, persistent=True, barrage=True),
     Round("fork", ("map",), 400, persistent=True),
     Round("spawn", ("map",), 20, persistent=True),
     Round("spawn", ("stream",), 20),

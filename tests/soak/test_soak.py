@@ -15,3 +15,4 @@ def test_under_chaos_the_batches_are_torchs_and_nothing_leaks(plan):
     assert result.problems == []
     assert sum(result.deaths.values()) >= 20
     assert result.batches >= 100
+    assert all(result.landed[move] for move in ("at_random", "suspend_the_job"))

@@ -41,7 +41,7 @@ class Watch:
                         self.batches[fields[0]].append(fields[1:])
                         self._count += 1
                     elif kind == "epoch":
-                        self.gauges.append(fields[0])
+                        self.gauges.append(fields[0] | {"deaths": len(self.events["death"])})
                     else:
                         self.events[kind].append(fields)
                     self._news.notify_all()
