@@ -253,10 +253,16 @@ plans = st.recursive(
 
 
 @pytest.fixture(scope="module", autouse=True)
-def imported_before_any_fork():
+def has_graphs():
+    """Imports PyG before any fork."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        graph(1)
+        try:
+            graph(1)
+        except (ImportError, AttributeError):  # It is missing, or does not work with this torch.
+            LEAVES["graph"] = LEAVES["none"]
+            return False
+    return True
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -268,7 +274,9 @@ def test_any_nesting_of_batch_types_arrives_the_same(plan, batching):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("leaf", LEAVES)
-def test_every_kind_of_leaf_arrives_the_same(leaf):
+def test_every_kind_of_leaf_arrives_the_same(leaf, has_graphs):
+    if leaf == "graph" and not has_graphs:
+        pytest.skip("needs torch_geometric")
     for batching in BATCHINGS:
         assert_same(lambda kind, b=batching: kind(Built(("list", [(leaf, s) for s in SIDES])), num_workers=1, **b))
 
@@ -291,7 +299,9 @@ def test_every_dtype_arrives_bit_for_bit(dtype):
         assert bits(column) == (dtype, (2, *first.shape), bits(first)[2] + bits(second)[2])
 
 
-def test_graph_batches_arrive_the_same():
+def test_graph_batches_arrive_the_same(has_graphs):
+    if not has_graphs:
+        pytest.skip("needs torch_geometric")
     from torch_geometric.data import Batch
 
     assert_same(lambda kind: kind(Built(("graph", 150)), 3, num_workers=2, collate_fn=Batch.from_data_list))
