@@ -122,7 +122,7 @@ class Packer:
             if self._takes_tensors and (outline := _outline(batch)) is not None:
                 return Packed(outline[0], *lay_out(outline[1]))
             stream = io.BytesIO()
-            # Protocol 5 would deliver a read-only array as read-only; torch's arrive writable.
+            # Under every Python, since saved states hold digests of it.
             pickler = pickle.Pickler(stream, 4)
             pickler.dispatch_table = self._table
             pickler.dump(batch)
@@ -148,6 +148,8 @@ class Packer:
 
     def _reduce_array(self, array: NDArray[Any]) -> Any:
         dtype = array.dtype
+        if pickle.DEFAULT_PROTOCOL > 4 and not (array.flags.writeable and array.flags.forc and dtype.isnative):
+            return pickle.loads, (pickle.dumps(array),)  # From Python 3.14 on, torch delivers these as they are.
         if array.nbytes < SMALL or dtype.kind not in "biufc" or not dtype.isnative or dtype.metadata:
             return array.__reduce__()
         return self._set_aside(array if array.flags.forc else np.ascontiguousarray(array))
