@@ -13,6 +13,7 @@ import multiprocessing.spawn
 import os
 import pickle
 import platform
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -29,6 +30,8 @@ _ENTRY = (
     "import os, sys; sys.path[:] = {path!r}; from rollcage.workers import clean, loop; "
     "loop.main(*clean.arrive({descriptor})); os._exit(0)"
 )
+_OTHER_ALLOCATOR = re.compile("lib(jemalloc|tcmalloc|mimalloc|tbbmalloc)")
+_SANITISER = re.compile(r"lib(clang_rt\.)?(a|hwa|l|m|t)san\b")
 
 
 lost_settings: list[str] = []
@@ -86,7 +89,20 @@ def _heap_checks() -> dict[str, str]:
     name, version = platform.libc_ver()
     if name != "glibc":
         raise portable.Obstacle("heap checks need glibc")
-    variables = {"MALLOC_CHECK_": "3", "MALLOC_PERTURB_": "165", "PYTHONMALLOC": "malloc"}
+    preloaded = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
+    if any(_SANITISER.match(os.path.basename(path)) for path in preloaded):  # It has to come first, and to stay.
+        raise portable.Obstacle("glibc's heap checks cannot run beside the sanitiser in LD_PRELOAD")
+    # What another allocator hands out would pass unchecked.
+    preloaded = [path for path in preloaded if not _OTHER_ALLOCATOR.match(os.path.basename(path))]
+    # A tunable overrides its MALLOC_ variable, and the last mention of it counts.
+    tunables = [os.environ.get("GLIBC_TUNABLES"), "glibc.malloc.check=3", "glibc.malloc.perturb=165"]
+    variables = {
+        "MALLOC_CHECK_": "3",
+        "MALLOC_PERTURB_": "165",
+        "GLIBC_TUNABLES": ":".join(filter(None, tunables)),
+        "PYTHONMALLOC": "malloc",
+        "LD_PRELOAD": " ".join(preloaded),
+    }
     if [int(part) for part in version.split(".")[:2]] < [2, 34]:
         return variables
     # From 2.34 on, the checks lie in a library of their own.
@@ -94,4 +110,4 @@ def _heap_checks() -> dict[str, str]:
     checks = next((path.with_name("libc_malloc_debug.so.0") for path in mapped if path.name == "libc.so.6"), None)
     if checks is None or not checks.exists():
         raise portable.Obstacle("glibc's libc_malloc_debug.so.0 is not installed")
-    return variables | {"LD_PRELOAD": f"{checks} {os.environ.get('LD_PRELOAD', '')}".strip()}
+    return variables | {"LD_PRELOAD": " ".join([str(checks), *preloaded])}
