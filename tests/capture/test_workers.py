@@ -4,6 +4,7 @@ import ctypes
 import functools
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -65,8 +66,11 @@ def test_a_bus_error_names_the_mapped_file():
 
 
 def test_a_hung_worker_is_snapshotted_before_it_is_replaced(native, tmp_path):
-    fault = Passing(functools.partial(call, str(native / "libvictim.so"), "deadlock"), tmp_path)
-    (incident,) = load(fault, hang_timeout=0.5)
+    def hang_beside_a_jvm():
+        signal.signal(signal.SIGRTMAX - 2, lambda *_: None)  # As one does once it has a file or socket channel.
+        call(str(native / "libvictim.so"), "deadlock")
+
+    (incident,) = load(Passing(hang_beside_a_jvm, tmp_path), hang_timeout=0.5)
     assert (incident.kind, incident.library_function) == ("hang", "deadlock")
     assert incident.python_stack[0].locals["index"] == "5"
 

@@ -1,5 +1,9 @@
 /* The crash handler. It uses no Python API, no heap and no lock.
  *
+ * What it calls in a handler is async-signal-safe by POSIX, or is in glibc a bare system call, sigsetjmp or
+ * the read of a constant. The exception is the unwinder, which may take the loader's lock, and allocate
+ * for frames that a JIT has registered. If it sticks, the alarm ends a crashed process, and its reader a hung one.
+ *
  * It writes what only the dying process can know to a report (report.py reads it), starts the inspector
  * and holds the process for it, and then lets the signal take its course. Starting the inspector from
  * here means that nothing has to be running beforehand, so a lone process or a Ray worker is covered
@@ -402,12 +406,14 @@ static void on_request(int number, siginfo_t *info, void *context) {
 }
 
 static void on_termination(int number, siginfo_t *info, void *context) {
+    int interrupted_errno = errno; /* The next handler may let the process go on. */
     if (is_worker()) {
         note_sender(info);
         section("python"); /* For faulthandler, whose turn is next. */
     }
     sigaction(number, &previous[number], NULL);
     raise(number);
+    errno = interrupted_errno;
 }
 
 static void free_stack(void *memory) {

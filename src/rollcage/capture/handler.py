@@ -24,13 +24,16 @@ from _signal import (  # type: ignore[import-not-found]  # `signal` would import
 from rollcage.capture import INSPECTOR_OPTION
 
 CRASH_SIGNALS = frozenset({SIGSEGV, SIGBUS, SIGABRT, SIGFPE, SIGILL, SIGTRAP, SIGSYS})
-REPORT_SIGNAL: int = SIGRTMAX - 2
-"""Asks a hung worker, which is about to be killed, for a report of where it is."""
+REPORT_SIGNAL: int = SIGRTMAX - 5
+"""Asks a hung worker, which is about to be killed, for a report of where it is.
+
+Not SIGRTMAX - 2, which a JVM takes over to interrupt its threads' I/O. handler.c parks threads with SIGRTMAX - 4.
+"""
 HOLD_SECONDS = 20
 """torchrun follows its SIGTERM with SIGKILL after 30 s."""
 HOLD_FOR_CORE_SECONDS = 300
 
-_PYTHON_SIGNAL: int = SIGRTMAX - 3
+_PYTHON_SIGNAL: int = SIGRTMAX - 6
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _ONLY_REPORT = ("_raylet", "libtorch", "libc10", "libucs", "libopen-pal", "libmpi", "libglog")
 """Handlers in these files end the process. Any other may recover, as a JVM's does, and is left in charge."""
