@@ -1,5 +1,6 @@
 """A crash of any process of a job is one incident with the whole picture, and ends it as it would have."""
 
+import glob
 import os
 import platform
 import resource
@@ -185,10 +186,50 @@ def test_where_no_core_can_be_had_that_is_said_at_the_start(native):
 
 @pytest.mark.parametrize(
     ("pattern", "usable"),
-    [("core", True), ("core.%e.%p", True), ("/tmp/core.%p", True), ("|/usr/bin/apport", False), ("/no/such/c", False)],
+    [
+        *((pattern, True) for pattern in ("core", "core.%e.%p", "/tmp/core.%p")),
+        *((pattern, False) for pattern in ("|/usr/bin/apport", "@/run/cores", "/no/such/%p", "cores/%p", "")),
+        *((pattern, False) for pattern in ("/tmp/core", "/tmp/core.%e.%t", "/tmp/core.%%p")),
+    ],
 )
 def test_which_core_patterns_the_kernel_route_can_use(pattern, usable):
     assert (cores.kernel_obstacle(pattern, resource.RLIM_INFINITY) is None) == usable
+
+
+def test_core_uses_pid_adds_the_pid_as_the_kernel_does():
+    names = {"core": "core.%p", "%p.core": "%p.core", "c%%p": "c%%p.%p", "c.%P": "c.%P.%p", "c%": "c.%p"}
+    assert {pattern: cores.with_pid_suffix(pattern, True) for pattern in names} == names
+    assert cores.with_pid_suffix("core", False) == "core"
+
+
+CRASH = "import ctypes; ctypes.string_at(8)"
+
+
+@needs_gdb
+def test_a_job_keeps_its_first_core_and_its_latest_and_evicts_nothing_else(store, monkeypatch):
+    monkeypatch.setenv("ROLLCAGE_JOB", "week")
+    earlier = [f"week-{10**8 - age}{'.core' if age % 2 else '/core'}" for age in range(cores.MOST_PER_JOB + 2)]
+    others = ["other-1.core", "week-notes.txt", "week_2-1/core"]
+    for moment, name in enumerate(others + earlier):
+        (path := store / "cores" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        os.utime(store / "cores" / name.partition("/")[0], (moment, moment))
+    run_job(sys.executable, "-c", CRASH, flags=["--core"])
+    assert [name for name in others + earlier if not (store / "cores" / name).exists()] == earlier[1:4]
+    assert len(os.listdir(store / "cores")) == len(others) + cores.MOST_PER_JOB
+
+
+@needs_gdb
+def test_a_core_is_kept_in_the_store_though_the_folder_was_deleted_during_the_job(store, tmp_path):
+    code = f"import os; os.rmdir('{store}/cores'); {CRASH}"
+    run_job(sys.executable, "-c", code, flags=["--core"], cwd=tmp_path)
+    assert glob.glob(stored(store)[0].core) and not list(tmp_path.glob("core*"))
+
+
+def test_no_core_is_promised_of_a_process_that_is_not_dumpable(native, store):
+    run_job("victim.py", native, "null_read", "undumpable", flags=["--core"])
+    (incident,) = stored(store)
+    assert incident.core is None or glob.glob(incident.core)
 
 
 def test_a_faulthandler_that_comes_and_goes_prints_once_and_does_not_stall(store):

@@ -19,6 +19,7 @@ from pathlib import Path
 from rollcage.capture import handler
 
 VARIABLE = "ROLLCAGE_CORE"
+MOST_PER_JOB = 10
 
 _CAN_TRACE = """
 import ctypes, os, sys
@@ -36,8 +37,20 @@ class NoCore(Exception):
 
 def _pattern() -> str:
     with contextlib.suppress(OSError):
-        return Path("/proc/sys/kernel/core_pattern").read_text().strip()
+        pattern = os.fsdecode(Path("/proc/sys/kernel/core_pattern").read_bytes()).removesuffix("\n")
+        return with_pid_suffix(pattern, Path("/proc/sys/kernel/core_uses_pid").read_text().strip() != "0")
     return ""
+
+
+def with_pid_suffix(pattern: str, uses_pid: bool) -> str:
+    """The pattern that has the effect of both of the kernel's settings."""
+    if not (pattern and uses_pid) or _has_pid(pattern):
+        return pattern
+    return re.sub("%(.?)", lambda found: found[0] if found[1] else "", pattern) + ".%p"  # A last lone % is dropped.
+
+
+def _has_pid(pattern: str) -> bool:
+    return "p" in re.findall("%(.)", pattern)
 
 
 def kernel_obstacle(pattern: str, hard_limit: int) -> str | None:
@@ -48,8 +61,10 @@ def kernel_obstacle(pattern: str, hard_limit: int) -> str | None:
         return "core_pattern is empty"
     if hard_limit != resource.RLIM_INFINITY:  # Any limit may cut a core short, and gdb cannot use that.
         return f"the hard limit on their size is {hard_limit:,} bytes (ulimit -Hc)"
-    if folder and not (os.path.isabs(folder) and os.access(folder, os.W_OK)):
+    if folder and not (os.path.isabs(folder) and os.access(folder, os.W_OK | os.X_OK)):
         return f"core_pattern points into {folder}, where we cannot write"
+    if folder and not _has_pid(pattern):  # A core would replace the last, or be mistaken for another process's.
+        return f"core_pattern puts all cores in {folder} without their pids"
     return None
 
 
@@ -81,15 +96,35 @@ def choose_route(folder: Path, job: str) -> str:
 
 def kernel_core(pid: int) -> str:
     """Where the kernel has put or will put the core, with `*` for what cannot be known beforehand."""
-    pattern = _pattern()
-    name = re.sub("%(.?)", lambda found: {"p": str(pid), "%": "%"}.get(found[1], "*"), pattern)
-    with contextlib.suppress(OSError):
-        if "%p" not in pattern and Path("/proc/sys/kernel/core_uses_pid").read_text().strip() != "0":
-            name += f".{pid}"
+    name = re.sub("%(.?)", lambda found: {"p": str(pid), "%": "%"}.get(found[1], "*"), _pattern())
     path = os.path.join(os.environ.get(VARIABLE, "").partition(":")[2] + str(pid), name)
     with contextlib.suppress(OSError):
         return max(glob.glob("*".join(map(glob.escape, path.split("*")))), key=os.path.getmtime, default=path)
     return path
+
+
+def restore_folder() -> None:
+    """The user may have deleted it, to free space, since the job began."""
+    if start := os.environ.get(VARIABLE, "").partition(":")[2]:
+        with contextlib.suppress(OSError):
+            Path(start).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def make_room(pid: int) -> None:
+    """Evict this job's oldest cores but its first, so that with that of `pid` it has at most MOST_PER_JOB."""
+    if not (start := os.environ.get(VARIABLE, "").partition(":")[2]):
+        return
+    found = []
+    for path in map(Path, glob.glob(glob.escape(start) + "*")):
+        if (ours := re.fullmatch(r"(\d+)(\.core)?", path.name.removeprefix(Path(start).name))) and int(ours[1]) != pid:
+            with contextlib.suppress(OSError):  # Another rank is evicting too.
+                found.append((path.stat().st_mtime, path, path.is_file() or bool(os.listdir(path))))
+    found.sort()
+    first = next((path for _, path, has_core in found if has_core), None)
+    later = [path for _, path, _ in found if path != first]
+    for path in later[: -(MOST_PER_JOB - 2)]:
+        with contextlib.suppress(OSError):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def take_from_held(pid: int) -> str | None:

@@ -292,12 +292,12 @@ static int inspect(void) {
 static void ask_for_core(void) {
     char folder[sizeof S.core_folder + 24];
     struct rlimit limit;
+    append_number(stpcpy(folder, S.core_folder), getpid(), 10);
+    mkdir(folder, 0700);
+    if (chdir(folder)) return; /* Or the core would land in the job's own directory. */
     getrlimit(RLIMIT_CORE, &limit);
     limit.rlim_cur = limit.rlim_max;
     setrlimit(RLIMIT_CORE, &limit);
-    append_number(stpcpy(folder, S.core_folder), getpid(), 10);
-    mkdir(folder, 0700);
-    if (chdir(folder)) return;
 }
 
 static void park(int unused) { for (;;) pause(); }
@@ -357,14 +357,15 @@ static void capture(int number, siginfo_t *info, ucontext_t *context) {
         section("repeat");
         return;
     }
-    if (S.core_folder[0]) section("core_wanted");
+    int core_wanted = S.core_folder[0] && prctl(PR_GET_DUMPABLE) > 0; /* The kernel writes none otherwise. */
+    if (core_wanted) section("core_wanted");
     if (!is_worker()) section("own_incident");
     if (!inspect() && !is_worker()) {
         dup2(2, S.report);
         put("rollcage: this process crashed, and its inspector could not run. Its Python stacks:\n");
         ATTEMPT(dump_python());
     }
-    if (S.core_folder[0]) ask_for_core();
+    if (core_wanted) ask_for_core();
 }
 
 static void on_crash(int number, siginfo_t *info, void *context) {

@@ -28,12 +28,15 @@ def main() -> None:
     purpose, pid = (sys.argv[1], int(sys.argv[2])) if len(sys.argv) > 1 else ("crashed", os.getppid())
     taken = snapshot.glance(pid) if purpose == "slow" else snapshot.take(pid, native=len(written.frames) < _DEEP)
     if purpose == "crashed":
+        cores.restore_folder()
         taken.core = cores.take_from_held(pid)
     report.append(0, "snapshot", json.dumps(msgspec.to_builtins(taken)))
     if "own_incident" in written:
         from rollcage.capture import own_crash
 
         own_crash.publish(report.Report(report.read(0)))
+    if purpose == "crashed":  # Last, as deleting a large file may use up the time for which the process is held.
+        cores.make_room(pid)
 
 
 def inspect_worker(purpose: Literal["slow", "hung"], pid: int, notes: int) -> None:
