@@ -54,3 +54,14 @@ with cluster._on_loopback() as options:
 print(ray_constants.ENABLE_RAY_CLUSTER)"""
     output = subprocess.check_output([*isolated.pop("prefix"), sys.executable, "-c", code], text=True, **isolated)
     assert output.split() == ["127.0.0.1", "True"]
+
+
+def test_a_task_that_exhausts_memory_is_not_retried_for_ever(isolated):
+    code = """import os, ray
+from rollcage.scanner import cluster
+assert cluster._OOM_RETRIES.encode() in open(ray._raylet.__file__, "rb").read()
+with cluster._on_loopback(), cluster._bounded_retries():
+    print(os.environ[cluster._OOM_RETRIES], os.environ["RAY_memory_monitor_refresh_ms"])
+print(os.environ.get(cluster._OOM_RETRIES))"""
+    output = subprocess.check_output([*isolated.pop("prefix"), sys.executable, "-c", code], text=True, **isolated)
+    assert output.split() == ["10", "0", "None"]

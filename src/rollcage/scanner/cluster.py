@@ -37,6 +37,7 @@ from rollcage.workers import portable
 _TASK_SECONDS = 3.0
 _FIRST_BATCHES = 8
 _MOST_RETRIES = 10
+_OOM_RETRIES = "RAY_task_oom_retries"
 
 
 @dataclass(frozen=True)
@@ -111,8 +112,8 @@ def _on_loopback() -> Iterator[dict[str, Any]]:
         home = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True))
         Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
         private = {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        stack.callback(_restore, {name: os.environ.get(name) for name in private})
-        os.environ.update(private)
+        # Ray's memory monitor would kill the whole task. The kernel kills only the fork that has the sample.
+        stack.enter_context(_variables(private | {"RAY_memory_monitor_refresh_ms": "0"}))
         # Or Ray exchanges 127.0.0.1 for the machine's address. It reads the variable only as it is imported.
         stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", getattr(ray_constants, "ENABLE_RAY_CLUSTER", True))
         ray_constants.ENABLE_RAY_CLUSTER = False
@@ -128,6 +129,7 @@ def _connected(address: str, workers: int | None) -> Iterator[Any]:
     with contextlib.ExitStack() as stack:
         options = {"num_cpus": workers, **stack.enter_context(_on_loopback())} if address == "local" else {}
         if not ray.is_initialized():
+            stack.enter_context(_bounded_retries())
             try:
                 ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
             except (ConnectionError, ValueError, RuntimeError) as error:
@@ -136,6 +138,21 @@ def _connected(address: str, workers: int | None) -> Iterator[Any]:
                 ) from None
             stack.callback(ray.shutdown)
         yield ray
+
+
+def _bounded_retries() -> contextlib.AbstractContextManager[None]:
+    """`max_retries` does not count kills by Ray's memory monitor. The driver reads their limit as it connects."""
+    return _variables({_OOM_RETRIES: os.environ.get(_OOM_RETRIES, str(_MOST_RETRIES))})
+
+
+@contextlib.contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        _restore(before)
 
 
 def _restore(variables: dict[str, str | None]) -> None:
@@ -211,6 +228,12 @@ class _Driver:
             for task in self.ray.wait(list(self._running), timeout=0.5)[0]:
                 try:
                     delivery = self.ray.get(task)
+                except self.ray.exceptions.OutOfMemoryError:
+                    span = self._running[task][0][0]
+                    raise CannotScan(
+                        f"Ray kept killing the task for positions {span.start:,} to {span.stop - 1:,}, as its node ran "
+                        "out of memory. Go on with fewer --workers, or without --ray to find a sample that takes it."
+                    ) from None
                 except self.ray.exceptions.RayError as error:
                     raise CannotScan(
                         f"Ray could not run the scan; is rollcage installed on every node? {error}"
