@@ -1,7 +1,13 @@
 import json
+import math
 
+import pytest
+from click.testing import CliRunner
+
+from rollcage.cli.show import show
+from rollcage.records.incident import to_plain
 from rollcage.records.store import Store
-from tests.records.test_store import incident
+from tests.records.test_store import SAMPLES, incident
 from tests.support import run_program, run_rollcage
 
 
@@ -54,3 +60,39 @@ def test_a_users_text_cannot_drive_the_terminal(store):
 def test_a_damaged_row_does_not_keep_the_others_out_of_the_quarantine(store, tmp_path):
     Store(store).save(incident(quarantine=[["Rows"], ["Rows", "7"]]))
     assert "Wrote 1 entry" in run_rollcage("show", "--quarantine", tmp_path / "bad.csv").stdout
+
+
+ODD_NUMBERS = [10**400, -(10**400), -1e308, math.inf, math.nan, 0]
+ODD_TEXTS = ["\ud800", "9" * 5000, "", "0001-01-02T00:00:00+00:00"]
+VIEWS = [[], ["0"], ["--json"], ["--html", "page.html", "--locals", "--quarantine", "bad.csv"]]
+
+
+def edited(value, odd):
+    """With `odd` for every value of its type, but those that say what the record is."""
+    if isinstance(value, dict):
+        kept = ("id", "version", "format", "profile", "kind")
+        return {name: part if name in kept else edited(part, odd) for name, part in value.items()}
+    if isinstance(value, list):
+        return [edited(part, odd) for part in value]
+    return odd if type(value) is type(odd) else value
+
+
+@pytest.mark.parametrize("odd", ODD_NUMBERS + ODD_TEXTS, ids=lambda odd: ascii(odd)[:12])
+def test_no_value_in_an_edited_record_gives_a_traceback_or_hides_an_incident(odd, store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fields = {"cpu": 1, "memory_history": [(1.0, 5), (2.0, 9)], "resources": {"allowed_cpus": 8, "peak_bytes": 9}}
+    fields |= {"environment": {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "1"}, "quarantine": [["Rows", "7"]]}
+    records = {
+        f"incidents/{number}.json": to_plain(incident(number << 28, profile="p", time="2026-01-01", **fields))
+        for number in range(6)
+    }
+    for name, sample in (("scans/s.json", "scan-v1.json"), ("profiles/p.json", "profile-v1.json")):
+        records[name] = json.loads((SAMPLES / sample).read_text())
+    records["scans/other.json"] = records["scans/s.json"] | {"done": []}
+    for number, (name, record) in enumerate(records.items()):
+        (store / name).parent.mkdir(parents=True, exist_ok=True)
+        (store / name).write_text(json.dumps((edited(record, odd) if number != 1 else record) | {"batch": number}))
+    for view in VIEWS:
+        result = CliRunner().invoke(show, view, catch_exceptions=False)
+        assert result.exit_code == 0
+    assert "Wrote 6 incidents" in result.output

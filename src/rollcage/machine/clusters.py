@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 from rollcage.records.incident import SELF, Incident
+from rollcage.records.messages import is_plausible
 
 _CHANCE = 0.001
 _FEWEST = 4
@@ -35,7 +36,7 @@ def _unexplained(incidents: Sequence[Incident]) -> list[Incident]:
 
 def _beyond_chance(hits: int, total: int, places: int, candidates: int) -> bool:
     """Whether any of `candidates` would so seldom get that many, if each crash fell on one of `places`."""
-    if hits < max(_FEWEST, total / 3, 1.5 * total / places):
+    if not is_plausible(candidates) or hits < max(_FEWEST, total / 3, 1.5 * total / places):
         return False
     tail = sum(
         math.exp(
@@ -85,4 +86,5 @@ def _by_host(crashes: Sequence[Incident], incidents: Sequence[Incident]) -> Iter
 
 def _hosts_of(crash: Incident) -> int:
     ranks, local = (crash.environment.get(name, "") for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
-    return int(ranks) // int(local) if ranks.isdecimal() and local.isdecimal() and int(local) else 1
+    counts = all(text.isdecimal() and len(text) < 10 for text in (ranks, local))
+    return int(ranks) // int(local) if counts and int(local) else 1

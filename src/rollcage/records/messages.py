@@ -48,7 +48,14 @@ def signal_name(number: int) -> str:
         return f"signal {number}"
 
 
+def is_plausible(number: float) -> bool:
+    """A stored record may have been edited to hold NaN, or an integer too large to become a float."""
+    return abs(number) <= 1 << 64
+
+
 def size(amount: float) -> str:
+    if not is_plausible(amount):
+        return "an impossible size"
     for unit in ("bytes", "KiB", "MiB", "GiB"):
         if abs(amount) < 1024:
             return f"{amount:.3g} {unit}" if abs(amount) < 999 else f"{amount:.0f} {unit}"

@@ -56,7 +56,7 @@ def write(path: str | os.PathLike[str], entries: Iterable[Entry]) -> int:
     text.write(f"# rollcage quarantine version {FORMAT_VERSION}\n")
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(_COLUMNS)
-    writer.writerows([_inert(row.dataset), row.key, _inert(row.name), _inert(row.reason)] for row in rows)
+    writer.writerows([_inert(row.dataset), printable(row.key), _inert(row.name), _inert(row.reason)] for row in rows)
     content = text.getvalue()
     # Without the mark, Excel reads anything but ASCII in another encoding.
     write_atomically(path, content.encode("ascii" if content.isascii() else "utf-8-sig"), private=False)

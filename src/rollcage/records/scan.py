@@ -6,7 +6,7 @@ import dataclasses
 import json
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -23,6 +23,7 @@ ORIGIN = ", built at a scan"
 """How the `loader` of a scan's incident ends."""
 
 _OTHER_STRUCTURES = "yet other structures"
+_Position = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
@@ -64,7 +65,7 @@ class Group(msgspec.Struct):
 class Part(msgspec.Struct, kw_only=True):
     """The results for some positions among the keys."""
 
-    done: list[tuple[int, int]] = []
+    done: list[tuple[_Position, _Position]] = []
     findings: list[Finding] = []
     node_faults: list[Finding] = []
     not_finite: Group = msgspec.field(default_factory=Group)

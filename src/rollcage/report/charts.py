@@ -6,6 +6,7 @@ import datetime
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from rollcage.records import messages
 from rollcage.records.incident import Incident
@@ -92,6 +93,7 @@ def memory(causes: Sequence[Sequence[Incident]]) -> Chart | None:
     curves = [
         (incident, number) for number, cause in enumerate(causes) for incident in cause if incident.memory_history
     ]
+    curves = [curve for curve in curves if all(map(messages.is_plausible, chain(*curve[0].memory_history)))]
     curves = sorted(curves, key=lambda curve: -curve[0].memory_history[-1][1])[:_MOST_CURVES]
     if not curves:
         return None
