@@ -153,7 +153,7 @@ def test_a_cell_that_is_run_again_takes_effect_and_leaves_no_more_processes(note
     for factor in (2, 3, 4):
         notebook.value(DEFINITIONS.replace("row * FACTOR", f"row * {factor}"))
         assert notebook.value(
-            f"options = dict(persistent_workers=True, policy=Policy(start_method={method!r}))\n"
+            f"options = dict(persistent_workers=True, multiprocessing_context={method!r})\n"
             "loader = DataLoader(Rows(), 4, collate_fn=collate, num_workers=1, **options)\n"
             "next(iter(loader)).rows"
         ) == [0, factor, 2 * factor, 3 * factor]

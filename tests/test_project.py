@@ -205,8 +205,11 @@ def test_the_demo_kills_torch_and_names_the_damaged_files(tmp_path):
     assert sorted(re.findall(r"path='.*/(\d+)\.npy'", demo.stdout)) == ["0087", "0342", "0518"]
     assert re.findall(r"(\d+)\.npy", demo.stdout.partition("The damaged files:")[2]) == ["0342", "0518", "0087"]
     (shown,) = (block.text for block in blocks("README.md") if block.language == "text")
-    # Which of its two messages torch gives is a race.
-    output = re.sub(r"\(pid\(s\) .*", "(pid 1) is killed by signal: Segmentation fault.", demo.stdout)
+    # Which of its messages torch gives is a race.
+    usual = "RuntimeError: DataLoader worker (pid 1) is killed by signal: Segmentation fault."
+    output = re.sub(
+        r"(?m)^(RuntimeError: DataLoader worker \(pid\(s\)|ConnectionResetError|EOFError).*", usual, demo.stdout
+    )
     assert missing_from(output, shown) is None, output
 
 

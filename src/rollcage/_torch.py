@@ -25,7 +25,6 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 __all__ = ["ExceptionWrapper", "StockLoader", "reduce_storage", "reduce_tensor"]
 
-UPGRADE = "Upgrade rollcage, or use a version of torch that its README lists."
 
 _missing: str | None = None
 try:
@@ -86,6 +85,12 @@ _ITERATORS_FIELDS = frozenset(
 
 @functools.cache
 def unrecognised() -> str | None:
+    """Why rollcage cannot work with this torch, and the remedy."""
+    remedy = "Upgrade rollcage, or use a version of torch that its README lists."
+    return (what := _changed()) and f"rollcage does not recognise torch {torch.__version__}: {what}. {remedy}"
+
+
+def _changed() -> str | None:
     """The first of the names in this module that this torch lacks or has changed."""
     if _missing is not None:
         return _missing
@@ -120,8 +125,8 @@ def _options() -> dict[str, Any]:
 
 
 def require_recognised() -> None:
-    if what := unrecognised():
-        raise RuntimeError(f"rollcage does not recognise torch {torch.__version__}: {what}. {UPGRADE}")
+    if why := unrecognised():
+        raise RuntimeError(why)
 
 
 def seed_worker(base_seed: int, worker_id: int) -> None:

@@ -116,7 +116,7 @@ def test_no_trial_consumes_a_stream_that_cannot_be_replayed(tmp_path):
     with pytest.raises(WorkerError, match="cannot be resumed") as caught:
         list(DataLoader(Tickets(tmp_path / "taken"), None, num_workers=1, policy=Policy(investigate="always")))
     assert len(os.listdir(tmp_path / "taken")) == 7  # Six by the worker, and one by the replay that differed.
-    assert (caught.value.incident.verdict.cause, caught.value.incident.verdict.trials) == ("unknown", [])
+    assert caught.value.incident.verdict is None
 
 
 def test_a_budget_that_runs_out_gives_what_is_known(monkeypatch):

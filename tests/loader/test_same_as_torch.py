@@ -439,12 +439,14 @@ def test_the_loader_object_behaves_as_torchs():
         rollcage.DataLoader([], policy="skip")
 
 
-def test_pin_memory_without_an_accelerator_warns_and_loads():
-    if torch.cuda.is_available():
-        assert next(iter(rollcage.DataLoader(Augmented(), 4, num_workers=1, pin_memory=True)))[1].is_pinned()
-    else:
-        with pytest.warns(UserWarning, match="no accelerator"):
-            assert len(list(rollcage.DataLoader(Augmented(), 4, num_workers=1, pin_memory=True))) == 6
+def test_pin_memory_pins_or_warns_as_torch_does():
+    def outcome(kind):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            pinned = [batch[1].is_pinned() for batch in kind(Augmented(), 4, num_workers=1, pin_memory=True)]
+        return pinned, [str(warning.message) for warning in caught if "pin_memory" in str(warning.message)]
+
+    assert outcome(rollcage.DataLoader) == outcome(stock.DataLoader)
 
 
 def test_each_next_is_a_span_for_the_profiler():

@@ -107,8 +107,8 @@ def test_persistent_workers_carry_their_generators_through_deaths_in_later_epoch
                 self.fault()
             return super().__getitem__(index)
 
-    options = {"batch_size": 3, "shuffle": True, "num_workers": 1, "persistent_workers": True, "in_order": in_order}
-    survived = epochs(rollcage.DataLoader(LaterEpoch(fault=sigkill), **options), 3)
+    options = {"batch_size": 3, "shuffle": True, "num_workers": 1, "persistent_workers": True}
+    survived = epochs(rollcage.DataLoader(LaterEpoch(fault=sigkill), in_order=in_order, **options), 3)
     assert survived == epochs(stock.DataLoader(LaterEpoch(fault=None), **options), 3)
     assert [incident.epoch for incident in rollcage.incidents()] == [1, 2]
 

@@ -20,6 +20,7 @@ loader = rollcage.DataLoader(
     batch_size=1 if case == "emptied" else 4,
     sampler=sampler,
     num_workers=2,
+    multiprocessing_context="fork",  # Others are too slow to start and stop for so short a timeout.
     policy=rollcage.Policy(on_bad_sample="skip") if case == "emptied" else None,
 )
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(5, 1).double())

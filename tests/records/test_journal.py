@@ -4,13 +4,13 @@ import tracemalloc
 import msgspec
 
 import rollcage
-from rollcage.records import journal
+from rollcage.records import journal, memoir
 from rollcage.records.store import Store
 from tests.records.test_store import SAMPLES
 
 
 def test_old_incidents_take_little_memory_and_come_back_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(journal, "_MOST_KEPT", 250)
+    monkeypatch.setattr(memoir, "_MOST_KEPT", 250)
     shutil.copytree(SAMPLES / "incidents-v1", tmp_path / "incidents")
     keys = [object() for _ in range(300)]
 
@@ -26,10 +26,11 @@ def test_old_incidents_take_little_memory_and_come_back_whole(tmp_path, monkeypa
 
     tracemalloc.start()
     try:
-        recent, older = bytes_for_each(range(100)), bytes_for_each(range(100, 250))
+        bytes_for_each(range(100))
+        older = bytes_for_each(range(100, 250))
     finally:
         tracemalloc.stop()
-    assert older < recent / 2
+    assert older < 1024
     for number in range(250, 300):
         journal.keep(incident(number))
     journal.keep(first := incident(0, action="raised"))

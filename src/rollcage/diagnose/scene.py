@@ -39,7 +39,7 @@ class Scene:
     hearing: Hearing | None = None
     """If recovery has tried the samples in flight already."""
     relatives: Sequence[Incident] = field(default_factory=list)
-    """Earlier incidents with the same stack."""
+    """Earlier incidents with the same stack. Of their evidence, only the last reading of memory is sure to be left."""
     deaths: int = 1
     """How many there have been with that stack, this one included."""
     target: str | None = None

@@ -11,7 +11,7 @@ import tempfile
 import time
 from typing import Any
 
-import psutil
+from rollcage.workers.lifeline import Vigil
 
 _SYS_PIDFD_OPEN = 434
 _libc = ctypes.CDLL(None)
@@ -51,11 +51,11 @@ class JobLog:
         self.path = self._file.name
         self.events: list[dict[str, Any]] = []
         self._unread = b""
-        self._ranks: dict[int, tuple[psutil.Process | None, int]] = {}
+        self._ranks: dict[int, tuple[Vigil, int]] = {}
         self._ends = _Ends()
 
     def update(self) -> None:
-        gone = [pid for pid, (process, _) in self._ranks.items() if not _is_alive(process)]
+        gone = [pid for pid, (vigil, _) in self._ranks.items() if vigil.is_over()]
         # Read after looking, so that a rank's last words are in before it counts as having left none.
         *lines, self._unread = (self._unread + self._file.read()).split(b"\n")
         for line in lines:
@@ -69,13 +69,10 @@ class JobLog:
                 )
 
     def _take(self, event: dict[str, Any]) -> None:
-        pid = event["pid"]
+        pid = int(event["pid"])
         if event["event"] == "loader" and event["rank"] is not None:
-            try:
-                self._ranks[pid] = psutil.Process(pid), event["rank"]
-                self._ends.watch(pid)
-            except psutil.Error:
-                self._ranks[pid] = None, event["rank"]
+            self._ranks[pid] = Vigil(pid), event["rank"]
+            self._ends.watch(pid)
         elif event["event"] in ("exit", "incident"):
             self._ranks.pop(pid, None)
         self.events.append(event)
@@ -84,9 +81,3 @@ class JobLog:
         self._ends.close()
         with contextlib.suppress(OSError):
             self._file.close()
-
-
-def _is_alive(process: psutil.Process | None) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return process is not None and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False

@@ -7,8 +7,6 @@ import sys
 import warnings
 from typing import Any
 
-import torch
-
 from rollcage import _torch
 
 NEEDS_LINUX = "rollcage needs Linux."
@@ -25,8 +23,8 @@ def reason(loader: Any = None) -> str | None:
     """What stands in the way of our iterator, for this loader or for any, with the remedy."""
     if sys.platform != "linux":
         return NEEDS_LINUX
-    if what := _torch.unrecognised():
-        return f"rollcage does not recognise torch {torch.__version__}: {what}. {_torch.UPGRADE}"
+    if why := _torch.unrecognised():
+        return why
     if loader is not None and (option := _torch.unknown_option(loader, _OPTIONS)):
         return f"rollcage does not know the loader's argument `{option}`. Upgrade rollcage, or leave that out."
     return None

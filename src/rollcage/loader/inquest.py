@@ -22,7 +22,7 @@ from rollcage.loader.lane import Lane
 from rollcage.loader.ledger import Docket, Ledger
 from rollcage.records import journal, replay
 from rollcage.records.failure import Failure
-from rollcage.records.incident import Incident, Verdict
+from rollcage.records.incident import Evidence, Incident, Verdict
 from rollcage.records.policy import Policy
 from rollcage.records.store import Store, default_directory
 from rollcage.transport import forks
@@ -79,7 +79,7 @@ class Inquest:
         docket = dockets.setdefault(key if key in dockets or len(dockets) < _MOST_DOCKETS else None, Docket())
         docket.deaths += 1
         scene = dataclasses.replace(scene, hearing=hearing, relatives=list(docket.latest), deaths=docket.deaths)
-        docket.latest[:] = [*docket.latest[1 - _MOST_RELATIVES :], incident]
+        docket.latest[:] = [*docket.latest[1 - _MOST_RELATIVES :], _as_relative(incident)]
         self.ledger.unexplained_crashes += (unexplained := not guilty and incident.kind == "crash")
         self.ledger.last_scene = scene
         self._record(scene, whole=docket.deaths <= _WHOLE_REPLAYS or incident.action == "raised")
@@ -123,6 +123,12 @@ class Inquest:
         if not lab.interrupted and not (scene.no_trials and verdict.confidence != "proven"):
             docket.verdict, docket.origin = verdict, incident.id
         return verdict
+
+
+def _as_relative(incident: Incident) -> Incident:
+    """Without the stacks and the rest of its bulk, as it is kept for as long as the loader."""
+    lean = Evidence(memory_history=incident.memory_history[-1:])
+    return msgspec.structs.replace(incident, **msgspec.structs.asdict(lean))
 
 
 def _needs_its_own(verdict: Verdict, scene: Scene) -> bool:

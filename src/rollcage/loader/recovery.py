@@ -41,7 +41,7 @@ _TEMPLATE_LOST = (
 _NEVER_BOOTED = (
     "Stopped: the worker exited before it could load the dataset.",
     "Under spawn and forkserver, the script must keep its work under `if __name__ == '__main__':`, and the "
-    "dataset's class must be importable from a file. In a notebook, Policy(start_method=...) sends it by value.",
+    "dataset's class must be defined outside that. Policy(start_method=...) sends any class by value.",
 )
 _NEW_TEMPLATE = (
     "No worker had delivered a batch, so the next is forked afresh from the training process. It sees any "

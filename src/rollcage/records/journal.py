@@ -7,23 +7,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import logging
 import os
-import pickle
 import sys
 import threading
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
-
-import msgspec
 
 from rollcage.records import events, job, messages
-from rollcage.records.incident import Evidence, Incident
+from rollcage.records.incident import Incident
+from rollcage.records.memoir import Memoir
 from rollcage.records.store import Store, default_directory
 
 log = logging.getLogger("rollcage")
@@ -31,32 +26,13 @@ log = logging.getLogger("rollcage")
 _IN_FULL = 3
 _IN_ONE_LINE = 10
 _MOST_GROUPS = 20
-_MOST_KEPT = 10_000
-_MOST_UNPACKED = 100
-_NO_EVIDENCE = msgspec.structs.asdict(Evidence())
 _STORING = "store incidents (set ROLLCAGE_DIR to a writable folder with free space)"
-
-
-class _Packed(NamedTuple):
-    """An older incident, with its evidence compressed to a tenth. Its keys stay the sampler's own objects."""
-
-    bare: Incident
-    evidence: bytes
-
-    @classmethod
-    def of(cls, incident: Incident) -> _Packed:
-        evidence = {name: getattr(incident, name) for name in _NO_EVIDENCE}
-        return cls(msgspec.structs.replace(incident, **_NO_EVIDENCE), zlib.compress(pickle.dumps(evidence)))
-
-    def unpacked(self) -> Incident:
-        return msgspec.structs.replace(self.bare, **pickle.loads(zlib.decompress(self.evidence)))
 
 
 @dataclass
 class _Journal:
     lock: threading.RLock = field(default_factory=threading.RLock)
-    kept: dict[str, Incident] = field(default_factory=dict)
-    packed: dict[str, _Packed] = field(default_factory=dict)
+    memoir: Memoir = field(default_factory=Memoir)
     repeats: Counter[object] = field(default_factory=Counter)
     unlogged: defaultdict[object, list[str]] = field(default_factory=lambda: defaultdict(list))
     topics: set[str] = field(default_factory=set)
@@ -86,28 +62,18 @@ def incidents() -> list[Incident]:
     Past 10,000, the first and the most recent are kept.
     """
     with _journal.lock:
-        packed, kept = list(_journal.packed.values()), latest()
-    return sorted([*(one.unpacked() for one in packed), *kept], key=lambda incident: incident.time)
+        return sorted(_journal.memoir.all(), key=lambda incident: incident.time)
 
 
 def latest() -> list[Incident]:
-    """The last hundred, which cost nothing to get."""
+    """The last few, which cost nothing to get."""
     with _journal.lock:
-        return list(_journal.kept.values())
+        return _journal.memoir.latest()
 
 
 def _remember(incident: Incident) -> None:
     with _journal.lock:
-        kept, packed = _journal.kept, _journal.packed
-        if incident.id in packed:
-            packed[incident.id] = _Packed.of(incident)
-            return
-        kept[incident.id] = incident
-        if len(kept) > _MOST_UNPACKED:
-            oldest = kept.pop(next(iter(kept)))
-            packed[oldest.id] = _Packed.of(oldest)
-        if len(kept) + len(packed) > _MOST_KEPT:
-            del packed[next(itertools.islice(packed, 1, None))]
+        _journal.memoir.add(incident)
 
 
 def say(text: str) -> None:
@@ -164,7 +130,7 @@ def keep(incident: Incident) -> bool:
 
 def annotate(incident: Incident) -> None:
     """Store a later form of an incident that may be another process's. Raises OSError."""
-    if incident.id in _journal.kept or incident.id in _journal.packed:
+    if incident.id in _journal.memoir:
         _remember(incident)
     _store(default_directory()).save(incident)
 
@@ -234,5 +200,5 @@ def summarise_at_exit() -> None:
 def _summarise() -> None:
     # Under `rollcage run`, the launcher gives one summary for all processes.
     own = _journal
-    if not events.tell("exit", seconds_lost=own.seconds_lost, left_out=own.left_out) and own.kept:
+    if not events.tell("exit", seconds_lost=own.seconds_lost, left_out=own.left_out) and own.memoir.latest():
         say(messages.totals(own.deaths, own.seconds_lost, own.bad_samples, own.left_out, own.stored))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import contextlib
 import io
+import mmap
 import socket
 import struct
 import threading
@@ -57,7 +58,8 @@ class Channel:
         self.received = bytearray()
         """What has been read and not yet taken."""
         self._sending = threading.Lock()
-        self._chunks = [memoryview(bytearray(_CHUNK))]
+        # Mapped, since malloc would keep a dead worker's for whichever thread had made it.
+        self._chunks = [memoryview(mmap.mmap(-1, _CHUNK, mmap.MAP_PRIVATE))]
 
     def fileno(self) -> int:
         return self.socket.fileno()

@@ -47,6 +47,11 @@ def _script_of(module: str) -> str:
     return getattr(sys.modules.get(module), "__file__", None) or ""
 
 
+def is_interactive() -> bool:
+    """Whether no other process could import `__main__`, as in a notebook."""
+    return not _script_of("__main__")
+
+
 def _is_guard(node: ast.stmt) -> bool:
     tests = ("__name__ == '__main__'", "'__main__' == __name__")
     return isinstance(node, ast.If) and ast.unparse(node.test) in tests and not node.orelse

@@ -67,6 +67,7 @@ class Spawner:
     DupFd = _KeptDescriptor
 
     def __init__(self, recipe: Recipe, context: Any, by_value: bool) -> None:
+        by_value = by_value or portable.is_interactive()
         self._context = context
         self._lock = threading.RLock()
         self._children: dict[int, Any] = {}
