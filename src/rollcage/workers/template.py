@@ -17,7 +17,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from rollcage.transport import forks
@@ -114,9 +114,18 @@ def _exit_code_of_orphan(pid: int) -> int | None:
     return UNKNOWN_STATUS
 
 
-def _pipes() -> set[int]:
-    links = {int(name): f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")}
-    return {number for number, link in links.items() if os.path.lexists(link) and os.readlink(link).startswith("pipe:")}
+@contextlib.contextmanager
+def _without_stray_pipes() -> Iterator[None]:
+    """When its fork fails, `multiprocessing` leaves two pipes open. With one thread, they have the next numbers."""
+    with contextlib.ExitStack() as probes:
+        free = [probes.enter_context(open(os.devnull, "rb", 0)).fileno() for _ in range(4)]
+    try:
+        yield
+    except OSError:
+        for descriptor in free:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+        raise
 
 
 def _rename(name: str) -> str:
@@ -224,13 +233,9 @@ class _Server:
         with contextlib.ExitStack() as stack:
             files = [stack.enter_context(channel.files.popleft()) for _ in Ends._fields]
             ends = Ends(*(file.fileno() for file in files))
-            child, before = badge.process(multiprocessing.get_context("fork"), self._become, (ends,)), _pipes()
-            try:
+            child = badge.process(multiprocessing.get_context("fork"), self._become, (ends,))
+            with _without_stray_pipes():
                 child.start()
-            except OSError:
-                for descriptor in _pipes() - before:  # `multiprocessing` leaves its own open.
-                    os.close(descriptor)
-                raise
         self._launched += 1
         pid: int = child.pid
         self._children[pid] = child
