@@ -127,11 +127,19 @@ def test_without_a_spare_workers_outlive_their_template_but_are_not_replaced_fro
         list(batches)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_an_epoch_begins_once_the_system_has_processes_to_give_again(method):
+def run_under_limits(*arguments):
     if not os.getuid() and not unprivileged():
         pytest.skip("no limit binds root")
-    result = run_program("no_forks.py", method, prefix=unprivileged())
+    return run_program(*arguments, prefix=unprivileged())
+
+
+def test_a_failed_fork_leaves_no_descriptor_open():
+    assert run_under_limits("stray_pipes.py").stdout == "0\n"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_an_epoch_begins_once_the_system_has_processes_to_give_again(method):
+    result = run_under_limits("no_forks.py", method)
     assert result.stdout == "[0, 1, 2, 3]\n", result.stderr
     assert "cannot start its workers" in result.stderr
 
@@ -158,7 +166,9 @@ def test_the_signal_that_asks_for_a_report_ends_a_worker_when_the_users_own_code
     batches = iter(rollcage.DataLoader(Pids(), num_workers=1, timeout=60))
     os.kill(next(batches)[1].item(), REPORT_SIGNAL)
     assert len(list(batches)) == 39
-    assert [(incident.kind, incident.signal) for incident in rollcage.incidents()] == [("killed", "signal 62")]
+    assert [(incident.kind, incident.signal) for incident in rollcage.incidents()] == [
+        ("killed", f"signal {REPORT_SIGNAL}")
+    ]
 
 
 @pytest.mark.parametrize("case", ["files opened at fork", "killed as it launches"])

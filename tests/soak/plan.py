@@ -26,7 +26,8 @@ class Round(msgspec.Struct, frozen=True):
 
 # A process takes a hundred times longer to start under spawn, and so gets few of the deaths.
 ROUNDS = [
-    Round("fork", ("map",), 1500, persistent=True, barrage=True),
+    Round("fork", ("map",), 3000, persistent=True, barrage=True),
+    Round("fork", ("map", "map"), 2000, threads=True, barrage=True),
     Round("fork", ("map",), 400, persistent=True),
     Round("spawn", ("map",), 20, persistent=True),
     Round("spawn", ("stream",), 36),
