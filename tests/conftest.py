@@ -75,6 +75,7 @@ def store(tmp_path, monkeypatch, helpers_of_multiprocessing):
 
     def leaks():
         gc.collect()
+        multiprocessing.active_children()  # Reaps the workers that torch's own loader had to terminate.
         return holdings() - before
 
     assert eventually(lambda: not leaks(), 10), leaks()

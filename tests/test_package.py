@@ -38,7 +38,7 @@ class Environment:
 
     def __init__(self, folder):
         venv.create(folder, symlinks=True)
-        self.folder, self.packages = folder, Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+        self.folder, (self.packages,) = folder, folder.glob("lib/python*/site-packages")
         (self.packages / "others.pth").write_text(str(Path(torch.__file__).parents[1]))
         self.empty = self.files()
         self.variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

@@ -210,7 +210,8 @@ def test_the_demo_kills_torch_and_names_the_damaged_files(tmp_path):
     output = re.sub(
         r"(?m)^(RuntimeError: DataLoader worker \(pid\(s\)|ConnectionResetError|EOFError).*", usual, demo.stdout
     )
-    assert missing_from(output, shown) is None, output
+    # Whether that function was inlined depends on SciPy's build.
+    assert missing_from(output, shown.replace("_thunk", "...")) is None, output
 
 
 def test_each_make_target_in_the_manual_runs_what_it_should():

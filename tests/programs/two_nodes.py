@@ -5,6 +5,7 @@ import os
 import threading
 from pathlib import Path
 
+import ray
 from ray.cluster_utils import Cluster
 
 import rollcage
@@ -35,10 +36,12 @@ def kill_when_it_waits(node):
 try:
     checks = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 3}
     add_node("head", include_dashboard=False, _system_config=checks)
+    ray.init(cluster.address, log_to_driver=False)  # Later, it might attach itself to the doomed node.
     killer = threading.Thread(target=kill_when_it_waits, args=(add_node("doomed"),))
     killer.start()
     scan("tests.scanner.targets:on_two_nodes")
     killer.join()
+    ray.shutdown()
     add_node("sick")
     scan(targets.on_a_sick_node())
 finally:

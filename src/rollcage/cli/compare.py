@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-import shutil
 
 import click
 
+from rollcage.cli.streams import columns
 from rollcage.records.messages import printable
 from rollcage.records.profile import NotAProfile
 from rollcage.records.store import default_directory
@@ -41,4 +41,4 @@ def compare(bad: tuple[str, ...], good: tuple[str, ...], as_json: bool) -> None:
             del difference["weight"]  # The order says it, and the scale is free to change.
         click.echo(json.dumps(fields, indent=1))
     else:
-        click.echo("\n".join(machines.comparison(found, shutil.get_terminal_size().columns)))
+        click.echo("\n".join(machines.comparison(found, columns())))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import shutil
 import sys
 
 import click
 
+from rollcage.cli.streams import columns
 from rollcage.records.incident import Incident
 from rollcage.records.store import Store, default_directory
 
@@ -43,7 +43,7 @@ def doctor(seconds: float | None, as_json: bool) -> None:
     if seconds is not None:
         click.echo(f"rollcage: stressing the CPUs for {seconds:g} s. Ctrl-C stops and keeps the results.", err=True)
         profile = stress(profile, seconds)
-    width = shutil.get_terminal_size().columns
+    width = columns()
     click.echo(profile.encode() if as_json else "\n".join(machines.findings(profile, width)))
     if any(finding.check == "stress" for finding in profile.findings):
         sys.exit(1)

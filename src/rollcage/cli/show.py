@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import gc
 import json
-import shutil
 
 import click
 
+from rollcage.cli.streams import columns
 from rollcage.records import quarantine, scan
 from rollcage.records.incident import Incident, to_plain
 from rollcage.records.messages import counted, printable
@@ -56,7 +56,7 @@ def show(incident_id: str | None, as_json: bool, html: str | None, with_locals: 
             incidents = [find(incidents, incident_id, store.directory)]
         except LookupError as error:
             raise click.ClickException(str(error)) from None
-    width = shutil.get_terminal_size().columns
+    width = columns()
     if html is not None:
         _write_page(incidents, scans, html, with_locals)
     if listing is not None:

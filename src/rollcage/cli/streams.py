@@ -1,11 +1,17 @@
-"""Keeps a command's standard output for its result."""
+"""A command's standard output: how wide it is, and keeping it for the result."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import sys
 from collections.abc import Iterator
+
+
+def columns() -> int:
+    """A terminal that has not been told its size, as in some containers, says 0."""
+    return max(20, shutil.get_terminal_size().columns or 80)
 
 
 @contextlib.contextmanager

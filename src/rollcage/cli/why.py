@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import json
-import shutil
 import sys
 
 import click
 
-from rollcage.cli.streams import stdout_to_stderr
+from rollcage.cli.streams import columns, stdout_to_stderr
 from rollcage.records import messages
 from rollcage.records.incident import plain_verdict
 from rollcage.records.replay import Unreadable
@@ -46,6 +45,6 @@ def why(target: str, incident: str | None, budget: float, as_json: bool) -> None
     else:
         if found.incident is not None:
             click.echo(f"incident {found.incident.id}: {messages.headline(found.incident)}")
-        click.echo("\n".join(terminal.verdict(found.verdict, shutil.get_terminal_size().columns)))
+        click.echo("\n".join(terminal.verdict(found.verdict, columns())))
     if found.interrupted:
         sys.exit(130)

@@ -33,11 +33,7 @@ def decide(lab: Lab) -> Verdict | str:
     if not alone.tasks:
         raise Untested("no batch loads")
     count = min(lab.scene.workers, _MOST_AT_ONCE)
-    positions = inherited.read_positions()
-    try:
-        failures, begun = _together(lab, alone.tasks, count)
-    finally:
-        moved = inherited.put_back(positions)
+    failures, begun, moved = _together(lab, alone.tasks, count)
     if not failures:
         return f"{count} workers at once got through {begun * lab.scene.batch_size:,} samples."
     if failures < _LEAST_FAILURES:
@@ -58,9 +54,11 @@ def decide(lab: Lab) -> Verdict | str:
     return _verdict(lab.scene, evidence, failures >= ENOUGH_FAILURES, written, moved)
 
 
-def _together(lab: Lab, tasks: list[bytes], count: int) -> tuple[int, int]:
-    """How often they failed, and in how many tasks."""
+def _together(lab: Lab, tasks: list[bytes], count: int) -> tuple[int, int, list[str]]:
+    """How often they failed, in how many tasks, and the files whose position they share."""
     failures = begun = 0
+    positions = inherited.read_positions()
+    moved: set[str] = set()
     began, first_share, whole_share = time.monotonic(), lab.share(8), lab.share(3)
     while failures < ENOUGH_FAILURES and begun < experiments.exposure(lab) * (1 + failures):
         if (left := (whole_share if failures else first_share) - (time.monotonic() - began)) <= 0:
@@ -72,10 +70,13 @@ def _together(lab: Lab, tasks: list[bytes], count: int) -> tuple[int, int]:
             trials.append(
                 experiments.laps(lab, own, experiments.exposure(lab), left, worker_id=worker, shares_files=True)
             )
-        outcomes = lab.run(f"{count} workers at once", trials, race=True)
+        try:
+            outcomes = lab.run(f"{count} workers at once", trials, race=True)
+        finally:  # After each run, as any one may happen to end where it began.
+            moved.update(inherited.put_back(positions))
         failures += any(map(lab.repeats, outcomes))
         begun += max(1, sum(outcome.begun for outcome in outcomes))
-    return failures, begun
+    return failures, begun, sorted(moved)
 
 
 def _written_by_all(lab: Lab, tasks: list[bytes]) -> dict[str, bool]:
