@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +49,18 @@ def test_the_saved_sample_of_version_1_opens_whole(store):
     (loaded,), problems = Store(store).load()
     assert problems == []
     assert holds(to_plain(loaded), json.loads(next((SAMPLES / "incidents-v1").iterdir()).read_text()))
+
+
+def test_looking_whether_the_store_is_full_takes_no_memory_for_each_file(store):
+    (roomy := Store(store)).create()
+    for number in range(2000):
+        roomy.attachment(f"{number:08x}", ".json").touch()
+    tracemalloc.start()
+    try:
+        roomy.trim()
+        assert tracemalloc.get_traced_memory()[1] < 20_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_the_store_is_capped_and_spares_each_jobs_first_incident(store):

@@ -22,8 +22,8 @@ from tests.soak.watch import STUCK_SECONDS, Stuck, Watch
 _NOBODY = 65534
 _MOST_GROWTH = {"descriptors": 12, "mappings": 24, "threads": 1, "template's descriptors": 4, "template's KiB": 1024}
 """From the second quarter of a round's epochs to the last. The counts swing by this much with the workers alive."""
-_KIB_PER_DEATH, _KIB_BESIDES = 3, 4096
-"""For the incidents that are kept, of which the first take more."""
+_KIB_PER_DEATH, _KIB_BESIDES = 1, 4096
+"""For the incidents that are kept, and for what malloc holds free for each thread."""
 _EXPECTED = ("No space left on device", "Resource temporarily unavailable", "can't start new thread")
 
 

@@ -29,7 +29,7 @@ ROUNDS = [
     Round("fork", ("map",), 3000, persistent=True, barrage=True),
     Round("fork", ("map", "map"), 2000, threads=True, barrage=True),
     Round("fork", ("map",), 400, persistent=True),
-    Round("spawn", ("map",), 20, persistent=True),
+    Round("spawn", ("map",), 36, persistent=True),
     Round("spawn", ("stream",), 36),
     Round("spawn", ("stateful",), 36, persistent=True, threads=True),
     Round("fork", ("map",), 120, investigate="auto"),

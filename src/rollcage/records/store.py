@@ -15,7 +15,7 @@ import os
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from rollcage.records import profile as profiles
@@ -104,13 +104,11 @@ class Store:
 
     def trim(self) -> None:
         """Evict what no incident owns and then the oldest incidents, until the rest fit. A job's first is spared."""
-        found = {}
-        for folder in (self._folder, self._attachments, self.directory / profiles.FOLDER):
-            for name in filter(_OUR_NAME.fullmatch, _names_in(folder)):
-                with contextlib.suppress(FileNotFoundError):  # Another rank is trimming too.
-                    found[folder / name] = os.stat(folder / name)
-        if (excess := sum(status.st_size for status in found.values()) - self._capacity) <= 0:
+        # Adding up first takes no memory, whereas a list of the files would grow with every incident.
+        if sum(status.st_size for _, status in self._files()) <= self._capacity:
             return
+        found = {Path(path): status for path, status in sorted(self._files())}
+        excess = sum(status.st_size for status in found.values()) - self._capacity
 
         def remove(files: list[Path]) -> int:
             for file in files:
@@ -128,6 +126,14 @@ class Store:
                 owners.subtract(files)
                 excess -= remove([file for file in files if not owners[file]])
             jobs.add(job)
+
+    def _files(self) -> Iterator[tuple[str, os.stat_result]]:
+        for folder in (self._folder, self._attachments, self.directory / profiles.FOLDER):
+            with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+                for entry in entries:
+                    with contextlib.suppress(FileNotFoundError):  # Another rank is trimming too.
+                        if _OUR_NAME.fullmatch(entry.name):
+                            yield entry.path, entry.stat()
 
     def _belongings(self, present: Collection[Path]) -> dict[Path, list[Path]]:
         """For each incident's file, oldest first, those that it keeps: itself, its attachments and its profile."""
