@@ -19,12 +19,13 @@ from rollcage.workers.breadcrumbs import MOST_KNOWN
 from tests.support import ISOLATED, eventually
 
 THOROUGH = re.compile(
-    r"unmodified_job_survives_under_run\[(ray_train|accelerate|pyg_nodes)"
+    r"unmodified_job_survives_under_run\[(ray_train|accelerate|pyg)"
     r"|runtime_environment_protects|when_it_is_rebuilt\[(lightning|trainer)|a_private_instance"
     r"|any_arguments_give_the_same_under_forkserver|any_fault_at_any_stage.*-spawn|every_start_method\[spawn"
-    r"|under_chaos.*\[forkserver|to_give_again\[spawn"
+    r"|under_chaos.*\[forkserver|to_give_again\[spawn|outlives_the_job\[(exit|sigterm to all)-spawn"
     r"|share_the_datasets_tensors_and_locks\[spawn|workers_that_trample|never_used_the_dataset"
     r"|verdict_is_right\[(memory_that_forks|workers_clash|copy_on_read|always_fails|crashes_once|decoder_fails)"
+    r"|verdict_is_right\[(stream_fails_only|bad_sample_after_harmless)"
 )
 """Slow variations on what other tests show too. `make test` leaves them out, and `make test-all` does not."""
 
