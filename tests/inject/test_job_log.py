@@ -4,9 +4,11 @@ import json
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from rollcage.inject.job_log import JobLog
+from tests.support import eventually
 
 
 @pytest.mark.parametrize("ended_before_it_was_known", [False, True])
@@ -29,6 +31,25 @@ def test_ranks_that_end_between_two_looks_vanish_in_the_order_of_their_ends(orde
             end(rank)
         log.update()
         assert tuple(event["rank"] for event in log.events if event["event"] == "vanished") == order
+
+
+def test_a_rank_whose_first_thread_has_gone_before_its_others_is_not_put_first():
+    lingers = "import ctypes, os, _thread; _thread.start_new_thread(os.read, (0, 1)); ctypes.CDLL(None).pthread_exit(0)"
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(contextlib.closing(JobLog()))
+        commands = [sys.executable, "-c", lingers], ["cat"]
+        ranks = [stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE)) for command in commands]
+        stack.callback(ranks[0].kill)
+        with open(log.path, "a") as file:
+            for rank, process in enumerate(ranks):
+                print(json.dumps({"event": "loader", "pid": process.pid, "rank": rank}), file=file)
+        log.update()
+        assert eventually(lambda: psutil.Process(ranks[0].pid).status() == psutil.STATUS_ZOMBIE)
+        for process in reversed(ranks):
+            process.kill()
+            process.wait()
+            log.update()
+        assert [event["rank"] for event in log.events if event["event"] == "vanished"] == [1, 0]
 
 
 def test_a_fault_in_reading_the_events_does_not_end_the_job():

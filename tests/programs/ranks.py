@@ -1,14 +1,18 @@
 """For torchrun or, given a folder, mp.spawn: sample 9 crashes a worker, or rank 1 itself fails in the given way."""
 
+import contextlib
 import os
 import sys
+from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import record
 from torch.utils.data import DataLoader, DistributedSampler
 
 from tests.datasets import Augmented, segfault, sigkill, unreadable
+from tests.support import eventually
 
 
 def lose_the_storage():
@@ -24,12 +28,24 @@ FAULTS = {
 }
 
 
+def is_watched():
+    """Whether the launcher has a pidfd for this rank. Until then it cannot tell which of two ended first."""
+    for process in psutil.Process().parents()[:2]:
+        for path in Path(f"/proc/{process.pid}/fdinfo").glob("*"):
+            with contextlib.suppress(OSError):
+                if f"Pid:\t{os.getpid()}\n" in path.read_text():
+                    return True
+    return False
+
+
 @record
 def main(how):
     if not dist.is_initialized():
         dist.init_process_group("gloo")
     dataset = Augmented(32, [9] * (how == "worker"))
     for step, (keys, _) in enumerate(DataLoader(dataset, 4, sampler=DistributedSampler(dataset), num_workers=1)):
+        if step == 0 and how == "sigkill":
+            assert eventually(is_watched)
         if step == 2 and dist.get_rank() == 1 and how != "worker":
             FAULTS[how]()
         dist.all_reduce(keys)

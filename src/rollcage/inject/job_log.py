@@ -23,20 +23,24 @@ class _Ends:
     def __init__(self) -> None:
         self._epoll = select.epoll()
         self._pids: dict[int, int] = {}
-        self._ended: list[int] = []
 
     def watch(self, pid: int) -> None:
         # conda's Python lacks os.pidfd_open. It fails if the process is gone, and before Linux 5.3.
-        if pid not in self._pids.values() and (descriptor := _libc.syscall(_SYS_PIDFD_OPEN, pid, 0)) >= 0:
+        if not self.awaits(pid) and (descriptor := _libc.syscall(_SYS_PIDFD_OPEN, pid, 0)) >= 0:
             self._pids[descriptor] = pid
             self._epoll.register(descriptor, select.EPOLLIN)
 
     def in_order(self) -> list[int]:
+        """Those that have ended since the last call."""
+        ended = []
         for descriptor, _ in self._epoll.poll(0):
-            self._ended.append(self._pids.pop(descriptor))
+            ended.append(self._pids.pop(descriptor))
             self._epoll.unregister(descriptor)
             os.close(descriptor)
-        return self._ended
+        return ended
+
+    def awaits(self, pid: int) -> bool:
+        return pid in self._pids.values()
 
     def close(self) -> None:
         self._epoll.close()
@@ -55,14 +59,15 @@ class JobLog:
         self._ends = _Ends()
 
     def update(self) -> None:
-        gone = [pid for pid, (vigil, _) in self._ranks.items() if vigil.is_over()]
+        # /proc shows a zombie while its threads are still leaving, so it decides only where there is no pidfd.
+        gone = [pid for pid, (vigil, _) in self._ranks.items() if not self._ends.awaits(pid) and vigil.is_over()]
+        gone += [pid for pid in self._ends.in_order() if pid in self._ranks]
         # Read after looking, so that a rank's last words are in before it counts as having left none.
         *lines, self._unread = (self._unread + self._file.read()).split(b"\n")
         for line in lines:
             with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
                 self._take(json.loads(line))
-        ended = self._ends.in_order()
-        for pid in sorted(gone, key=lambda pid: ended.index(pid) if pid in ended else -1):
+        for pid in gone:
             if pid in self._ranks:
                 self.events.append(
                     {"event": "vanished", "pid": pid, "rank": self._ranks.pop(pid)[1], "at": time.time()}
