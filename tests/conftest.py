@@ -20,7 +20,7 @@ from tests.support import ISOLATED, eventually
 
 THOROUGH = re.compile(
     r"unmodified_job_survives_under_run\[(ray_train|accelerate|pyg)"
-    r"|runtime_environment_protects|when_it_is_rebuilt\[(lightning|trainer)|a_private_instance"
+    r"|runtime_environment_protects|when_it_is_rebuilt\[(lightning|trainer|ray_train)|a_private_instance"
     r"|any_arguments_give_the_same_under_forkserver|any_fault_at_any_stage.*-spawn|every_start_method\[spawn"
     r"|under_chaos.*\[forkserver|to_give_again\[spawn|outlives_the_job\[(exit|sigterm to all)-spawn"
     r"|share_the_datasets_tensors_and_locks\[spawn|workers_that_trample|never_used_the_dataset"
