@@ -160,7 +160,7 @@ def test_memory_is_flat_over_a_long_run_of_batches_of_every_size():
         assert batch[0, -1] == index
         if index in (2000, 11_900):
             samples[index] = use(), len(arena_mappings())
-    assert samples[11_900][0] < samples[2000][0] + (48 << 20)
+    assert samples[11_900][0] < samples[2000][0] + (24 << 20)
     assert samples[11_900][1] < 100
 
 

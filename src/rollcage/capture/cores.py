@@ -94,10 +94,15 @@ def choose_route(folder: Path, job: str) -> str:
     return f"{route}:{folder / job}-"
 
 
+def _path_start() -> str:
+    """How the path of each of this job's cores begins. Empty if it keeps none."""
+    return os.environ.get(VARIABLE, "").partition(":")[2]
+
+
 def kernel_core(pid: int) -> str:
     """Where the kernel has put or will put the core, with `*` for what cannot be known beforehand."""
     name = re.sub("%(.?)", lambda found: {"p": str(pid), "%": "%"}.get(found[1], "*"), _pattern())
-    path = os.path.join(os.environ.get(VARIABLE, "").partition(":")[2] + str(pid), name)
+    path = os.path.join(_path_start() + str(pid), name)
     with contextlib.suppress(OSError):
         return max(glob.glob("*".join(map(glob.escape, path.split("*")))), key=os.path.getmtime, default=path)
     return path
@@ -105,14 +110,14 @@ def kernel_core(pid: int) -> str:
 
 def restore_folder() -> None:
     """The user may have deleted it, to free space, since the job began."""
-    if start := os.environ.get(VARIABLE, "").partition(":")[2]:
+    if start := _path_start():
         with contextlib.suppress(OSError):
             Path(start).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
 def make_room(pid: int) -> None:
     """Evict this job's oldest cores but its first, so that with that of `pid` it has at most MOST_PER_JOB."""
-    if not (start := os.environ.get(VARIABLE, "").partition(":")[2]):
+    if not (start := _path_start()):
         return
     found = []
     for path in map(Path, glob.glob(glob.escape(start) + "*")):
