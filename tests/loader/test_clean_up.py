@@ -13,7 +13,7 @@ import pytest
 import rollcage
 from tests.conftest import holdings
 from tests.datasets import Augmented, Images, Stream, hang_holding_the_gil, unreadable
-from tests.support import PROGRAMS, START_METHODS, eventually, is_gone
+from tests.support import PROGRAMS, START_METHODS, eventually, is_gone, run_program
 
 
 def exhaust(build):
@@ -123,3 +123,8 @@ def test_no_process_outlives_the_job(end, method, store):
                 os.killpg(job.pid, signal.SIGKILL)
     assert errors.count("Traceback") == (end == "ctrl-c"), errors
     assert not store.exists()
+
+
+def test_a_job_that_ends_with_live_workers_says_nothing():
+    result = run_program("ends_with_workers.py")
+    assert (result.returncode, result.stdout, result.stderr) == (0, "8 0\n", "")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import multiprocessing
 import pickle
+import sys
 import time
 from typing import Any, NoReturn
 
@@ -29,9 +30,14 @@ from rollcage.transport.pinning import Pinner
 from rollcage.workers import protocol
 from rollcage.workers.protocol import Recipe
 
+# What an exception that leaves `next()` would cost: nothing, a batch, or a batch's own error.
+_NOTHING, _BATCH, _ERROR = range(3)
+
 
 class SurvivingIterator(_torch.WorkerIterator):
     _feed: Feed | None = None
+    _in_hand = _NOTHING
+    _is_exiting = staticmethod(sys.is_finalizing)  # Kept here, because a module's globals are cleared at exit.
 
     def __init__(self, loader: DataLoader[Any], policy: Policy, ledger: Ledger) -> None:
         self._policy = policy
@@ -60,7 +66,7 @@ class SurvivingIterator(_torch.WorkerIterator):
         context = loader.multiprocessing_context
         if self._policy.start_method is not None or context is None:
             context = multiprocessing.get_context(self._policy.start_method)
-        self._finished = False
+        self._finished = self._interrupted = False
         self._in_place = InPlacePinner.if_possible(self._pin_memory_device) if self._pin_memory else None
         briefing.before_forking()
         self._feed = self._make_feed(
@@ -80,7 +86,8 @@ class SurvivingIterator(_torch.WorkerIterator):
     @_torch.uncompiled
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         feed = self._feed
-        if feed is None or feed.closed:  # Persistent workers that an error or an interruption has ended.
+        if feed is None or feed.closed or self._interrupted:  # An error or an interruption ends persistent workers.
+            self._shutdown_workers()
             self._open(loader)
             return
         try:
@@ -114,14 +121,38 @@ class SurvivingIterator(_torch.WorkerIterator):
             task = self._next_index()
         except StopIteration:
             return
+        except Exception:  # As in torch, the sampler's error takes the place of the batch in hand.
+            self._in_hand = _ERROR
+            raise
         try:
             feed.submit(task)
         except BaseException:
             feed.close()
             raise
 
-    @_torch.uncompiled
     def __next__(self) -> Any:
+        # Ctrl-C, or any signal handler, can raise after any call. So the guard is the outermost frame, and it calls
+        # nothing between getting the batch and returning it, nor before it has noted a loss.
+        self._in_hand = _NOTHING
+        try:
+            return self._next_batch()
+        except Exception:
+            if self._in_hand == _BATCH:
+                self._interrupted = True
+                self._abandon_call()
+            raise
+        except BaseException:
+            if self._in_hand != _NOTHING:
+                self._interrupted = True
+                self._abandon_call()
+            raise
+
+    def _abandon_call(self) -> None:
+        """End the epoch after an exception that may have cost a batch, which going on would skip in silence."""
+        self._shutdown_workers()
+
+    @_torch.uncompiled
+    def _next_batch(self) -> Any:
         # The base class opens a profiler span even with no profiler, which costs a fifth of a small batch.
         if self._IterableDataset_len_called is not None or _torch.profiler_is_on():
             return super().__next__()
@@ -142,21 +173,24 @@ class SurvivingIterator(_torch.WorkerIterator):
         feed = self._feed
         if self._finished:
             raise StopIteration
-        if feed is None or feed.closed:
+        if feed is None or feed.closed or self._interrupted:
             raise WorkerError(
                 "This iterator's workers were shut down before the end of the epoch, by an error, an "
                 "interruption or a fork. Call iter(loader) again."
             )
+        self._in_hand = _BATCH
         while True:
             try:
                 item = feed.take()
             except BaseException:
                 # Anywhere but in the wait, a batch may be half taken in, and going on could lose it.
-                if not feed.waiting:
+                if feed.waiting:
+                    self._in_hand, feed.waiting = _NOTHING, False
+                else:
                     feed.close()
-                feed.waiting = False
                 raise
             if item is None:
+                self._in_hand = _NOTHING
                 if not self._persistent_workers:
                     self._finished = True
                     feed.close()
@@ -178,11 +212,7 @@ class SurvivingIterator(_torch.WorkerIterator):
     def _hand_out(self, item: Item) -> Any:
         body, item.body = item.body, None
         if item.result == protocol.BATCH and self._in_place:
-            try:
-                batch = self._in_place.unpack(body)
-            except BaseException:  # An interruption: going on would skip this batch in silence.
-                self._shutdown_workers()
-                raise
+            batch = self._in_place.unpack(body)
         elif item.result == protocol.BATCH:
             batch = encoding.unpack(body)
         elif item.result == PINNING:
@@ -190,14 +220,21 @@ class SurvivingIterator(_torch.WorkerIterator):
         elif item.result == protocol.ERROR:
             batch = pickle.loads(body)
         else:
+            self._in_hand = _ERROR
             raise body
         if isinstance(batch, _torch.ExceptionWrapper):
+            self._in_hand = _ERROR
             _reraise(batch)
         self._ledger.batches += 1
         return batch
 
-    @_torch.uncompiled
     def _shutdown_workers(self) -> None:
+        # torch's `__del__` calls this, perhaps while modules are being torn down. Every feed is closed before then.
+        if not self._is_exiting():
+            self._close_feed()
+
+    @_torch.uncompiled
+    def _close_feed(self) -> None:
         if self._feed is not None:
             self._feed.close()
 

@@ -159,6 +159,10 @@ class SavableWorkerIterator(_Calls, SurvivingIterator):
     def _next_data(self) -> Any:
         return self._tracked(super()._next_data)
 
+    def _abandon_call(self) -> None:
+        self.progress.undo_call()
+        super()._abandon_call()
+
     def _place(self, over: bool) -> Place | None:
         if self._feed is None or (self._feed.closed and not over):
             return None

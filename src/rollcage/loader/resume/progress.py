@@ -79,6 +79,11 @@ class Progress:
     def end_call(self, place: Place) -> None:
         self.latest = Latest(place, self.latest.calls)
 
+    def undo_call(self) -> None:
+        """Go back to before the last call, whose batch never reached the loop."""
+        calls = self.latest.calls
+        self.latest = Latest(calls[-1].place, calls, True)
+
     def write(self, place: Place, over: bool, as_built: Counters, left_out: int) -> state.Epoch:
         owed = [
             state.Owed(
