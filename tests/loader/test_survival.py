@@ -225,6 +225,25 @@ def test_a_terminated_worker_is_replaced_only_when_its_batch_is_needed(number):
     assert [(incident.kind, incident.signal) for incident in rollcage.incidents()] == [("killed", number.name)]
 
 
+class Counting(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(4))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGSEGV])
+@pytest.mark.parametrize("kind", [rollcage.DataLoader, rollcage.StatefulDataLoader])
+@pytest.mark.parametrize("dataset", [range(4), Counting()], ids=["map", "stream"])
+def test_a_persistent_workers_death_between_epochs_can_be_investigated(dataset, kind, number, no_snapshots, caplog):
+    loader = kind(dataset, None, num_workers=1, persistent_workers=True, policy=Policy(investigate="always"))
+    assert list(loader) == [0, 1, 2, 3]
+    (worker,) = workers_of(loader._iterator)
+    os.kill(worker.pid, number)
+    assert eventually(lambda: worker.failure)
+    assert list(loader) == list(loader) == [0, 1, 2, 3]
+    assert [(incident.signal, incident.action) for incident in rollcage.incidents()] == [(number.name, "retried")]
+    assert "Error" not in caplog.text
+
+
 def test_a_suspended_worker_is_not_hung():
     batches = iter(rollcage.DataLoader(Pids(), num_workers=1, policy=Policy(hang_timeout=0.3)))
     pid = next(batches)[1].item()

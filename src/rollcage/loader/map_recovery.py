@@ -280,6 +280,8 @@ class MapRecovery(Recovery):
             self._rewrite(item)
 
     def _enforce(self, lane: Lane, item: Item, failure: Failure, incident: Incident) -> bool:
+        if item.number is None:  # The order to start an epoch has no samples to leave out.
+            return super()._enforce(lane, item, failure, incident)
         verdict, batch = incident.verdict, self._batch(item)
         assert verdict is not None
         if verdict.cause == "delayed-corruption":

@@ -130,7 +130,7 @@ class SavableFeed(Feed):
             worker = item.lane.id
             self._orders.pop(item, None)
             self._advance(worker, item.serial)
-            if item.result not in (protocol.END, protocol.READY, protocol.ERROR, DROPPED):
+            if item.number is not None and item.result not in (protocol.END, protocol.ERROR, DROPPED):
                 self._last_good[worker] = item.payload
         return item
 
