@@ -115,11 +115,16 @@ def test_only_the_chosen_device_gets_a_context(case, output, path):
     assert run_program("gpu_cases.py", case, path).stdout == output.format(torch.cuda.device_count() - 1)
 
 
-def test_the_process_groups_timeout_can_be_read(tmp_path, monkeypatch):
+def test_the_shortest_timeout_of_the_process_groups_can_be_read(tmp_path, monkeypatch):
     def read():
         timeout = datetime.timedelta(seconds=77)
         dist.init_process_group("gloo", f"file://{tmp_path}/group", timeout=timeout, rank=0, world_size=1)
-        return _torch.process_group_timeout()
+        timeouts = [_torch.process_group_timeout()]
+        for seconds in (99, 55):
+            group = dist.new_group(timeout=datetime.timedelta(seconds=seconds))
+            timeouts.append(_torch.process_group_timeout())
+        dist.destroy_process_group(group)
+        return [*timeouts, _torch.process_group_timeout()]
 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    assert (_torch.process_group_timeout(), in_a_torch_worker(read)) == (None, 77)
+    assert (_torch.process_group_timeout(), in_a_torch_worker(read)) == (None, [77, 77, 55, 77])

@@ -11,7 +11,8 @@ import inspect
 import operator
 import random
 import sys
-from collections.abc import Callable, Container
+import threading
+from collections.abc import Callable, Collection, Container
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
@@ -50,6 +51,7 @@ except (ImportError, AttributeError) as error:
     if not TYPE_CHECKING:  # So that our iterators can still be defined. None is made.
         InProcessIterator = WorkerIterator = object
 
+_DISTRIBUTED = dist.is_available()
 _CALLED = {
     "utils.data.dataloader._get_distributed_settings": 0,
     "utils.data.dataloader._sharding_worker_init_fn": 4,
@@ -75,6 +77,7 @@ _READ = (
     "utils.data._utils.signal_handling._set_worker_signal_handlers",
     "utils.data._utils.worker.WorkerInfo",
     "utils.data._utils.worker._worker_info",
+    *(["distributed.distributed_c10d._world.pg_map"] if _DISTRIBUTED else []),
 )
 _ITERATORS_FIELDS = frozenset(
     "_IterableDataset_len_called _auto_collation _base_seed _collate_fn _dataset _dataset_kind _drop_last "  # noqa: SIM905
@@ -274,7 +277,9 @@ def hook_loaders(
 
     def _set_worker_signal_handlers() -> None:
         set_handlers()
-        on_worker(sys._getframe(1).f_locals.get("worker_id"))
+        # A context may run torch's workers as threads, and the training process must not pass for a worker.
+        own_process = threading.current_thread() is threading.main_thread()
+        on_worker(sys._getframe(1).f_locals.get("worker_id") if own_process else None)
 
     for owner, hook in [
         (StockLoader, check_worker_number_rationality),
@@ -285,11 +290,17 @@ def hook_loaders(
         setattr(owner, hook.__name__, functools.wraps(getattr(owner, hook.__name__))(hook))  # type: ignore[arg-type]
 
 
+def process_groups() -> Collection[Any]:
+    """The groups that this rank is in. The collection is torch's own, and changes as groups come and go."""
+    return dist.distributed_c10d._world.pg_map if _DISTRIBUTED else ()
+
+
 def process_group_timeout() -> float | None:
-    """Seconds that other ranks wait in a collective of the default group, or None without a group."""
-    if not in_process_group():
-        return None
-    group: Any = dist.group.WORLD
+    """The fewest seconds that other ranks wait for this one in a collective, or None without a group."""
+    return min(map(_timeout_of, list(process_groups())), default=None)
+
+
+def _timeout_of(group: Any) -> float:
     timeouts = []
     for device in group._device_types:
         with contextlib.suppress(AttributeError, RuntimeError):  # Not every backend shows its options.

@@ -1,8 +1,14 @@
+import datetime
 import json
 import os
 import subprocess
 import sys
 
+import pytest
+import torch.distributed as dist
+
+import rollcage
+from tests.datasets import Augmented, hang
 from tests.support import PROGRAMS
 
 
@@ -36,3 +42,17 @@ def test_recovery_gives_up_before_the_other_rank_times_out(tmp_path):
     first, second = run_ranks("hopeless", tmp_path)
     assert "80% of the process group's timeout" in second["error"]
     assert "timed out" not in first["error"].lower()
+
+
+def test_a_group_made_in_the_middle_of_an_epoch_sets_the_deadline(tmp_path, monkeypatch, no_snapshots):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    policy = rollcage.Policy(investigate="never", on_bad_sample="raise")
+    batches = iter(rollcage.DataLoader(Augmented(8, range(1, 8), hang), num_workers=1, timeout=60, policy=policy))
+    next(batches)
+    dist.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        dist.new_group(timeout=datetime.timedelta(seconds=2))
+        with pytest.raises(rollcage.WorkerError, match="80% of the process group's timeout"):
+            next(batches)
+    finally:
+        dist.destroy_process_group()

@@ -34,6 +34,8 @@ from rollcage.workers.process import WorkerProcess
 from rollcage.workers.protocol import Recipe, Resume
 
 _SHARE_OF_GROUP_TIMEOUT = 0.8
+_REREAD_SECONDS = 1.0
+"""Reading the groups' timeouts costs as much as a small batch, so it is done this often while all is well."""
 _SLOW = 0.1
 """Seconds for one batch."""
 
@@ -43,6 +45,12 @@ _open: weakref.WeakSet[Feed] = weakref.WeakSet()
 def _close_all() -> None:
     for feed in list(_open):
         feed.close()
+
+
+def _patience() -> float | None:
+    """The seconds that one `next()` may spend on recovery, or None if no other rank waits for this one."""
+    timeout = _torch.process_group_timeout()
+    return None if timeout is None else timeout * _SHARE_OF_GROUP_TIMEOUT
 
 
 class Feed:
@@ -65,8 +73,10 @@ class Feed:
         self._timeout = timeout
         self._pinner = pinner
         self._most_items = recipe.prefetch_factor * recipe.num_workers
-        group_timeout = _torch.process_group_timeout()
-        self._patience = None if group_timeout is None else group_timeout * _SHARE_OF_GROUP_TIMEOUT
+        self._patience = _patience()
+        self._groups = 0
+        self._reread_at = 0.0
+        self._hang_limits = functools.partial(HangLimits.of, policy.hang_timeout, recipe.iterable)
         self._queue: deque[Item] = deque()
         self._serials = itertools.count(1)
         self._pickler = TaskPickler()
@@ -76,7 +86,7 @@ class Feed:
         self._poller = select.poll()
         self._listening: dict[int, Lane] = {}
         self._reporter = Reporter(ledger, policy, recipe.dataset, recipe.iterable, recipe.batched)
-        limits = HangLimits.of(policy.hang_timeout, recipe.iterable, self._patience)
+        limits = self._hang_limits(self._patience)
         self._pool = Pool(recipe, context, policy.start_method is not None, limits, ledger.snapshotted)
         kind = StreamRecovery if recipe.iterable else MapRecovery
         self._recovery: Recovery = kind(self._pool, recipe, policy, ledger, self._reporter, self._lanes)
@@ -219,9 +229,15 @@ class Feed:
             return self._queue[0] if self._queue[0].result is not None else None
         return next((item for item in self._queue if item.result is not None), None)
 
-    def _set_deadline(self, now: float) -> None:
-        if self._patience is not None:
-            self._recovery.deadline = now + self._patience
+    def _set_deadline(self, began: float) -> None:
+        """Give recovery its time, counted from `began`. Groups may be made, changed and destroyed at any point."""
+        groups = len(_torch.process_groups())
+        if groups != self._groups or began >= self._reread_at or self._stalled:
+            self._groups, self._reread_at = groups, began + _REREAD_SECONDS
+            if (patience := _patience()) != self._patience:
+                self._patience = patience
+                self._pool.set_limits(self._hang_limits(patience))
+        self._recovery.deadline = None if self._patience is None else began + self._patience
 
     def _wait(self) -> Item:
         began = heard = time.monotonic()
@@ -232,6 +248,7 @@ class Feed:
         while (item := self._finished()) is None:
             limit = None
             if self._stalled:
+                self._set_deadline(began)
                 recovering = recovering or any(lane.pending for lane in self._stalled)
                 limit, acted = self._recover()
                 if acted:  # torch's timeout is on waiting for workers, not on our trials and pauses.

@@ -47,7 +47,7 @@ class Activity:
 class HangClock:
     def __init__(self, limits: HangLimits) -> None:
         self.seconds = 0.0
-        self._limits = limits
+        self.limits = limits
         self._quiet = 0.0
         self._baseline: Activity | None = None
         self._warned = False
@@ -64,7 +64,7 @@ class HangClock:
 
     def advance(self, seconds: float, activity: Activity, in_init: bool) -> Literal["warn", "kill"] | None:
         """The worker has spent `seconds` more at the same place, and was not suspended."""
-        limits, baseline = self._limits, self._baseline
+        limits, baseline = self.limits, self._baseline
         self.seconds += seconds
         self._quiet += seconds
         if baseline is None:

@@ -106,6 +106,13 @@ class Pool:
         self.ring()
         return worker
 
+    def set_limits(self, limits: HangLimits) -> None:
+        """Change when a worker counts as hung, for the present workers and for later ones."""
+        self._limits = limits
+        for worker in self._workers:
+            if not worker.is_trial:
+                worker.clock.limits = limits
+
     def settle(self, seconds: float) -> None:
         """Wait until the workers have done all that they were ordered to, so that a trial runs alone."""
         calm_since = time.monotonic()
