@@ -2,38 +2,59 @@
 
 from __future__ import annotations
 
+import multiprocessing.context
 import os
 import sys
 import warnings
 from typing import Any
 
+import torch
+
 from rollcage import _torch
 
 NEEDS_LINUX = "rollcage needs Linux."
+_NEEDS_GIL = "rollcage does not support a free-threaded build of Python. Use the ordinary build."
 _OPTIONS = frozenset(
     "batch_size shuffle sampler batch_sampler num_workers collate_fn pin_memory drop_last timeout worker_init_fn "  # noqa: SIM905
     "multiprocessing_context generator prefetch_factor persistent_workers pin_memory_device in_order".split()
 )
 """Those of torch's loader that our iterators honour."""
 _WARNED = "ROLLCAGE_WARNED"
-"""In the environment, so that the processes that this one starts do not repeat the warning."""
+"""The reasons given so far, one a line. In the environment, the processes that this one starts see them too."""
 
 
 def reason(loader: Any = None) -> str | None:
     """What stands in the way of our iterator, for this loader or for any, with the remedy."""
     if sys.platform != "linux":
         return NEEDS_LINUX
+    if "t" in sys.abiflags:  # The lending of slots counts on the GIL, and on objects that die with their last use.
+        return _NEEDS_GIL
     if why := _torch.unrecognised():
         return why
-    if loader is not None and (option := _torch.unknown_option(loader, _OPTIONS)):
+    if loader is None:
+        return None
+    if option := _torch.unknown_option(loader, _OPTIONS):
         return f"rollcage does not know the loader's argument `{option}`. Upgrade rollcage, or leave that out."
+    if loader.num_workers and (part := _custom_part(loader.multiprocessing_context or torch.multiprocessing)):
+        return (
+            f"rollcage cannot start workers from a multiprocessing context that has its own {part}. "
+            "Pass 'fork', 'spawn' or 'forkserver' as multiprocessing_context, and prepare workers in worker_init_fn."
+        )
+    return None
+
+
+def _custom_part(context: Any) -> str | None:
+    """Name the first thing that torch's iterator takes from this context and that is not the standard library's."""
+    for name in ("Process", "Queue", "Event"):
+        if getattr(getattr(context, name, None), "__module__", None) != multiprocessing.context.__name__:
+            return name
     return None
 
 
 def applies(loader: Any = None) -> bool:
-    """Warns the first time that it does."""
-    if (why := reason(loader)) and os.environ.get(_WARNED) != why:
-        os.environ[_WARNED] = why
+    """Whether the loader has to keep torch's iterator. Each reason is given in one warning."""
+    if (why := reason(loader)) and why not in (given := os.environ.get(_WARNED, "")):
+        os.environ[_WARNED] = f"{given}{why}\n"
         effect = "The iterator is torch's own: a crash ends the job, and Policy has no effect."
         warnings.warn(f"{why} {effect}", stacklevel=2)
     return why is not None
