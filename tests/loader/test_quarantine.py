@@ -156,6 +156,86 @@ def test_the_file_survives_a_spreadsheet_and_merging(delimiter, quoting, encodin
     assert [entry[:2] for entry in quarantine.read(str(path))] == [entry[:2] for entry in entries] * 2
 
 
+def rewritten(path, edit, encoding="utf-8", **dialect):
+    rows = list(csv.reader(io.StringIO(path.read_text("utf-8-sig"))))
+    with path.open("w", encoding=encoding, newline="") as file:
+        csv.writer(file, **dialect).writerows(edit(rows))
+    return path
+
+
+def reordered(*columns):
+    return lambda rows: [[[*row, "", "", "", ""][column] for column in columns] for row in rows]
+
+
+EDITS = {
+    "key first": reordered(1, 3, 0, 2),
+    "reason first": reordered(3, 2, 1, 0),
+    "a new first column, and no reason": reordered(4, 0, 1, 2),
+    "titles": lambda rows: [["Bad clips", "March"], [], ["checked\nby hand"], ["Exported: 2024-03-01"], *rows],
+    "two files with titles": lambda rows: [["One"], *rows[:3], ["Two"], *reordered(1, 0, 2)([rows[1], rows[3]])],
+    "line breaks": lambda rows: [*rows[:2], *([*row[:3], 'torn\r\n# "again"\n\n7\n'] for row in rows[2:])],
+    "a comment of two lines": lambda rows: [*rows[:3], ["# one\n7"], rows[3]],
+    "lost letters": lambda rows: [[cell.replace("é", "\ufffd") for cell in row] for row in rows],
+}
+
+
+@pytest.mark.parametrize("delimiter", ",;")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edited_file_marks_the_same_samples(edit, encoding, delimiter, tmp_path):
+    dataset = type("Cafés", (Augmented,), {})(8)
+    dataset.paths = [f"café/{index}.mp4" for index in range(8)]
+    path = rewritten(listing(tmp_path / "bad.csv", dataset, [3, 5]), EDITS[edit], encoding, delimiter=delimiter)
+    assert DataLoader(dataset, policy=Policy(quarantine=path)).bad_samples == [3, 5]
+
+
+def test_another_encoding_spoils_no_name_and_is_refused_in_a_key(tmp_path):
+    dataset = holding(paths=[f"café/{index}.mp4" for index in range(8)])
+    path = rewritten(listing(tmp_path / "bad.csv", dataset, [3]), list, "cp1252")
+    assert DataLoader(dataset, policy=Policy(quarantine=path)).bad_samples == [3]
+    dataset.paths[3] = "thé/3.mp4"
+    assert DataLoader(dataset, policy=Policy(quarantine=path)).bad_samples == []
+    with pytest.raises(ValueError, match="line 3: its key is not UTF-8"):
+        quarantine.read(str(rewritten(listing(path, {"é": 0}, ["é"]), list, "cp1252")))
+
+
+def test_a_quote_that_is_never_closed_hides_no_entry(tmp_path):
+    (path := tmp_path / "bad.csv").write_text('# a 3" disk,"\nClips,1,,"torn\nClips,2,,\nClips,3,,"cut, short"\n')
+    assert [entry.key for entry in quarantine.read(str(path))] == ["1", "2", "3"]
+
+
+def test_a_key_that_python_cannot_parse_matches_nothing(tmp_path):
+    keys = ["-" * 19_000 + "1", "(" * 5000 + ")" * 5000, "1+" * 9000 + "1"]
+    (path := tmp_path / "bad.csv").write_text("".join(f"Augmented,key {key}\n" for key in keys))
+    loader = DataLoader(Augmented(8), 8, policy=Policy(quarantine=path, on_bad_sample="skip"))
+    assert keys_in(loader) == [list(range(8))]
+
+
+@pytest.mark.parametrize("change", [r" #\w+", r" of 8 samples #\w+", None], ids=["no mark", "class", "as written"])
+@pytest.mark.parametrize("folder", ["/data", "data"])
+def test_each_part_of_a_concatenation_is_looked_at_only_for_its_own_entries(folder, change, tmp_path, caplog):
+    class Paths(list):
+        reads = 0
+
+        def __getitem__(self, index):
+            Paths.reads += 1
+            return super().__getitem__(index)
+
+    parts = [holding(paths=Paths(f"{folder}/{part}/{row}.png" for row in range(8))) for part in range(200)]
+    bad = [8 * part + part % 3 for part in range(200)]
+    path = listing(tmp_path / "bad.csv", dataset := ConcatDataset(parts), bad)
+    path.write_text(re.sub(change or "$^", "", path.read_text()).partition("\n")[2])
+    Paths.reads = 0
+    assert DataLoader(dataset, policy=Policy(quarantine=path)).bad_samples == bad
+    assert Paths.reads < 30 * len(parts)
+    assert "not applied" not in caplog.text
+
+
+def test_an_index_past_the_end_of_a_part_marks_no_sample_of_the_next(tmp_path):
+    (path := tmp_path / "bad.csv").write_text("Augmented,5\n")
+    assert DataLoader(ConcatDataset([Augmented(4), Augmented(8)]), policy=Policy(quarantine=path)).bad_samples == [9]
+
+
 def test_keys_of_any_kind_are_matched(tmp_path):
     dataset = dict.fromkeys([*AWKWARD, "good", 123], 0)
     policy = Policy(quarantine=listing(tmp_path / "bad.csv", dataset, AWKWARD), on_bad_sample="skip")
@@ -169,6 +249,11 @@ def test_keys_of_any_kind_are_matched(tmp_path):
         ("3\n4 5\n", "line 2: it is no entry"),
         ("3,4,5\n", "line 1: it is no entry"),
         ("Clips of 9 samples,1.6E+06\n", "line 1: it is no entry"),
+        ("Clips of 9 samples,x\ndataset,key\n", "line 1: it is no entry"),
+        ('Clips,1,,"a\nb"\nClips,x\ndataset,key\n', "line 3: it is no entry"),
+        ("Title\nClips,1\ndataset,key\n", "line 1: it is no entry"),
+        ("key,dataset,key\n", "line 1: two columns are named key"),
+        (",,# rollcage quarantine version 2,\n", "line 1: it has format version 2; upgrade"),
         ("# rollcage quarantine version 2\n", "line 1: it has format version 2; upgrade"),
         ("24\n", "lists index 24, which Augmented of 24 samples.* does not have"),
     ],

@@ -124,7 +124,7 @@ def test_a_pipe_among_the_records_is_named_and_not_waited_for(store):
     os.mkfifo(store / "incidents" / "1-b-0000000a.json")
     Store(store, capacity=0).save(incident())
     loaded, (said,) = Store(store).load()
-    assert (loaded, "0000000a.json is damaged" in said) == ([incident()], True)
+    assert (loaded, "0000000a.json cannot be read: it is not a regular file" in said) == ([incident()], True)
 
 
 @pytest.mark.skipif(not can_mount(), reason="needs user namespaces")

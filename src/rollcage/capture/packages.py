@@ -9,6 +9,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from rollcage.records import nesting, reading
+
 
 @functools.cache
 def package_of(path: str) -> str | None:
@@ -24,9 +26,9 @@ def package_of(path: str) -> str | None:
 
 def _from_wheel(path: Path) -> str | None:
     for folder in path.parents:
-        entry = os.fsencode(f"\n{path.relative_to(folder)},")
+        entry = f"\n{path.relative_to(folder)},"
         for record in folder.glob("*.dist-info/RECORD"):
-            if entry in b"\n" + record.read_bytes():
+            if entry in "\n" + reading.read_text(record, reading.PACKAGE_RECORD):
                 return " ".join(record.parent.stem.rsplit("-", 1))
     return None
 
@@ -34,7 +36,8 @@ def _from_wheel(path: Path) -> str | None:
 def _from_conda(path: Path) -> str | None:
     for folder in path.parents:
         for record in folder.glob("conda-meta/*.json"):
-            if f'"{path.relative_to(folder)}"' in (text := record.read_text()):
+            if f'"{path.relative_to(folder)}"' in (text := reading.read_text(record, reading.PACKAGE_RECORD)):
+                nesting.check_json(text)
                 return "{name} {version}".format_map(json.loads(text))
     return None
 

@@ -9,11 +9,14 @@ import os
 import select
 import tempfile
 import time
+from collections.abc import Iterator
 from typing import Any
 
+from rollcage.records import nesting
 from rollcage.workers.lifeline import Vigil
 
 _SYS_PIDFD_OPEN = 434
+_MOST_EVENT_BYTES = 16 << 20
 _libc = ctypes.CDLL(None)
 
 
@@ -63,15 +66,22 @@ class JobLog:
         gone = [pid for pid, (vigil, _) in self._ranks.items() if not self._ends.awaits(pid) and vigil.is_over()]
         gone += [pid for pid in self._ends.in_order() if pid in self._ranks]
         # Read after looking, so that a rank's last words are in before it counts as having left none.
-        *lines, self._unread = (self._unread + self._file.read()).split(b"\n")
-        for line in lines:
-            with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-                self._take(json.loads(line))
+        for line in self._new_lines():
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                nesting.check_json(text := line.decode("ascii"))
+                self._take(json.loads(text))
         for pid in gone:
             if pid in self._ranks:
                 self.events.append(
                     {"event": "vanished", "pid": pid, "rank": self._ranks.pop(pid)[1], "at": time.time()}
                 )
+
+    def _new_lines(self) -> Iterator[bytes]:
+        while chunk := self._file.read(1 << 20):
+            *lines, self._unread = (self._unread + chunk).split(b"\n")
+            yield from lines
+            if len(self._unread) > _MOST_EVENT_BYTES:
+                self._unread = b"?"  # The rest of that line is then no JSON, and is passed over.
 
     def _take(self, event: dict[str, Any]) -> None:
         pid = int(event["pid"])

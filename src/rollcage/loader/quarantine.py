@@ -11,7 +11,7 @@ from rollcage.loader.ledger import Ledger
 from rollcage.records import journal, messages, quarantine
 from rollcage.records.policy import Policy
 from rollcage.records.quarantine import Entry, Invalid, key_cell
-from rollcage.workers import labels
+from rollcage.workers import matching
 
 
 def keys_for(dataset: Any, policy: Policy, ledger: Ledger) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def keys_for(dataset: Any, policy: Policy, ledger: Ledger) -> dict[str, Any]:
             raise Invalid(
                 f"the quarantine lists index {last}, which {loader} does not have. Is it another dataset's list?"
             )
-    found = labels.match(dataset, ledger.entries)
+    found = matching.match(dataset, ledger.entries)
     keys = found.keys | bare
     if found.doubts:
         count = messages.counted(len(found.doubts), "entry", "entries")

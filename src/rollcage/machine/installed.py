@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rollcage.machine.kernel import text
+from rollcage.records import reading
 
 _NATIVE = re.compile(r"\.so(\.\d+)*$")
 _FOLDER = re.compile(r"([^-]+)-([^-]+)(-py.*)?\.(dist|egg)-info")
@@ -80,13 +80,19 @@ def native_files() -> Iterator[NativeFile]:
 def _listed() -> Iterator[NativeFile]:
     for package, (_, folder) in distributions().items():
         # conda and Linux distributions patch and strip libraries after the hashes have been written.
-        trusted = text(folder / "INSTALLER").partition(" ")[0].lower() in ("pip", "uv", "poetry", "pdm")
-        for line in text(folder / "RECORD").splitlines():
+        trusted = _text(folder / "INSTALLER").partition(" ")[0].lower() in ("pip", "uv", "poetry", "pdm")
+        for line in _text(folder / "RECORD").splitlines():
             if ".so" in line:
                 with contextlib.suppress(csv.Error):
                     name, digest, *_ = *next(csv.reader([line])), ""
                     if _NATIVE.search(name):
                         yield NativeFile(name, folder.parent / name, package, _hex(digest) if trusted else None)
+
+
+def _text(path: Path) -> str:
+    with contextlib.suppress(OSError, reading.Refused):
+        return reading.read_text(path, reading.PACKAGE_RECORD).strip()
+    return ""
 
 
 def _hex(digest: str) -> str | None:

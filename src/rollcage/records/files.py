@@ -6,11 +6,12 @@ import contextlib
 import json
 import os
 import secrets
-import stat
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+
+from rollcage.records import nesting, reading
 
 _Record = TypeVar("_Record")
 
@@ -37,19 +38,16 @@ def write_atomically(path: str | os.PathLike[str], text: str | bytes, private: b
         raise
 
 
-def read_record(path: str | Path, kind: type[_Record], newest_version: int) -> _Record | None:
+def read_record(path: str | Path, kind: type[_Record], newest_version: int, limit: reading.Limit) -> _Record | None:
     """None if there is no such file. Raises Unreadable."""
     record: Any
     try:
-        if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for ever.
-            raise ValueError("it is not a regular file")
-        with open(path, "rb", buffering=0) as file:
-            data = file.read()
+        nesting.check_json(text := reading.read_text(path, limit))
         try:
-            record = msgspec.json.decode(data, type=kind)
+            record = msgspec.json.decode(text, type=kind)
             version = record.version
         except (msgspec.DecodeError, UnicodeError):  # As for the lone surrogates that file names may hold.
-            fields = json.loads(data)
+            fields = json.loads(text)
             version = fields.get("version") if isinstance(fields, dict) else None
             if not (isinstance(version, int) and version > newest_version):
                 return msgspec.convert(fields, kind)
@@ -57,6 +55,9 @@ def read_record(path: str | Path, kind: type[_Record], newest_version: int) -> _
         return None
     except OSError as error:
         raise Unreadable(f"{path} cannot be read: {error.strerror}") from None
+    except (reading.Refused, MemoryError) as error:
+        why = str(error) or "it does not fit in memory"
+        raise Unreadable(f"{path} cannot be read: {why}; move it out of the store") from None
     except (ValueError, RecursionError, OverflowError, msgspec.ValidationError) as error:
         raise Unreadable(f"{path} is damaged: {error}") from None
     if version > newest_version:

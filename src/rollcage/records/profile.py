@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import json
 import os
@@ -12,11 +11,12 @@ from pathlib import Path
 
 import msgspec
 
+from rollcage.records import nesting, reading
+
 FORMAT, FORMAT_VERSION = "rollcage-profile", 1
 FOLDER = "profiles"
 SEVERITIES = ERROR, WARNING, NOTE = "error", "warning", "note"
 
-_MOST_BYTES = 64 << 20
 _REMEDY = "Make one with `rollcage doctor --json > FILE`."
 
 Value = str | int | float | None
@@ -90,16 +90,14 @@ def stored(store: Path, profile_id: str | None) -> Profile | None:
 def read(path: Path) -> Profile:
     """Raises NotAProfile."""
     try:
-        with open(path, "rb") as file:
-            data = file.read(_MOST_BYTES)
+        if not (text := reading.read_text(path, reading.PROFILE).strip()):
+            raise ValueError("it is empty")
+        nesting.check_json(text)
+        fields = json.loads(text.encode())  # Encoding fails if the file had bytes that are not UTF-8.
     except OSError as error:
         raise NotAProfile(f"cannot read {path}: {error.strerror}. {_REMEDY}") from None
-    try:
-        if not (text := _text(data).strip()):
-            raise ValueError("it is empty")
-        fields = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        reason = "it is not text" if isinstance(error, UnicodeError) else error
+    except ValueError as error:
+        reason = "it is not text in UTF-8 or UTF-16" if isinstance(error, UnicodeError) else error
         if isinstance(error, json.JSONDecodeError):
             reason = f"it is not JSON, or is cut short (line {error.lineno}, column {error.colno})"
         raise NotAProfile(f"{path} is not a profile: {reason}. {_REMEDY}") from None
@@ -111,8 +109,3 @@ def read(path: Path) -> Profile:
         return msgspec.convert(fields, Profile)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise NotAProfile(f"{path} is a damaged profile: {error}. {_REMEDY}") from None
-
-
-def _text(data: bytes) -> str:
-    """JSON starts with ASCII, so its first bytes tell UTF-16 and UTF-32 even without a byte-order mark."""
-    return data.decode(json.detect_encoding(data)).lstrip(codecs.BOM_UTF8.decode())

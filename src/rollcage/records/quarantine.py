@@ -6,7 +6,6 @@ formula, and none is turned into a date or loses its zeros.
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import os
@@ -14,14 +13,25 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from rollcage.records import quarantine_rows, reading
 from rollcage.records.files import write_atomically
 from rollcage.records.messages import printable
+from rollcage.records.quarantine_rows import Row
 
 FORMAT_VERSION = 1
 
+MOST_LINES = 2_000_000
+MOST_LINE_CHARACTERS = 100_000
+MOST_KEY_CHARACTERS = 20_000
+LOST_CHARACTER = "\ufffd"
+"""Stands for a character that an editor could not decode, or for a byte that is not UTF-8."""
+
+_MOST_TITLE_ROWS = 100
 _COLUMNS = ("dataset", "key", "name", "reason")
 _VERSION = re.compile(r"rollcage quarantine\W+version (\d+)")
 _INDEX = re.compile(r"(-?\d{1,15})(?:[.,]0+)?")
+_LABEL = re.compile(r"(?!\d)[\w\ufffd]+( of \d[\d,]* samples?)?( #[0-9a-f]{8})?")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _FORM = "Each line is `dataset,key,name,reason` as `rollcage scan --out` writes it, or a comment that begins with #"
 
 
@@ -69,52 +79,108 @@ def _inert(cell: str) -> str:
 
 
 def read(path: str) -> list[Entry]:
+    """Raises Invalid."""
     try:
-        with open(path, "rb") as file:
-            data = file.read()
-    except OSError as error:
+        text = reading.read_text(path, reading.QUARANTINE)
+        if text.count("\n") + text.count("\r") - text.count("\r\n") > MOST_LINES:
+            raise reading.Refused(f"it has more than {MOST_LINES:,} lines, the limit for a quarantine file")
+    except (OSError, reading.Refused) as error:
+        why = error.strerror if isinstance(error, OSError) else error
         raise Invalid(
-            f"the quarantine file {path} cannot be read: {error.strerror}. `rollcage scan --out` writes one."
+            f"the quarantine file {path} cannot be read: {why}. Check the path; `rollcage scan --out` writes one."
         ) from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    entries = []
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", data.decode("utf-16" if wide else "utf-8", "replace")), 1):
-        try:
-            entry = _entry(line.lstrip("\ufeff").strip())
-            if entry is not None and not entry.dataset and isinstance(path, ForEveryLoader):
-                raise Invalid(
-                    "a bare index could mean a sample of any of the job's datasets. Give this file to one loader, "
-                    "with Policy(quarantine=...)"
-                )
-        except Invalid as why:
-            raise Invalid(printable(f"{path}, line {number}: {why}. The line is: {line[:200]}")) from None
-        if entry is not None:
-            entries.append(entry)
-    return entries
+    return _Parser(path, text).entries()
 
 
-def _entry(line: str) -> Entry | None:
-    if line.lstrip('"').startswith("#"):
-        if (version := _VERSION.search(line)) and int(version[1]) > FORMAT_VERSION:
-            raise Invalid(f"it has format version {version[1]}; upgrade rollcage to read it")
-        return None
-    if "\ufffd" in line:
-        raise Invalid("it is not UTF-8. Save the file as CSV UTF-8")
-    if not (bare := line.partition("#")[0].strip(' ,;\t"')) or bare.lower() in ("key", "index", "sep="):
-        return None
-    if re.fullmatch(r"\d{1,15}", bare):
-        return Entry("", str(int(bare)))
-    for delimiter in ",;\t":  # A spreadsheet's depends on its country.
-        try:
-            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-        except csv.Error:
-            continue
-        dataset, key, name, reason = [*cells, "", "", ""][:4]
-        if (dataset.lower(), key.lower()) == _COLUMNS[:2]:
-            return None
-        if re.fullmatch(r"[^\W\d]\w*( of \d[\d,]* samples?)?( #[0-9a-f]{8})?", dataset):
-            if index := _INDEX.fullmatch(key):
-                return Entry(dataset, str(int(index[1])), name, reason)
-            if re.match(r"key \S", key):
-                return Entry(dataset, key, name, reason)
-    raise Invalid(f"it is no entry. {_FORM}. A key is a whole number, or such as `key 'clip-7'`")
+class _Parser:
+    """Goes through the rows of one file. A header says which column is which for the rows below it."""
+
+    def __init__(self, path: str, text: str) -> None:
+        self._path, self._text = path, text
+        self._columns: list[int | None] = list(range(len(_COLUMNS)))
+        self._entries: list[Entry] = []
+        self._number, self._line = 1, ""
+        self._titles: list[Invalid] = []
+        """For each row that is no entry, the error to raise unless a header comes before the next entry."""
+
+    def entries(self) -> list[Entry]:
+        start = 0
+        while start < len(self._text):
+            row = self._take_row(start)
+            start, self._number = row.end, self._number + row.lines
+        if self._titles:
+            raise self._titles[0]
+        return self._entries
+
+    def _error(self, why: str) -> Invalid:
+        return Invalid(printable(f"{self._path}, line {self._number}: {why}. The line is: {self._line[:200]}"))
+
+    def _take_row(self, start: int) -> Row:
+        line, end = quarantine_rows.line_at(self._text, start)
+        self._line = line = line.strip()
+        if len(line) > MOST_LINE_CHARACTERS:
+            raise self._error(f"it is longer than {MOST_LINE_CHARACTERS:,} characters. {_FORM}")
+        bare, _, comment = line.partition("#")
+        bare = bare.strip(' ,;\t"')
+        if not bare and (version := _VERSION.search(comment)) and int(version[1][:9]) > FORMAT_VERSION:
+            raise self._error(f"it has format version {version[1]}; upgrade rollcage to read it")
+        if not line or line.startswith("#"):
+            return Row([], end, 1)
+        rows = []
+        for row in () if line.isdecimal() else quarantine_rows.readings(self._text, start):
+            if not line.startswith('"#') and (self._take_header(row.cells) or self._take_entry(row.cells)):
+                return row
+            rows.append(row)
+        row = rows[0] if rows else Row([], end, 1)
+        if re.fullmatch(r"\d{1,15}", bare):
+            self._add(Entry("", str(int(bare))))
+            return Row([], end, 1)
+        if bare.lower() in ("key", "index"):
+            self._titles.clear()
+        elif bare and bare.lower() != "sep=":
+            self._take_title(rows)
+        return row
+
+    def _take_header(self, cells: list[str]) -> bool:
+        names = [cell.lower() for cell in cells]
+        if not ("dataset" in names and "key" in names):
+            return False
+        if twice := [name for name in _COLUMNS if names.count(name) > 1]:
+            raise self._error(f"two columns are named {twice[0]}. Rename or delete one of them")
+        self._columns = [names.index(name) if name in names else None for name in _COLUMNS]
+        self._titles.clear()
+        return True
+
+    def _take_entry(self, cells: list[str]) -> bool:
+        found = ["" if column is None or column >= len(cells) else cells[column] for column in self._columns]
+        dataset, key, name, reason = (_UNDECODED.sub(LOST_CHARACTER, cell) for cell in found)
+        if not _LABEL.fullmatch(dataset):
+            return False
+        if index := _INDEX.fullmatch(key):
+            key = str(int(index[1]))
+        elif not re.match(r"key \S", key):
+            return False
+        elif key != found[1]:
+            raise self._error("its key is not UTF-8. Save the file as CSV UTF-8")
+        elif len(key) > MOST_KEY_CHARACTERS:
+            raise self._error(f"its key is longer than {MOST_KEY_CHARACTERS:,} characters. Delete the line")
+        self._add(Entry(dataset, key, name, reason))
+        return True
+
+    def _add(self, entry: Entry) -> None:
+        if self._titles:
+            raise self._titles[0]
+        if not entry.dataset and isinstance(self._path, ForEveryLoader):
+            raise self._error(
+                "a bare index could mean a sample of any of the job's datasets. Give this file to one loader, "
+                "with Policy(quarantine=...)"
+            )
+        self._entries.append(entry)
+
+    def _take_title(self, rows: list[Row]) -> None:
+        """Note a row that is no entry. One that looks like a damaged entry is an error wherever it stands."""
+        self._titles.append(self._error(f"it is no entry. {_FORM}. A key is a whole number, or such as `key 'clip-7'`"))
+        filled = [cells for row in rows if len(cells := list(filter(None, row.cells))) > 1]
+        labelled = any(" " in cell and _LABEL.fullmatch(cell) for cells in filled for cell in cells)
+        if labelled or (filled and self._entries) or len(self._titles) > _MOST_TITLE_ROWS:
+            raise self._titles[-1 if labelled else 0]

@@ -9,6 +9,7 @@ import json
 
 import msgspec
 
+from rollcage.records import reading
 from rollcage.records.files import Unreadable as Unreadable
 from rollcage.records.files import read_record
 from rollcage.records.store import Store
@@ -51,4 +52,4 @@ class Replay(msgspec.Struct, frozen=True, kw_only=True):
 
 def load(store: Store, incident_id: str) -> Replay | None:
     """Raises Unreadable."""
-    return read_record(store.attachment(incident_id, SUFFIX), Replay, FORMAT_VERSION)
+    return read_record(store.attachment(incident_id, SUFFIX), Replay, FORMAT_VERSION, reading.REPLAY)

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from rollcage.records import scan_messages
+from rollcage.records import reading, scan_messages
 from rollcage.records.files import Unreadable, read_record
 
 FORMAT_VERSION = 1
@@ -174,7 +174,7 @@ def encode(scan: Scan) -> str:
 
 def load(path: Path) -> Scan | None:
     """Raises Unreadable."""
-    return read_record(path, Scan, FORMAT_VERSION)
+    return read_record(path, Scan, FORMAT_VERSION, reading.SCAN)
 
 
 def load_all(directory: Path) -> tuple[list[Scan], list[str]]:

@@ -19,6 +19,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from rollcage.records import profile as profiles
+from rollcage.records import reading
 from rollcage.records.files import Unreadable, read_record, write_atomically
 from rollcage.records.incident import FORMAT_VERSION, Incident, to_plain
 
@@ -156,7 +157,7 @@ class Store:
         incidents, problems = [], []
         for name in [name for name in _names_in(self._folder) if name.endswith(".json")][-most:]:
             try:
-                if incident := read_record(f"{self._folder}/{name}", Incident, FORMAT_VERSION):
+                if incident := read_record(f"{self._folder}/{name}", Incident, FORMAT_VERSION, reading.INCIDENT):
                     incidents.append(incident)
             except Unreadable as why:
                 problems.append(str(why))

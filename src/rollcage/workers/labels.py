@@ -7,7 +7,6 @@ data it is: a training and a validation set may agree in the first two.
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import itertools
 import os
@@ -15,13 +14,13 @@ import re
 import weakref
 import zlib
 from collections import UserDict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from collections.abc import Collection
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torch.utils.data import IterableDataset
 
 from rollcage.records import messages
 from rollcage.records.quarantine import Entry, key_cell
@@ -29,7 +28,6 @@ from rollcage.workers import naming
 
 _MOST_MARKED = 1000
 _MOST_COLUMNS = 32
-_NEARBY = 2
 
 _at_first_sight: dict[int, set[str]] = {}
 """By a dataset's id, the attributes that its mark was made from when entries were first matched with it."""
@@ -115,7 +113,7 @@ def _label(dataset: Any, traits: dict[str, Any], without: Collection[str] = ()) 
     return f"{described(dataset)} #{zlib.crc32(ascii(marked).encode()):08x}"
 
 
-def _labels(dataset: Any) -> list[str]:
+def accepted_labels(dataset: Any) -> list[str]:
     """Its label, and those that it had before loading samples mapped its files and filled its caches."""
     attributes, traits = getattr(dataset, "__dict__", {}), _attributes(dataset)
     if id(dataset) not in _at_first_sight:
@@ -133,68 +131,3 @@ def entry_for(dataset: Any, key: Any, name: str | None, reason: str) -> Entry:
         dataset, key = naming.beneath(dataset, key)
     files = re.search(r"paths?=.*", naming.look_up(dataset, key).text() or name or "")
     return Entry(label(dataset), key_cell(key), files[0] if files else "", reason)
-
-
-@dataclass
-class Match:
-    keys: dict[str, Any] = field(default_factory=dict)
-    """By their cells."""
-    doubts: list[str] = field(default_factory=list)
-    """For each entry that is about a dataset of this class and was not applied, why not."""
-
-
-def match(dataset: Any, entries: Sequence[Entry]) -> Match:
-    """Which of the dataset's keys the entries are about."""
-    method = getattr(type(dataset), "__getitem__", None)
-    if method is Subset.__getitem__:
-        inner = match(dataset.dataset, entries)
-        positions = [at for at, key in enumerate(dataset.indices) if key_cell(key) in inner.keys] if inner.keys else []
-        return Match({str(at): at for at in positions}, inner.doubts)
-    found = Match()
-    if method is ConcatDataset.__getitem__:
-        for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
-            inner = match(part, entries)
-            found.keys |= {str(at := end - len(part) + key): at for key in inner.keys.values() if type(key) is int}
-            found.doubts += inner.doubts
-        return found
-    own = _labels(dataset)
-    for entry in entries:
-        if entry.dataset.split()[:1] == own[0].split()[:1]:
-            key = _key_in(entry.key)
-            if doubt := _doubt(entry, own, dataset, key):
-                found.doubts.append(doubt)
-            else:
-                found.keys[entry.key] = key
-    return found
-
-
-def _key_in(cell: str) -> Any:
-    """One that is no literal is known only by its text."""
-    text = cell.removeprefix("key ")
-    with contextlib.suppress(ValueError, SyntaxError, TypeError):
-        return ast.literal_eval(text)
-    return text
-
-
-def _doubt(entry: Entry, own: Sequence[str], dataset: Any, key: Any) -> str | None:
-    paths = naming.look_up(dataset, key).paths
-    named = [path for path in paths if _names(entry, path)]
-    if entry.name and paths and not named:
-        return f"key {entry.key.removeprefix('key ')} is now {paths[0]!r}, not {entry.name}"
-    if entry.dataset in (*own, own[0].partition(" #")[0], own[0].split()[0]):
-        return None
-    # A bare file name may be the same in another folder. With its folder, it outweighs a length that has changed.
-    if any(os.path.isabs(path) and not _is_shared(path, dataset, key) for path in named):
-        return None
-    return f"they are for {entry.dataset}, and this is {own[0]}"
-
-
-def _names(entry: Entry, path: str) -> bool:
-    """The entry may have a folder that the table leaves out, but 11.jpg is not 1.jpg."""
-    return repr(path) in entry.name or (not os.path.isabs(path) and "/" + repr(path)[1:] in entry.name)
-
-
-def _is_shared(path: str, dataset: Any, key: Any) -> bool:
-    """Whether samples nearby come from the same file, as with a shard or a video's clips."""
-    nearby = range(max(0, key - _NEARBY), key + _NEARBY + 1) if type(key) is int else ()
-    return any(path in naming.look_up(dataset, other).paths for other in nearby if other != key)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from rollcage.loader.resume import plain
+from rollcage.records import nesting
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "rollcage_loader_state"
@@ -176,6 +177,7 @@ def read(saved: object) -> State:
     if (version := saved[_VERSION_KEY]) != FORMAT_VERSION:
         raise refusal(f"it has format {version!r}, and this rollcage reads {FORMAT_VERSION}. Upgrade rollcage.")
     try:
-        return msgspec.convert(plain.decode(dict(saved)), State)
+        nesting.check_state(fields := dict(saved))
+        return msgspec.convert(plain.decode(fields), State)
     except (ValueError, TypeError, LookupError, msgspec.ValidationError) as error:
         raise refusal(f"it is damaged ({error}). Use an earlier checkpoint, or {{}} to begin a new epoch.") from error
