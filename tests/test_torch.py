@@ -1,10 +1,8 @@
 """Each private name of torch's that we use still means what we take it to mean."""
 
 import datetime
-import io
 import pickle
 import random
-from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -14,6 +12,7 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 from rollcage import _torch
+from rollcage.transport import sharing
 from tests.support import run_program
 
 
@@ -60,8 +59,14 @@ def test_default_collate_is_these_rules_and_its_shared_memory_can_be_turned_off(
 
 
 def test_these_are_the_reducers_that_workers_use():
-    table = ForkingPickler(io.BytesIO()).dispatch_table
-    assert (table[torch.Tensor], table[torch.UntypedStorage]) == (_torch.reduce_tensor, _torch.reduce_storage)
+    assert (_torch.reducers()[torch.Tensor], sharing._reduce_as_before) == (_torch.reduce_tensor, _torch.reduce_storage)
+    assert _torch.CUDA_TENSOR_IN_PICKLE in pickle.dumps(torch.multiprocessing.reductions.rebuild_cuda_tensor, 4)
+
+
+def test_a_storage_keeps_its_attributes_for_as_long_as_a_tensor_has_it():
+    tensor = torch.ones(3)
+    tensor.untyped_storage().note = "kept"
+    assert tensor.share_memory_().detach().untyped_storage().note == "kept"
 
 
 def test_a_storage_expires_only_with_its_last_alias():

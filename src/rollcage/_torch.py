@@ -8,11 +8,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import io
 import operator
 import random
 import sys
 import threading
 from collections.abc import Callable, Collection, Container
+from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
@@ -45,6 +47,8 @@ try:
     collate_with: Callable[..., Any] = collate.collate
     profiler_is_on: Callable[[], bool] = torch._C._autograd._profiler_enabled
     pin: Callable[[Any, Any], Any] = pin_memory.pin_memory
+    make_subclass: Callable[[type, torch.Tensor, bool], torch.Tensor] = torch.Tensor._make_subclass
+    without_overrides: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
     pinned_copy: Callable[[torch.Tensor], torch.Tensor] = torch._pin_memory
 except (ImportError, AttributeError) as error:
     _missing = str(error).partition(" (")[0]
@@ -185,6 +189,15 @@ def keep_collation_private() -> None:
         return cls(size, device=device)
 
     torch.UntypedStorage._new_shared = classmethod(private)  # type: ignore[method-assign,assignment]
+
+
+def reducers() -> dict[type, Callable[[Any], Any]]:
+    """A copy of the table that `multiprocessing` pickles with: torch's reducers and the user's."""
+    return dict(ForkingPickler(io.BytesIO()).dispatch_table)
+
+
+CUDA_TENSOR_IN_PICKLE = b"\x8c\x13rebuild_cuda_tensor\x94\x93"
+"""How protocol 4 names the function that opens another process's CUDA memory. No text has these bytes."""
 
 
 def watch_storage(storage: torch.UntypedStorage) -> int:

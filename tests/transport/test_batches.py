@@ -69,6 +69,11 @@ def arena_mappings(pid="self"):
     return [line for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "rollcage-arena" in line]
 
 
+def arena_mapped_bytes():
+    ranges = [line.split()[0].split("-") for line in arena_mappings()]
+    return sum(int(end, 16) - int(start, 16) for start, end in ranges)
+
+
 @pytest.mark.parametrize("collate", [None, lambda samples: default_collate(samples)], ids=["direct", "copied"])
 @pytest.mark.parametrize("name", ALIASES)
 def test_kept_batch_survives_slot_reuse_and_its_loader(name, collate):
@@ -178,13 +183,22 @@ def test_past_the_limit_on_loans_batches_are_copied(monkeypatch):
     loader = rollcage.DataLoader(Images(50), num_workers=1, collate_fn=lambda samples: (samples[0], samples[0].numpy()))
     kept = list(loader)
     assert [(values(a), values(b)) for a, b in kept] == [([index], [index]) for index in range(50)]
-    assert len(arena_mappings()) <= 6
+    assert len(arena_mappings()) <= 8  # A kept array has two.
 
 
-def test_a_list_of_many_images_takes_few_mappings():
-    (batch,) = rollcage.DataLoader(Images(200), 200, num_workers=1, collate_fn=list)
-    assert list(map(values, batch)) == [[index] for index in range(200)]
-    assert len(arena_mappings()) <= 16
+@pytest.mark.parametrize("images", [40, 300])
+@pytest.mark.parametrize("convert", [torch.as_tensor, np.asarray])
+def test_keeping_the_last_of_many_buffers_does_not_keep_the_others(images, convert):
+    loader = rollcage.DataLoader(Images(8 * images), images, num_workers=1, collate_fn=lambda s: list(map(convert, s)))
+    kept = [batch[-1] for batch in loader]
+    assert list(map(values, kept)) == [[index] for index in range(images - 1, 8 * images, images)]
+    assert arena_mapped_bytes() <= 8 * 2 * kept[0].nbytes
+
+
+def test_a_list_of_very_many_images_takes_a_bounded_number_of_mappings():
+    (batch,) = rollcage.DataLoader(Images(600), 600, num_workers=1, collate_fn=list)
+    assert list(map(values, batch)) == [[index] for index in range(600)]
+    assert len(arena_mappings()) <= 256
     assert all(image.data_ptr() % 64 == 0 for image in batch)
 
 
@@ -219,6 +233,7 @@ def test_a_lazy_conjugate_keeps_its_value():
 @pytest.mark.parametrize("shape", [(3,), (64, 256)])
 def test_a_batch_is_writable_and_no_view(shape):
     (batch,) = rollcage.DataLoader(Images(2, shape), 2, num_workers=1)
+    assert batch.data_ptr() % 64 == 0
     assert values(batch.add_(1).detach_().requires_grad_()) == [1, 2]
 
 

@@ -24,6 +24,7 @@ from rollcage.records import job, journal
 from rollcage.records.failure import Failure
 from rollcage.records.incident import Frame, WorkerError
 from rollcage.records.policy import Policy
+from rollcage.transport import encoding
 from rollcage.transport.pinning import Pinner
 from rollcage.transport.tasks import TaskPickler
 from rollcage.workers import protocol
@@ -36,6 +37,10 @@ from rollcage.workers.protocol import Recipe, Resume
 _SHARE_OF_GROUP_TIMEOUT = 0.8
 _REREAD_SECONDS = 1.0
 """Reading the groups' timeouts costs as much as a small batch, so it is done this often while all is well."""
+_CUDA_LOST = (
+    "worker {} died, and the CUDA tensors of a batch that it had made went with it. To survive a death, return CPU "
+    "tensors from workers, and move them to the GPU in the loop with pin_memory=True."
+)
 _SLOW = 0.1
 """Seconds for one batch."""
 
@@ -51,6 +56,10 @@ def _patience() -> float | None:
     """The seconds that one `next()` may spend on recovery, or None if no other rank waits for this one."""
     timeout = _torch.process_group_timeout()
     return None if timeout is None else timeout * _SHARE_OF_GROUP_TIMEOUT
+
+
+def _holds_cuda(item: Item) -> bool:
+    return item.result == protocol.BATCH and encoding.needs_its_worker(item.body)
 
 
 class Feed:
@@ -133,6 +142,8 @@ class Feed:
         while (item := self.take()) is not None:
             if item.result == FAILED and isinstance(item.body, WorkerError):
                 raise item.body
+            if _holds_cuda(item):  # torch frees the worker's memory only once it has been opened here and let go.
+                encoding.unpack(item.body)
 
     def submit(self, task: Any) -> None:
         if (lane := self._next_lane()) is None:
@@ -285,9 +296,15 @@ class Feed:
             if lane.problem is not None:
                 self._ignore(lane)
                 self._stalled.add(lane)
+                for item in self._made_on_cuda(lane) if isinstance(lane.problem, Failure) else ():
+                    lane.settle(item, FAILED, WorkerError(_CUDA_LOST.format(lane.id)))
             elif self._stalled and lane.recovering_from is None:
                 self._stalled.discard(lane)
         return bool(events)
+
+    def _made_on_cuda(self, lane: Lane) -> list[Item]:
+        """The batches that the loop has yet to take, and that last only as long as the lane's worker."""
+        return [item for item in self._queue if item.lane is lane and _holds_cuda(item)]
 
     def _recover(self) -> tuple[float | None, bool]:
         """Move each stalled lane on. Returns the seconds until one needs us again, and whether any did."""
@@ -299,6 +316,8 @@ class Feed:
                 # The whole job may be shutting down; and while one lane gets nowhere, trials in the rest are wasted.
                 polite = isinstance(lane.problem, Failure) and lane.problem.may_be_shutdown
                 if not needed and (polite or any(other.is_hopeless for other in self._lanes)):
+                    continue
+                if self._made_on_cuda(lane):  # A worker that has grown too large is replaced after those.
                     continue
                 recovery.mend(lane)
                 acted = True

@@ -17,6 +17,8 @@ SMALL = 64 << 10
 """Buffers below this size are cheaper to copy than to lease."""
 
 _IDLE_BATCHES = 24
+_MOST_SLOTS = 16_384
+"""For all the workers of a loader. The training process maps each, and `vm.max_map_count` is 65,530 by default."""
 
 
 def _capacity(size: int) -> int:
@@ -26,7 +28,8 @@ def _capacity(size: int) -> int:
 
 
 class Arena:
-    def __init__(self) -> None:
+    def __init__(self, workers: int) -> None:
+        self._most_slots = _MOST_SLOTS // workers
         self._file: io.FileIO | None = None
         self._announced = False
         self._end = 0
@@ -60,6 +63,11 @@ class Arena:
         self._end += capacity
         slot.populate(size)
         return slot
+
+    @property
+    def spare_slots(self) -> int:
+        """How many more may be lent before they should be used sparingly."""
+        return self._most_slots - len(self._lent)
 
     def taken_at(self, address: int) -> Mapping | None:
         return self._taken.get(address)

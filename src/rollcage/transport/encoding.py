@@ -8,12 +8,11 @@ process can reach it, and `unpack` builds the batch there. The commonest batches
 from __future__ import annotations
 
 import ctypes
+import functools
 import io
 import pickle
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
@@ -21,10 +20,13 @@ import torch
 from numpy.typing import NDArray
 
 from rollcage import _torch
+from rollcage.transport import digests, sharing
 from rollcage.transport.arena import SMALL, Arena
 from rollcage.transport.channel import Garbled
+from rollcage.transport.digests import ATOMS, NAMES
 from rollcage.transport.leases import Lease, Leases, can_lend
-from rollcage.transport.memory import Mapping, Window
+from rollcage.transport.memory import Mapping, bytes_at
+from rollcage.transport.subclasses import StandIn, stand_in_for, storage_within
 from rollcage.transport.views import Layout, Span, lay_out
 
 Placed = tuple[int, int, int, int]
@@ -33,18 +35,11 @@ Leased = tuple[Lease, int, int]
 Shipment = tuple[bytes, list[Layout], list[bytes | Placed]]
 Delivery = tuple[bytes, list[Layout], list[bytes | Leased]]
 
-_OWN_SLOTS = 16
-"""Further buffers of one batch share a slot, or a list of images would take a mapping for each."""
+_FEWEST_SLOTS, _MOST_SLOTS = 16, 256
+"""For one batch, by how many its arena can spare. Further buffers share one, and are copied out of it on arrival."""
 _CPU = torch.device("cpu")
-_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
-_NAMES = frozenset({str})
 _BARE, _LIST, _TUPLE, _DICT = b"b", b"l", b"t", b"d"
 """How an outline begins, which no pickle of protocol 4 does."""
-
-
-def reducers() -> dict[type, Callable[[Any], Any]]:
-    """A copy of the table that `multiprocessing` pickles with: torch's reducers and the user's."""
-    return dict(ForkingPickler(io.BytesIO()).dispatch_table)
 
 
 @dataclass(slots=True)
@@ -52,26 +47,29 @@ class Packed:
     stream: bytes
     layouts: list[Layout]
     spans: list[Span]
+    without_stand_ins: Callable[[], Packed] | None = None
+    """Packs the batch again as an old digest covers it, if that differs."""
 
     def digest(self, previous: int, whole: bool) -> int:
-        """A checksum of every byte, which continues `previous`. Saved states hold it, so `stream` is in their format.
+        """A checksum of the batch, which continues `previous`. Saved states hold it, so it must never change.
 
         Unless `whole`, large buffers are first summed page by page, which is several times faster but
         blind to a reordering within a page.
         """
-        value = zlib.crc32(self.stream, previous)
-        for address, size, _ in self.spans:
-            if size <= 16_384:
-                value = zlib.crc32(ctypes.string_at(address, size), value)
-                continue
-            data, summed = _bytes_at(address, size), 0 if whole else size - size % 4096
-            value = zlib.crc32(data[:summed].view(np.uint64).reshape(-1, 512).sum(axis=1).data, value)
-            value = zlib.crc32(data[summed:].data, value)
-        return value
+        if digests.is_old(previous):
+            packed = self.without_stand_ins() if self.without_stand_ins else self
+            return digests.old_digest(packed.stream, packed.spans, previous, whole)
+        stream, parts = self.stream, digests.of_parts(self.layouts, self.spans, whole)
+        if stream in (_BARE, _LIST, _TUPLE):
+            return digests.of_plain((stream, parts), previous)
+        if stream.startswith(_DICT):
+            return digests.of_plain(sorted(zip(pickle.loads(stream[1:]), parts, strict=True)), previous)
+        return digests.of_pickle(stream, parts, previous)
 
 
-def _bytes_at(address: int, size: int) -> NDArray[np.uint8]:
-    return np.asarray(Window(address, size))
+def needs_its_worker(delivery: Delivery) -> bool:
+    """Whether the batch holds CUDA tensors. torch's reducer sends only a handle to the worker's memory."""
+    return _torch.CUDA_TENSOR_IN_PICKLE in delivery[0]
 
 
 def _part(index: int) -> Any:
@@ -95,7 +93,7 @@ def _outline(batch: Any) -> tuple[bytes, list[Any]] | None:
         outline, tensors = _BARE, [batch]
     elif kind is list or kind is tuple:
         outline, tensors = _LIST if kind is list else _TUPLE, list(batch)
-    elif kind is dict and _NAMES.issuperset(map(type, batch)):
+    elif kind is dict and NAMES.issuperset(map(type, batch)):
         outline, tensors = _DICT + pickle.dumps(list(batch), 4), list(batch.values())
     else:
         return None
@@ -105,30 +103,50 @@ def _outline(batch: Any) -> tuple[bytes, list[Any]] | None:
     return (outline, tensors) if len(set(map(id, tensors))) == len(tensors) > 0 else None
 
 
+class _Pickler(pickle.Pickler):
+    stand_ins: dict[int, StandIn]
+    """By the id of the storage."""
+
+    def reducer_override(self, thing: Any) -> Any:
+        kind = type(thing)
+        if not issubclass(kind, torch.Tensor) or (kind is torch.Tensor and not thing.requires_grad):
+            return NotImplemented
+        if (stand_in := stand_in_for(thing)) is None:
+            return NotImplemented
+        self.stand_ins[id(stand_in.storage)] = stand_in
+        reducer: Any = self.dispatch_table.get(kind)
+        return reducer(stand_in.tensor) if reducer else stand_in.tensor.__reduce_ex__(4)
+
+
 class Packer:
     def __init__(self) -> None:
         self._parts: list[torch.Tensor | NDArray[Any]] = []
-        self._table = reducers()
+        self._stand_ins: dict[int, StandIn] = {}
+        self._table = _torch.reducers()
         self._takes_tensors = self._table.get(torch.Tensor) is _torch.reduce_tensor
         if self._takes_tensors:
             self._table[torch.Tensor] = self._reduce_tensor
         self._table[torch.UntypedStorage] = self._reduce_storage
         self._table.setdefault(np.ndarray, self._reduce_array)
 
-    def pack(self, batch: object) -> Packed:
-        if type(batch) in _ATOMS:
+    def pack(self, batch: object, stand_ins: bool = True) -> Packed:
+        if type(batch) in ATOMS:
             return Packed(pickle.dumps(batch, 4), [], [])
         try:
             if self._takes_tensors and (outline := _outline(batch)) is not None:
                 return Packed(outline[0], *lay_out(outline[1]))
             stream = io.BytesIO()
             # Under every Python, since saved states hold digests of it.
-            pickler = pickle.Pickler(stream, 4)
+            pickler = _Pickler(stream, 4) if stand_ins else pickle.Pickler(stream, 4)
+            if isinstance(pickler, _Pickler):
+                pickler.stand_ins = self._stand_ins
             pickler.dispatch_table = self._table
             pickler.dump(batch)
-            return Packed(stream.getvalue(), *lay_out(self._parts))
+            again = functools.partial(self.pack, batch, False) if self._stand_ins else None
+            return Packed(stream.getvalue(), *lay_out(self._parts), again)
         finally:
             self._parts = []
+            self._stand_ins.clear()
 
     def _set_aside(self, part: torch.Tensor | NDArray[Any]) -> Any:
         self._parts.append(part)
@@ -144,6 +162,8 @@ class Packer:
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
         if storage.device != _CPU:
             return _torch.reduce_storage(storage)
+        if (stand_in := self._stand_ins.get(id(storage))) is not None and stand_in.original is not None:
+            return storage_within, (stand_in.original,)
         return _storage_of, (torch.empty(0, dtype=torch.uint8, device=_CPU).set_(storage),)
 
     def _reduce_array(self, array: NDArray[Any]) -> Any:
@@ -167,7 +187,7 @@ def ship(packed: Packed, arena: Arena) -> Shipment:
         elif slot := arena.taken_at(address):
             arena.lend(slot)
             blocks[index] = slot.offset, slot.size, 0, size
-        elif len(groups) < _OWN_SLOTS:
+        elif len(groups) < _FEWEST_SLOTS or len(groups) < min(_MOST_SLOTS, arena.spare_slots):
             groups.append([index])
         else:
             groups[-1].append(index)
@@ -176,7 +196,7 @@ def ship(packed: Packed, arena: Arena) -> Shipment:
         start = 0
         for index in group:
             address, size, _ = packed.spans[index]
-            blocks[index] = place(address, size, slot, start) if slot else _bytes_at(address, size).tobytes()
+            blocks[index] = place(address, size, slot, start) if slot else bytes_at(address, size).tobytes()
             start += _aligned(size)
         if slot:
             arena.lend(slot)
@@ -184,8 +204,7 @@ def ship(packed: Packed, arena: Arena) -> Shipment:
 
 
 def _aligned(size: int) -> int:
-    # torch's own alignment: some of its kernels round differently on memory that lacks it.
-    return -(-size // 64) * 64
+    return -(-size // sharing.ALIGNMENT) * sharing.ALIGNMENT
 
 
 def place(source: int | bytes, size: int, slot: Mapping, start: int = 0) -> Placed:
@@ -204,7 +223,9 @@ def claim(blocks: list[bytes | Placed], leases: Leases | None) -> list[bytes | L
         offset, capacity, start, size = block
         if leases is None:
             raise Garbled
-        if offset not in taken:
+        if offset in taken:
+            taken[offset].is_divided = True
+        else:
             taken[offset] = leases.lease(offset, capacity)
         if not 0 <= start <= start + size <= taken[offset].size:
             raise Garbled
@@ -214,7 +235,7 @@ def claim(blocks: list[bytes | Placed], leases: Leases | None) -> list[bytes | L
 
 def read(block: bytes | Leased) -> memoryview | bytes:
     """The bytes of a block, valid while the block is."""
-    return block if isinstance(block, bytes) else _bytes_at(block[0].address + block[1], block[2]).data
+    return block if isinstance(block, bytes) else bytes_at(block[0].address + block[1], block[2]).data
 
 
 class _Unpickler(pickle.Unpickler):
@@ -246,29 +267,24 @@ def unpack(delivery: Delivery, lend: bool = True) -> Any:
 
 def _build(layout: Layout, block: bytes | Leased, storages: dict[int, torch.UntypedStorage], lend: bool) -> Any:
     index, form, type_name, shape, strides, offset = layout
-    loan = block if not isinstance(block, bytes) and lend and can_lend() else None
+    if isinstance(block, bytes):
+        if form == "whole" and (tensor := sharing.small_tensor_from(block, type_name, shape, strides)) is not None:
+            return tensor
+        loan = None
+    else:
+        loan = block if lend and not block[0].is_divided and can_lend() else None
     if form == "array":
-        memory = loan[0].array(*loan[1:]) if loan else bytearray(read(block))
-        return np.ndarray(shape, type_name, memory, 0, strides)
+        memory = loan[0].array(*loan[1:]) if loan else None
+        return np.ndarray(shape, type_name, bytearray(read(block)) if memory is None else memory, 0, strides)
     dtype = getattr(torch, type_name)
     if form == "whole" and loan:
         return loan[0].tensor(loan[1], loan[2], dtype).as_strided_(shape, strides)
-    if form == "whole":
-        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-        _fill(tensor.data_ptr(), tensor.nbytes, block)
-        return tensor
     if index not in storages:
         if loan:
             storages[index] = loan[0].tensor(loan[1], loan[2], torch.uint8).untyped_storage()
         else:
-            storages[index] = storage = torch.UntypedStorage(len(read(block)), device=_CPU)
-            _fill(storage.data_ptr(), storage.nbytes(), block)
-    return torch.empty(0, dtype=dtype, device=_CPU).set_(storages[index], offset, shape, strides)
-
-
-def _fill(address: int, size: int, block: bytes | Leased) -> None:
-    source, given = (block, len(block)) if isinstance(block, bytes) else (block[0].address + block[1], block[2])
-    if given != size:
+            storages[index] = sharing.storage_from(read(block))
+    tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(storages[index], offset, shape, strides)
+    if form == "whole" and tensor.nbytes != storages[index].nbytes():
         raise Garbled
-    if size:
-        ctypes.memmove(address, source, size)
+    return tensor

@@ -92,13 +92,13 @@ class InPlacePinner:
 
 
 def _slots_by_address(delivery: Delivery) -> dict[int, Slot | None]:
-    """The slot of each leased buffer, or None if several tensors share that buffer."""
+    """The slot of each leased buffer, or None if it is an array's or several tensors share it."""
     _, layouts, blocks = delivery
     slots: dict[int, Slot | None] = {}
     for layout in layouts:
         if not isinstance(block := blocks[layout[0]], bytes):
             address = block[0].address + block[1]
-            slots[address] = None if address in slots else block[0].terms.mapping
+            slots[address] = None if address in slots or layout[1] == "array" else block[0].terms.mapping
     return slots
 
 

@@ -7,6 +7,9 @@ buffer alone is not enough, as `share_memory_()` frees it under a live `.numpy()
 A slot on loan while this process forks is never written or emptied again, since the child may read it.
 Its pages go when the file does, so the worker is told to move to a new file once such slots add up.
 
+torch's tensors are shared with a forked child, but its arrays are ordinary memory. So the slot of an array is mapped
+copy-on-write before a fork. That needs the file, so it is also done before the file is closed.
+
 The GPU can see a pinned slot for longer than the user can, so its lease then passes to a custodian.
 
 A dying buffer only appends to a queue, from C. Python code there would run at any point of any thread,
@@ -18,6 +21,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import threading
 import weakref
 from collections import deque
 
@@ -26,7 +30,7 @@ import torch
 from numpy.typing import NDArray
 
 from rollcage import _torch
-from rollcage.transport import forks
+from rollcage.transport import forks, sharing
 from rollcage.transport.channel import Garbled
 from rollcage.transport.custody import MOMENT, PATIENCE, Slot
 from rollcage.transport.memory import PAGE, Mapping, Window
@@ -38,11 +42,13 @@ MOST_LOANS = 16_384
 class Lease:
     """One slot of a batch that has arrived. It lives while the message or any loan refers to it."""
 
-    __slots__ = ("__weakref__", "owner", "terms")
+    __slots__ = ("__weakref__", "is_divided", "owner", "terms")
     terms: _Terms
 
     def __init__(self, owner: Leases) -> None:
         self.owner = owner
+        self.is_divided = False
+        """Whether it holds several buffers. They are copied out, or keeping one would keep them all."""
 
     @property
     def address(self) -> int:
@@ -52,15 +58,21 @@ class Lease:
     def size(self) -> int:
         return self.terms.mapping.size
 
-    def array(self, start: int, size: int) -> NDArray[np.uint8]:
-        self._lend(window := Window(self.address + start, size))
+    def array(self, start: int, size: int) -> NDArray[np.uint8] | None:
+        """None if the slot could not be made private later. The GPU would go on reading a pinned one's old pages."""
+        with _remapping:
+            if self.owner.closed or self.terms.mapping.custodian is not None:
+                return None
+            self.terms.has_array = True
+            self._lend(window := Window(self.address + start, size))
         return np.asarray(window)
 
     def tensor(self, start: int, size: int, dtype: torch.dtype) -> torch.Tensor:
         """A flat one."""
         loan = self._lend(window := self.terms.mapping.bytes[start : start + size])
         tensor = torch.frombuffer(window, dtype=dtype)
-        loan.storage = _torch.watch_storage(tensor.untyped_storage())
+        loan.storage = _torch.watch_storage(storage := tensor.untyped_storage())
+        sharing.mark(storage, None)  # The loan keeps the memory.
         return tensor
 
     def _lend(self, window: object) -> _Loan:
@@ -77,8 +89,9 @@ class Lease:
 class _Terms(weakref.ref[Lease]):
     """What must be known about a lease after it has died."""
 
-    __slots__ = ("lent_in", "mapping")
+    __slots__ = ("has_array", "lent_in", "mapping")
     mapping: Slot
+    has_array: bool
     lent_in: int | None
 
     def seen_by_a_fork(self) -> bool:
@@ -105,6 +118,22 @@ _loans: dict[int, _Loan] = {}
 _ended: deque[_Loan] = deque()
 _interrupted: list[_Loan] = []
 """Kept for good: dropping a half-settled loan would free a slot that may still be read."""
+_open: weakref.WeakSet[Leases] = weakref.WeakSet()
+_remapping = threading.RLock()
+"""Held so that no slot is made private twice, which would undo writes, nor from a descriptor that has been closed."""
+
+
+def _before_fork() -> None:
+    for leases in list(_open):
+        leases.make_arrays_private()
+
+
+def _renew_lock() -> None:
+    global _remapping
+    _remapping = threading.RLock()  # The thread that held it does not exist in a child.
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_renew_lock)
 
 
 def can_lend() -> bool:
@@ -168,6 +197,7 @@ class Leases:
         self._in_use = 0
         self._stranded = 0
         forks.not_inherited(self)
+        _open.add(self)
 
     def lease(self, offset: int, size: int) -> Lease:
         mapping = self._idle.pop(offset, None)
@@ -180,7 +210,7 @@ class Leases:
             self._in_use += size
         lease = Lease(self)
         lease.terms = self._out[offset] = _Terms(lease, self._returned.append)
-        lease.terms.mapping, lease.terms.lent_in = mapping, None
+        lease.terms.mapping, lease.terms.lent_in, lease.terms.has_array = mapping, None, False
         return lease
 
     def _file_size(self) -> int:
@@ -194,7 +224,7 @@ class Leases:
         while self._returned:
             terms = self._returned.popleft()
             mapping = self._out.pop(terms.mapping.offset).mapping
-            if terms.seen_by_a_fork():
+            if terms.seen_by_a_fork() or mapping.is_private:
                 self._in_use -= mapping.size
                 self._stranded += mapping.size
                 mapping.close()
@@ -217,13 +247,23 @@ class Leases:
         self._stranded = 0
         return True
 
+    def make_arrays_private(self) -> None:
+        with _remapping:
+            for terms in [] if self.closed else list(self._out.values()):
+                lease = terms()  # While this lives, no other thread unmaps the slot.
+                if lease is not None and getattr(terms, "has_array", False) and not terms.mapping.is_private:
+                    with contextlib.suppress(OSError):  # With no mapping to be had, it stays shared and valid.
+                        terms.mapping.make_private(self._file.fileno())
+
     def close(self) -> None:
         """The worker will not write to this file again. What the user holds stays valid."""
         if os.getpid() != self._pid:
             self._close_in_child()
         elif not self.closed:
-            self.closed = True
             sweep()
+            with _remapping:
+                self.make_arrays_private()
+                self.closed = True
             slots = [*self._idle.values(), *(terms.mapping for terms in self._out.values())]
             self._empty()
             self._file.close()

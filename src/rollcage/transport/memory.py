@@ -14,10 +14,14 @@ import os
 import platform
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 PAGE = mmap.PAGESIZE
 
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2
+_MAP_FIXED = 0x10
 _MADV_REMOVE, _MADV_POPULATE_WRITE = 9, 23
 _SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 
@@ -25,6 +29,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
@@ -49,6 +54,10 @@ def memory_file(purpose: str) -> io.FileIO:
 class Mapping:
     """A writable shared mapping of part of a file. It lasts until `close`, and holds no descriptor."""
 
+    is_private = False
+    _shared_address = 0
+    """Once it is private, a second mapping of the same pages: only a shared one can give them back."""
+
     def __init__(self, descriptor: int, offset: int, size: int) -> None:
         protection = mmap.PROT_READ | mmap.PROT_WRITE
         self.address = _checked(_libc.mmap(None, size, protection, mmap.MAP_SHARED, descriptor, offset))
@@ -63,16 +72,26 @@ class Mapping:
         """Allocate the first pages in one call, where the kernel can, instead of one fault each."""
         _libc.madvise(self.address, size, _MADV_POPULATE_WRITE)
 
+    def make_private(self, descriptor: int) -> None:
+        """From now on, have writes stay in the process that makes them. No byte changes, and none is copied yet."""
+        protection, self.is_private = mmap.PROT_READ | mmap.PROT_WRITE, True
+        place = descriptor, self.offset
+        self._shared_address = _checked(_libc.mmap(None, self.size, protection, mmap.MAP_SHARED, *place))
+        # The kernel replaces the mapping in one step, so another thread may go on writing meanwhile.
+        _checked(_libc.mmap(self.address, self.size, protection, mmap.MAP_PRIVATE | _MAP_FIXED, *place))
+
     def discard(self) -> None:
         """Close, and give the pages back. Any other process that maps them will read zeros."""
         if self.address:
-            _libc.madvise(self.address, self.size, _MADV_REMOVE)
+            _libc.madvise(self._shared_address or self.address, self.size, _MADV_REMOVE)
             self.close()
 
     def close(self) -> None:
         address, self.address = self.address, 0
         if address:
             _libc.munmap(address, self.size)
+            if self._shared_address:
+                _libc.munmap(self._shared_address, self.size)
 
 
 class Window:
@@ -87,3 +106,12 @@ class Window:
             "shape": (size,),
             "data": (address, False),
         }
+
+
+def bytes_at(address: int, size: int) -> NDArray[np.uint8]:
+    return np.asarray(Window(address, size))
+
+
+def same_bytes(first: int, second: int, size: int) -> bool:
+    """Whether the memory at two addresses is equal."""
+    return not _libc.memcmp(first, second, size)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollcage.transport.encoding import reducers
+from rollcage._torch import reducers
 
 _PLAIN = frozenset({int, str, type(None)})
 

@@ -83,10 +83,10 @@ def _pieces(
 ) -> list[tuple[torch.UntypedStorage, int, int, list[_View]]]:
     """Byte ranges to send, each with the views that lie in it."""
     size = storage.nbytes()
-    if size < SMALL or _is_dense(size, views):
+    if size < SMALL or is_dense(size, _in_view(views)):
         return [(storage, 0, size, views)]
     clusters: list[tuple[int, int, list[_View]]] = []
-    for (start, end), view in sorted(((_extent(view[1]), view) for view in views), key=lambda pair: pair[0]):
+    for (start, end), view in sorted(((extent(view[1]), view) for view in views), key=lambda pair: pair[0]):
         if clusters and start < clusters[-1][1]:
             first, last, members = clusters[-1]
             members.append(view)
@@ -95,7 +95,7 @@ def _pieces(
             clusters.append((start, end, [view]))
     pieces = []
     for start, end, members in clusters:
-        if _is_dense(end - start, members):
+        if is_dense(end - start, _in_view(members)):
             pieces.append((storage, start, end, members))
         else:  # Columns, say.
             copies = [(number, view.clone(memory_format=torch.contiguous_format)) for number, view in members]
@@ -103,11 +103,17 @@ def _pieces(
     return pieces
 
 
-def _is_dense(size: int, views: list[_View]) -> bool:
-    return size <= 4 * sum(view.nbytes for _, view in views)
+def _in_view(views: list[_View]) -> int:
+    return sum(view.nbytes for _, view in views)
 
 
-def _extent(view: torch.Tensor) -> tuple[int, int]:
+def is_dense(size: int, in_view: int) -> bool:
+    """Whether `size` bytes are worth sending for the sake of `in_view` of them."""
+    return size <= 4 * in_view
+
+
+def extent(view: torch.Tensor) -> tuple[int, int]:
+    """The range of its storage's bytes that the view lies in."""
     if not view.numel():
         return 0, 0
     first = int(view.storage_offset())

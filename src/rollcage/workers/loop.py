@@ -17,7 +17,7 @@ from typing import Any
 from rollcage import _torch
 from rollcage.capture import handler, stacks
 from rollcage.records.failure import Failure
-from rollcage.transport import encoding
+from rollcage.transport import digests, encoding
 from rollcage.transport.arena import Arena
 from rollcage.transport.channel import Channel, Closed
 from rollcage.transport.tasks import keys_in
@@ -72,7 +72,7 @@ class _Life:
         self._crumbs = breadcrumbs.attach(ends.notes)
         self._channel = channel
         self._channel.limit_waits(1)
-        self._arena = Arena()
+        self._arena = Arena(recipe.num_workers)
         self._source = Source(recipe, self._crumbs, self._arena)
         self._replies = ReplyWriter(self._channel, self._arena, self._crumbs, recipe.prefetch_factor)
         self._load = self._source.load
@@ -130,6 +130,7 @@ class _Life:
             return
         for step in resume.steps:
             task = None if step.task is None else pickle.loads(step.task)
+            source.digest = digests.to_compare_with(step.digest, source.digest)
             for _ in range(step.times):
                 self._crumbs[REPLAYED] += 1
                 with contextlib.suppress(Exception, Exhausted):  # The loop has had these already.

@@ -22,7 +22,6 @@ import torch
 from rollcage import _torch
 from rollcage.records.policy import Policy
 from rollcage.transport import forks
-from rollcage.transport.encoding import reducers
 from rollcage.transport.memory import memory_file
 from rollcage.workers import loop, portable
 from rollcage.workers.launcher import UNKNOWN_STATUS, Badge
@@ -155,7 +154,7 @@ def _become(*descriptors: int) -> None:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: Any, kept: list[object], counted: list[torch.UntypedStorage], by_value: bool) -> None:
         # Set first: the C pickler reads it once, in its constructor.
-        self.dispatch_table = {**(cloudpickle.Pickler.dispatch_table if by_value else {}), **reducers()}
+        self.dispatch_table = {**(cloudpickle.Pickler.dispatch_table if by_value else {}), **_torch.reducers()}
         super().__init__(file, 4)
         self._kept = kept
         self._counted = counted
