@@ -142,7 +142,7 @@ def test_every_rank_under_torchrun_is_protected(store):
     [
         ("crash", "rank 1 crashed (SIGSEGV)"),
         ("raise", "rank 1 raised OSError"),
-        ("sigkill", "rank 1 (pid "),
+        ("sigkill after a bad sample", "rank 1 (pid "),
         ("exit", "rank 1 (pid "),
         ("reset", "rank 1 raised ConnectionResetError"),
     ],

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import record
 from torch.utils.data import DataLoader, DistributedSampler
 
+import rollcage
 from tests.datasets import Augmented, segfault, sigkill, unreadable
 from tests.support import eventually
 
@@ -42,6 +43,10 @@ def is_watched():
 def main(how):
     if not dist.is_initialized():
         dist.init_process_group("gloo")
+    if how.endswith(" after a bad sample"):
+        how, policy = how.split()[0], rollcage.Policy(skip_exceptions=(OSError,), on_bad_sample="skip")
+        list(rollcage.DataLoader(Augmented(4, [1], unreadable), 2, policy=policy))
+        assert [incident.pid for incident in rollcage.incidents()] == [os.getpid()]
     dataset = Augmented(32, [9] * (how == "worker"))
     for step, (keys, _) in enumerate(DataLoader(dataset, 4, sampler=DistributedSampler(dataset), num_workers=1)):
         if step == 0 and how == "sigkill":

@@ -88,7 +88,7 @@ class JobLog:
         if event["event"] == "loader" and event["rank"] is not None:
             self._ranks[pid] = Vigil(pid), event["rank"]
             self._ends.watch(pid)
-        elif event["event"] in ("exit", "incident"):
+        elif event["event"] == "exit":  # Not after an incident, which a rank may survive.
             self._ranks.pop(pid, None)
         self.events.append(event)
 

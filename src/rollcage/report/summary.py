@@ -49,16 +49,18 @@ def _from_incidents(incidents: Sequence[dict[str, Any]], trainers: set[int]) -> 
             yield _Fatality("cause" if central else "aside", at, line, incident["text"])
 
 
-def _from_ends(events: Sequence[dict[str, Any]], explained: set[int]) -> Iterator[_Fatality]:
-    """Ranks that left no incident."""
+def _from_ends(events: Sequence[dict[str, Any]], incidents: Sequence[dict[str, Any]]) -> Iterator[_Fatality]:
+    """Yield the ends of ranks that no incident explains. A sample that a rank left out explains nothing."""
+    died = {incident["pid"] for incident in incidents if incident["action"] == "died"}
+    raised = {incident["pid"] for incident in incidents if incident["action"] == "raised"}
     ranks = {event["pid"]: event["rank"] for event in events if event["event"] == "loader"}
     for event in events:
-        if ranks.get(event["pid"]) is not None and event["pid"] not in explained:
+        if ranks.get(event["pid"]) is not None and event["pid"] not in died:
             name = f"rank {ranks[event['pid']]} (pid {event['pid']})"
             if event["event"] == "vanished":
                 why = "It was killed, as by the out-of-memory killer or the launcher, or it called os._exit."
                 yield _Fatality("vanished", event["at"], line := f"{name} ended without a word", f"{line}\n  {why}")
-            elif event["event"] == "exit":
+            elif event["event"] == "exit" and event["pid"] not in raised:
                 why = "It did not crash. If it called sys.exit, its own output above may say why."
                 yield _Fatality("exit", event["at"], line := f"{name} exited before the others", f"{line}\n  {why}")
 
@@ -83,8 +85,7 @@ def summary(events: Sequence[dict[str, Any]], pid: int, status: int, interrupted
     """`pid` and `status` are the command's."""
     incidents = list({event["id"]: event for event in events if event["event"] == "incident"}.values())
     trainers = {pid, *(event["pid"] for event in events if event["event"] == "loader")}
-    explained = {incident["pid"] for incident in incidents}
-    found = [*_from_incidents(incidents, trainers), *_from_ends([] if interrupted else events, explained)]
+    found = [*_from_incidents(incidents, trainers), *_from_ends([] if interrupted else events, incidents)]
     fatalities = _ordered(found) if status else []
     if fatalities:
         ending = f"died of {signal_name(-status)}" if status < 0 else f"failed with status {status}"
