@@ -178,6 +178,15 @@ def test_a_workers_core_is_kept_once_for_all_its_repeats(store):
     assert "string_at" in subprocess.getoutput(f"gdb {first.executable} {first.core} -batch -ex bt")
 
 
+@pytest.mark.skipif(
+    cores.obstacle_here() is not None or "/" in Path("/proc/sys/kernel/core_pattern").read_text(),
+    reason="cores do not go to the working directory here",
+)
+def test_with_ulimit_a_crash_leaves_one_core_and_its_repeats_trials_and_scans_leave_none(tmp_path):
+    job = run_program("many_crashes.py", cwd=tmp_path)
+    assert job.stdout.split() == ["1", "0"], job.stderr
+
+
 def test_where_no_core_can_be_had_that_is_said_at_the_start(native):
     job = run_job("sh", "-c", "echo started >&2", flags=["--core"], prefix=[native / "no_ptrace", *NO_KERNEL_CORES])
     assert job.stderr.startswith("rollcage: --core cannot work here: ")

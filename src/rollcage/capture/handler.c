@@ -355,6 +355,8 @@ static void capture(int number, siginfo_t *info, ucontext_t *context) {
     each_entry("/proc/self/task", park_other); /* Only now: one may have held the lock that the unwinder needs. */
     if (!is_first_of_its_kind(signature)) {
         section("repeat");
+        /* With `ulimit -c unlimited`, a worker that is replaced a thousand times would fill the disk with cores. */
+        prctl(PR_SET_DUMPABLE, 0);
         return;
     }
     int core_wanted = S.core_folder[0] && prctl(PR_GET_DUMPABLE) > 0; /* The kernel writes none otherwise. */

@@ -110,6 +110,7 @@ def arm_worker(notes: int, parent: int, is_trial: bool) -> None:
         signal.signal(number, signal.SIG_DFL)
     settings.worker, settings.family, settings.loading_thread = os.getpid(), parent, 0
     if is_trial:
+        leave_no_core()
         return
     faulthandler.register(signal.SIGTERM, notes, all_threads=True, chain=True)
     os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGTERM))  # The notes are not its.
@@ -124,6 +125,18 @@ def arm_worker(notes: int, parent: int, is_trial: bool) -> None:
             _library.rollcage_note_sender_of(int(number))
     arm()
     cover_new_threads()
+
+
+def leave_no_core() -> None:
+    """Keep the kernel from writing a core of this process, which is expected to crash.
+
+    The limit is 1 byte and not 0, because the kernel ignores any other limit where `core_pattern` pipes cores to a
+    program such as apport. The hard limit stays, so that code which raises the limit runs as it does in a worker.
+    """
+    import resource
+
+    hard = resource.getrlimit(resource.RLIMIT_CORE)[1]
+    resource.setrlimit(resource.RLIMIT_CORE, (1 if hard else 0, hard))
 
 
 def ask_for_report(pid: int) -> None:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
-from rollcage.capture import stacks
+from rollcage.capture import handler, stacks
 from rollcage.diagnose.conviction import repeats_needed
 from rollcage.records.failure import Failure
 from rollcage.records.keys import identity, plain
@@ -77,6 +77,7 @@ class Examiner:
         self._streamed = 0
 
     def __call__(self, task: Task) -> bytes:
+        handler.leave_no_core()  # A scan looks for crashes. Here, it comes after worker_init_fn has run.
         began, self._task, self._answer = time.perf_counter(), task, Answer()
         self._structures: dict[Hashable, Group] = {}
         dataset, part = self._source.dataset, self._answer.part

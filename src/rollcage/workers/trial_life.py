@@ -8,14 +8,13 @@ import dataclasses
 import itertools
 import os
 import pickle
-import resource
 import signal
 import time
 from collections.abc import Iterator
 from functools import partial
 
 from rollcage import _torch
-from rollcage.capture import resources, stacks
+from rollcage.capture import handler, resources, stacks
 from rollcage.transport.arena import Arena
 from rollcage.transport.tasks import is_batch, shaped_like
 from rollcage.workers import breadcrumbs, clean, naming, portable, protocol, randomness
@@ -37,7 +36,6 @@ class TrialLife:
     replies: ReplyWriter
 
     def live(self, start: Start, ends: Ends) -> None:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C stops it between two samples, through STOP.
         trial, failure = self.trial, None
         try:
@@ -66,6 +64,7 @@ class TrialLife:
         for name in clean.lost_settings:
             self._note("lost_settings", name)
         source.initialise(trial.worker_id, trial.workers)
+        handler.leave_no_core()  # Again, as a module of the dataset's or worker_init_fn may have raised the limit.
         if trial.as_main:
             _torch.forget_worker_info()
         for key in trial.about:
