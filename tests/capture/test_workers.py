@@ -91,8 +91,8 @@ def test_a_repeat_skips_the_snapshot_and_still_has_both_stacks(native):
 def test_a_killed_worker_leaves_the_history_of_its_memory(tmp_path, monkeypatch):
     grown, sample = multiprocessing.Event(), MemoryHistory.sample
 
-    def sample_and_tell(history, pid):
-        sample(history, pid)
+    def sample_and_tell(history, *arguments):
+        sample(history, *arguments)
         if history.points[-1][1] > history.points[0][1] + (90 << 20):
             grown.set()
 

@@ -48,12 +48,13 @@ class MemoryHistory:
         self._kills = (cgroups.oom_kills(),) * 2
         self._kills_due = self._born + _KILL_WINDOW
 
-    def sample(self, pid: int) -> None:
+    def sample(self, pid: int, resting: bool = False) -> None:
+        """Note the process's memory. The costly figure is not taken again while the process is `resting`."""
         if not (amount := anonymous_bytes(pid)):
             return
         if (now := time.monotonic()) >= self._kills_due:
             self._kills, self._kills_due = (self._kills[-1], cgroups.oom_kills()), now + _KILL_WINDOW
-        if now >= self._unshared_due:
+        if now >= self._unshared_due and not resting:
             began = time.thread_time()
             self._unshared = unshared_bytes(pid) or self._unshared
             self._unshared_due = now + (time.thread_time() - began) * _REST_PER_WALK

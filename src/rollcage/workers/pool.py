@@ -23,8 +23,9 @@ from rollcage.transport import forks
 from rollcage.transport.channel import socket_pair
 from rollcage.workers.hangs import HangLimits
 from rollcage.workers.launcher import Badge, Launcher, Superseded, patiently, ticks
-from rollcage.workers.process import WorkerProcess
+from rollcage.workers.process import SNAPSHOT_THREAD, WorkerProcess
 from rollcage.workers.protocol import Recipe, Resume, Start, Trial
+from rollcage.workers.relay import Standby
 from rollcage.workers.spawner import Spawner
 from rollcage.workers.succession import Succession
 
@@ -71,6 +72,7 @@ class Pool:
         self._workers: list[WorkerProcess] = []
         self._observer: weakref.ref[Observer] | None = None
         self._closing = False
+        self._standby = Standby()
         self.threads_at_fork = _other_threads() if self.forks else []
         self._launcher: Launcher = Succession(recipe) if self.forks else Spawner(recipe, context, by_value)
         with contextlib.ExitStack() as undo:
@@ -104,7 +106,13 @@ class Pool:
                 worker = WorkerProcess(self._launcher, self._badges[worker_id], start, limits, self._snapshotted)
         self._workers = [*(other for other in self._workers if not other.closed), worker]
         self.ring()
+        if worker_id == len(self._badges) - 1:  # Once for all the first workers. The thread sees to any others.
+            self._hold_stderr()
         return worker
+
+    def _hold_stderr(self) -> None:
+        pipes = [worker.last_words for worker in self._workers if not worker.is_trial]
+        self._standby.hold([pipe for pipe in pipes if not pipe.ended])
 
     def set_limits(self, limits: HangLimits) -> None:
         """Change when a worker counts as hung, for the present workers and for later ones."""
@@ -142,6 +150,7 @@ class Pool:
                     seconds, last = min(now - last, 2 * self._tick + 0.1), now
                     self._check(seconds)
                     self._launcher.tend()
+                    self._hold_stderr()
 
     def _serve_descriptors(self) -> None:
         poller, owners = select.poll(), {}
@@ -149,7 +158,7 @@ class Pool:
             with contextlib.suppress(ValueError):  # Closed by the other thread.
                 if not worker.last_words.ended:
                     poller.register(descriptor := worker.last_words.pipe.fileno(), select.POLLIN)
-                    owners[descriptor] = worker.pass_on_stderr
+                    owners[descriptor] = worker.last_words.drain
                 if worker.channel.backlog and not worker.closed:
                     poller.register(descriptor := worker.channel.fileno(), select.POLLOUT)
                     owners[descriptor] = worker.channel.flush
@@ -162,8 +171,11 @@ class Pool:
 
     def _check(self, seconds: float) -> None:
         observer = self._observer and self._observer()
+        in_snapshot = any(worker.is_in_snapshot for worker in self._workers)
         for worker in self._workers:
-            stack = worker.check(seconds, worker.is_trial or bool(observer and observer.awaits(worker)))
+            awaited = worker.is_trial or bool(observer and observer.awaits(worker))
+            stack = worker.check(seconds, awaited, may_glance=not in_snapshot)
+            in_snapshot |= worker.is_in_snapshot
             if observer and not worker.is_trial and not worker.closed:
                 with journal.guarded("report on a worker"):
                     if stack is not None:
@@ -175,8 +187,8 @@ class Pool:
         if self._closing or os.getpid() != self.pid:
             return
         self._closing = True
-        if threading.current_thread() is self._thread:
-            # The collector ran on our thread, possibly in the middle of a worker's check.
+        if (thread := threading.current_thread()) is self._thread or thread.name == SNAPSHOT_THREAD:
+            # The collector ran on a thread of ours, possibly in the middle of a worker's check.
             threading.Thread(target=self._dismantle, name="rollcage-close").start()
         else:
             self._dismantle()
@@ -187,6 +199,7 @@ class Pool:
             stack.enter_context(self._clapper)
             stack.callback(self._thread.join, GRACE_SECONDS)
             stack.callback(self._launcher.close)
+            stack.callback(self._standby.close)
             for worker in self._workers:
                 stack.callback(worker.close)
             self.ring()

@@ -1,7 +1,8 @@
 """One worker or trial, seen from the training process.
 
 The thread that iterates reads its replies. The pool's thread passes on its standard error and watches
-for its death. Everything that both use is behind one lock.
+for its death. Everything that both use is behind one lock. The pool's thread serves every worker, so it never waits
+for that lock, and it leaves a snapshot, which can take many seconds, to a thread made for the purpose.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import pickle
 import signal
 import threading
 import time
+from collections.abc import Callable
 
 import psutil
 
@@ -26,7 +28,7 @@ from rollcage.records.failure import Failure
 from rollcage.records.incident import Frame
 from rollcage.transport import forks
 from rollcage.transport.channel import Channel, socket_pair
-from rollcage.workers import autopsy, breadcrumbs, lifeline
+from rollcage.workers import autopsy, breadcrumbs, lifeline, relay
 from rollcage.workers.breadcrumbs import BLOCKED, CRASHING, IDLE, INIT, SERIAL, STAGE, Notes
 from rollcage.workers.hangs import Activity, HangClock, HangLimits
 from rollcage.workers.launcher import Badge, Launcher, ticks
@@ -35,6 +37,9 @@ from rollcage.workers.replies import ReplyReader
 
 _KILL_SECONDS = 2.0
 """How long to wait after SIGKILL. A process in uninterruptible sleep may never go."""
+_RESTING_SECONDS = 2.0
+"""How often /proc is read for a worker that has nothing to do."""
+SNAPSHOT_THREAD = "rollcage-snapshot"
 
 
 def _pipe() -> tuple[io.FileIO, io.FileIO]:
@@ -62,6 +67,10 @@ class WorkerProcess:
         self._memory = MemoryHistory()
         self._known = 0
         self._held = 0.0
+        self._rested = 0.0
+        self._snapshot_thread: threading.Thread | None = None
+        self._warning_due = False
+        self._slow_stack: tuple[Frame, ...] | None = None
         self._blocked_on: str | None = None
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
 
@@ -80,6 +89,7 @@ class WorkerProcess:
             read_end, stderr = _pipe()
             theirs.enter_context(stderr)
             self.last_words = LastWords(own(read_end), echo=not self.is_trial)
+            ours.callback(self.last_words.close)
             held, write_end = _pipe()
             theirs.enter_context(held)
             own(write_end)
@@ -102,37 +112,75 @@ class WorkerProcess:
         freed, renew = (leases.collect(), leases.needs_renewal()) if leases else ((), False)
         self.channel.post(pickle.dumps((kind, serial, payload, freed, renew), 4))
 
-    def pass_on_stderr(self) -> None:
-        with self._lock:
-            if not self.closed:
-                self.last_words.drain()
+    @property
+    def is_in_snapshot(self) -> bool:
+        return self._snapshot_thread is not None and self._snapshot_thread.is_alive()
 
-    def check(self, seconds: float, awaited: bool) -> tuple[Frame, ...] | None:
-        """Notice a death or end a hang. Returns the worker's stack when it is time to warn of one.
+    def check(self, seconds: float, awaited: bool, may_glance: bool) -> tuple[Frame, ...] | None:
+        """Notice a death or begin to end a hang. Returns the worker's stack when it is time to warn of one.
 
-        `seconds` have passed since the last call. `awaited` is whether we are waiting for its reply.
+        `seconds` have passed since the last call. `awaited` is whether we are waiting for its reply. Without
+        `may_glance` a warning is put off, since each takes a process and all workers may be slow at once.
         """
-        with self._lock:
+        if self.is_in_snapshot or not self._lock.acquire(blocking=False):
+            return None
+        try:
             if self.closed or self._stopping or self.failure:
                 return None
-            self._tell_known()
-            self._memory.sample(self.pid)
-            place = self._notes.fields()
-            moved, self._place = place != self._place, place
-            status = None if moved else self._status()
-            if status == psutil.STATUS_ZOMBIE and self._has_ended():
-                self._conclude()
-            elif moved or self._notes.is_booting() or (place[STAGE] in (IDLE, BLOCKED) and not awaited):
-                self.clock.reset()
-            elif place[CRASHING] == 1 and self._held < handler.settings.hold_seconds:
-                self._held += seconds  # Its handler is holding it for a snapshot.
-            elif status not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
-                due = self.clock.advance(seconds, self._activity(), in_init=place[STAGE] == INIT)
-                if due == "warn" and not self.is_trial:
-                    return self._glance_at_stack()
-                if due == "kill":
-                    self._end_hang()
+            stack, self._slow_stack = self._slow_stack, None
+            if stack is not None:
+                return stack
+            self._look(seconds, awaited, may_glance)
             return None
+        finally:
+            self._lock.release()
+
+    def _look(self, seconds: float, awaited: bool, may_glance: bool) -> None:
+        self._tell_known()
+        place = self._notes.fields()
+        moved, self._place = place != self._place, place
+        resting = not moved and place[STAGE] in (IDLE, BLOCKED) and not awaited
+        # A death ends the pipe, unless a child of the worker holds it. Only then is the death noticed late.
+        self._rested = self._rested + seconds if resting and not self.last_words.ended else 0.0
+        if moved or resting:
+            self.clock.reset()
+            self._warning_due = False
+        if 0 < self._rested < _RESTING_SECONDS:
+            return
+        self._rested = 0.0
+        self._memory.sample(self.pid, resting)
+        status = None if moved else self._status()
+        if status == psutil.STATUS_ZOMBIE and self._has_ended():
+            self._conclude()
+        elif moved or resting or self._notes.is_booting():
+            self.clock.reset()
+        elif place[CRASHING] == 1 and self._held < handler.settings.hold_seconds:
+            self._held += seconds  # Its handler is holding it for a snapshot.
+        elif status not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+            due = self.clock.advance(seconds, self._activity(), in_init=place[STAGE] == INIT)
+            self._warning_due |= due == "warn" and not self.is_trial
+            if due == "kill":
+                self._on_own_thread(self._end_hang)
+            elif self._warning_due and may_glance:
+                self._warning_due = False
+                self._on_own_thread(self._glance_at_stack)
+
+    def _on_own_thread(self, action: Callable[[], None]) -> None:
+        """Run the action under the lock, unless the worker has moved on or ended by then."""
+        place = self._place
+
+        def run() -> None:
+            with journal.guarded("look at a worker that hangs"), self._lock:
+                if not (self.closed or self._stopping or self.failure) and self._notes.fields() == place:
+                    action()
+
+        thread = threading.Thread(target=run, name=SNAPSHOT_THREAD, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # The system has no thread to give, and the hang has to end all the same.
+            run()
+        else:
+            self._snapshot_thread = thread
 
     def _status(self) -> str | None:
         try:
@@ -172,12 +220,12 @@ class WorkerProcess:
                 break
         return Report(dump)
 
-    def _glance_at_stack(self) -> tuple[Frame, ...]:
+    def _glance_at_stack(self) -> None:
         self._notes.forget_dump()
         inspector.inspect_worker("slow", self.pid, self._notes.file.fileno())
         stack = evidence.gather(Report(self._notes.dump()), whole_stack=False).python_stack
         self._notes.forget_dump()
-        return tuple(stack)
+        self._slow_stack = tuple(stack)
 
     def _end_hang(self) -> None:
         # First, so that nothing made after our signal has interrupted it can be taken for a batch.
@@ -191,10 +239,15 @@ class WorkerProcess:
             if signature in self._snapshotted or len(self._snapshotted) >= breadcrumbs.MOST_KNOWN:
                 report.append(self._notes.file.fileno(), "repeat", "")
             else:
+                self._note_snapshot(signature)  # Now, so that workers which hang at the same place take no more.
                 inspector.inspect_worker("hung", self.pid, self._notes.file.fileno())
         finally:
             self.kill()
             self._conclude(hang=where)
+
+    def _note_snapshot(self, signature: int | None) -> None:
+        if signature and signature not in self._snapshotted:
+            self._snapshotted.append(signature)
 
     def _has_ended(self) -> bool:
         if self._exit_code is None:
@@ -281,8 +334,8 @@ class WorkerProcess:
         if not self.is_trial:
             with journal.guarded("read a worker's crash report"):
                 written = Report(self._notes.dump())
-                if "snapshot" in written and (signature := written.numbers.get("signature")):
-                    self._snapshotted.append(signature)
+                if "snapshot" in written:
+                    self._note_snapshot(written.numbers.get("signature"))
                 failure = autopsy.with_evidence(failure, written, self._memory, self._blocked_on)
         self.failure = failure
         self.channel.hang_up()  # Wakes the thread that waits for it.
@@ -303,7 +356,9 @@ class WorkerProcess:
             if not self.wait(grace):
                 self.kill()
         finally:
-            with self._lock:
-                self.pass_on_stderr()
+            with self._lock, self._resources:
                 self.closed = True
-                self._resources.close()
+                self.last_words.drain()
+                relay.pass_on(self.last_words)
+            if self._snapshot_thread is not None:
+                self._snapshot_thread.join(_KILL_SECONDS)
