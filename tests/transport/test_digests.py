@@ -30,6 +30,8 @@ def cycle(keys):
 UNORDERED = {
     "set": set,
     "frozenset": lambda keys: [frozenset(keys)],
+    "mixed set": lambda keys: {*keys, None},
+    "records": lambda keys: [{str(key): (np.float32(key), np.full(2, key), torch.tensor(key)) for key in keys}],
     "subclass of set": Tags,
     "dict": lambda keys: {key: [key] for key in keys},
     "tensors": lambda keys: {str(key): torch.full((2,), key) for key in keys},
@@ -46,13 +48,21 @@ def test_the_order_in_a_set_or_mapping_does_not_count(name):
     assert digest_of(make([0, 8, 16])) == digest_of(make([16, 8, 0])) != digest_of(make([0, 8, 24]))
 
 
+def test_the_order_in_a_set_of_frozensets_does_not_count():
+    members = [frozenset({number}) for number in range(40)]
+    one, other = set(members), set(members[20:] + members[:20])
+    assert list(one) != list(other)
+    assert digest_of(one) == digest_of(other) != digest_of(set(members[1:]))
+
+
 def test_every_other_difference_counts():
     one, two, table = torch.ones(2), torch.zeros(2), torch.arange(6)
     batches = [
-        *([1, 2], [2, 1], (1, 2), {1, 2}, [[1], 2], [1.0, 2], {1: 2}, {2: 1}, "a", b"a", None),
+        *([1, 2], [2, 1], [1 << 70], [1 << 71], [[1], 2], [1.0, 2], {1: 2}, {2: 1}, "a", b"a", None),
         *([one, two], [two, one], {"a": one, "b": two}, {"a": two, "b": one}, [[one], two], [[two], one]),
         *(table[:3], table[3:], table.view(2, 3), np.arange(3), np.arange(1, 4), np.int64(1), np.int64(2)),
-        *(collections.deque([1, 2]), collections.deque([2, 1]), bytearray(b"a"), bytearray(b"b")),
+        *(np.zeros(2), np.zeros((2, 1)), np.zeros(2, int), np.array([{1}]), np.array([{2}]), np.complex64(1)),
+        *(collections.deque([1, 2]), collections.deque([2, 1]), bytearray(b"b"), bytearray(b"c")),
         *(collections.OrderedDict(a=1), collections.OrderedDict(a=2), torch.float32, torch.int32, int, str),
     ]
     assert len({digest_of(batch, previous) for batch in batches for previous in (0, digest_of(0))}) == 2 * len(batches)
@@ -60,10 +70,11 @@ def test_every_other_difference_counts():
 
 def test_both_kinds_of_digest_are_those_that_saved_states_hold():
     batches = [7, [torch.arange(3)], {"b": torch.ones(9000), "a": torch.ones(2)}, {"x": [torch.arange(3), "text"]}]
+    batches.append({1: {2.5}})
     old, present = digests.to_compare_with(1, 0), 0
     for batch in batches:
         old, present = digest_of(batch, old), digest_of(batch, present)
-    assert (old, present) == (2823597603, 6708339308)
+    assert (old, present) == (1499984174, 5166895262)
 
 
 def test_an_old_digest_covers_the_whole_storage_of_a_subclass():

@@ -2,8 +2,9 @@
 
 A pickle lists a set in the order of its members' hashes, and so does a dict that was filled from a set. That order
 changes with the hash seed, which every new interpreter draws afresh. So the checksum is taken of what the pickle
-describes, whatever the order within sets and mappings. The pickle is read back with placeholders for every class and
-function, so that none of the user's code runs a second time.
+describes, whatever the order within sets and mappings. A batch of built-in values, tensors and arrays is sorted and
+encoded as MessagePack, in C. For any other, the pickle is read back with placeholders for every class and function, so
+that none of the user's code runs a second time. That is several times slower.
 
 Older saved states hold checksums of the pickle's own bytes. Those are below 2**32 and the present ones are not, so an
 epoch that began with the old kind is checked and continued with it.
@@ -16,11 +17,16 @@ import functools
 import io
 import marshal
 import pickle
+import re
 import sys
+from collections.abc import Iterable
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 from zlib import crc32
 
+import msgspec
 import numpy as np
+import torch
 
 from rollcage.transport.memory import bytes_at
 from rollcage.transport.views import Layout, Span
@@ -30,6 +36,7 @@ NAMES = frozenset({str})
 
 _PRESENT = 1 << 32
 _OLD_START = -1
+_FROZENSET = re.compile(pickle.FROZENSET + pickle.MEMOIZE)
 
 
 def to_compare_with(expected: int | None, digest: int) -> int:
@@ -46,6 +53,14 @@ def old_digest(stream: bytes, spans: list[Span], previous: int, whole: bool) -> 
     for span in spans:
         value = _of_span(span, value, whole)
     return value
+
+
+def of_tensors(outline: bytes, layouts: list[Layout], spans: list[Span], previous: int, whole: bool) -> int:
+    """Continue `previous` with tensors whose order counts."""
+    value = crc32(marshal.dumps((outline, layouts), 2), previous % _PRESENT)
+    for span in spans:
+        value = _of_span(span, value, whole)
+    return _PRESENT | value
 
 
 def of_parts(layouts: list[Layout], spans: list[Span], whole: bool) -> list[int]:
@@ -66,6 +81,36 @@ def _of_span(span: Span, value: int, whole: bool) -> int:
 def of_plain(value: Any, previous: int) -> int:
     """Continue `previous` with a value made only of atoms, lists and tuples."""
     return _PRESENT | crc32(marshal.dumps(value, 2), previous % _PRESENT)
+
+
+def is_sortable(stream: bytes, kinds: Iterable[type]) -> bool:
+    """Whether to try `of_sorted` on a batch whose pickle holds objects of these `kinds` beside built-in values."""
+    # Sorting leaves a set of frozensets in any order.
+    return all(map(_is_left_to_us, kinds)) and not _FROZENSET.search(stream)
+
+
+@functools.lru_cache(1024)
+def _is_left_to_us(kind: type) -> bool:
+    """Not so for dataclasses and the like, which msgspec encodes in ways that may change with its version."""
+    known = kind in (torch.Tensor, np.ndarray, FunctionType, BuiltinFunctionType, type, type(np.dtype))
+    return known or issubclass(kind, np.dtype | np.number | np.bool_)
+
+
+def of_sorted(batch: Any, parts: dict[int, int], previous: int) -> int | None:
+    """Continue `previous` with the batch, unless it cannot be sorted. `parts` are checksums, by the id of a tensor."""
+
+    def described(thing: Any) -> Any:
+        if (checksum := parts.get(id(thing))) is not None:
+            return checksum
+        if not isinstance(thing, np.ndarray | np.generic) or thing.dtype.kind not in "biufcSU":
+            raise TypeError
+        return (thing.dtype.str, thing.shape, thing.tobytes()) if type(thing) is np.ndarray else thing.item()
+
+    try:
+        encoded = msgspec.msgpack.encode(batch, enc_hook=described, order="deterministic")
+    except Exception:  # Keys that are not strings, a mixed set, a cycle, or a number of more than 64 bits, say.
+        return None
+    return _PRESENT | crc32(encoded, previous % _PRESENT)
 
 
 def of_pickle(stream: bytes, parts: list[int], previous: int) -> int:

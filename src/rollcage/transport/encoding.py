@@ -11,7 +11,7 @@ import ctypes
 import functools
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,11 @@ class Packed:
     stream: bytes
     layouts: list[Layout]
     spans: list[Span]
+    batch: Any = None
+    parts: Collection[object] = ()
+    """The tensors and arrays that `layouts` describe."""
+    kinds: Collection[type] = ()
+    """The types in the pickle, other than those of built-in values."""
     without_stand_ins: Callable[[], Packed] | None = None
     """Packs the batch again as an old digest covers it, if that differs."""
 
@@ -59,12 +64,16 @@ class Packed:
         if digests.is_old(previous):
             packed = self.without_stand_ins() if self.without_stand_ins else self
             return digests.old_digest(packed.stream, packed.spans, previous, whole)
-        stream, parts = self.stream, digests.of_parts(self.layouts, self.spans, whole)
-        if stream in (_BARE, _LIST, _TUPLE):
-            return digests.of_plain((stream, parts), previous)
+        if (stream := self.stream) in (_BARE, _LIST, _TUPLE):
+            return digests.of_tensors(stream, self.layouts, self.spans, previous, whole)
+        sums = digests.of_parts(self.layouts, self.spans, whole) if self.layouts else []
         if stream.startswith(_DICT):
-            return digests.of_plain(sorted(zip(pickle.loads(stream[1:]), parts, strict=True)), previous)
-        return digests.of_pickle(stream, parts, previous)
+            return digests.of_plain(sorted(zip(self.batch, sums, strict=True)), previous)
+        if digests.is_sortable(stream, self.kinds):
+            by_id = dict(zip(map(id, self.parts), sums, strict=True))
+            if (digest := digests.of_sorted(self.batch, by_id, previous)) is not None:
+                return digest
+        return digests.of_pickle(stream, sums, previous)
 
 
 def needs_its_worker(delivery: Delivery) -> bool:
@@ -106,9 +115,10 @@ def _outline(batch: Any) -> tuple[bytes, list[Any]] | None:
 class _Pickler(pickle.Pickler):
     stand_ins: dict[int, StandIn]
     """By the id of the storage."""
+    kinds: set[type]
 
     def reducer_override(self, thing: Any) -> Any:
-        kind = type(thing)
+        self.kinds.add(kind := type(thing))
         if not issubclass(kind, torch.Tensor) or (kind is torch.Tensor and not thing.requires_grad):
             return NotImplemented
         if (stand_in := stand_in_for(thing)) is None:
@@ -131,19 +141,20 @@ class Packer:
 
     def pack(self, batch: object, stand_ins: bool = True) -> Packed:
         if type(batch) in ATOMS:
-            return Packed(pickle.dumps(batch, 4), [], [])
+            return Packed(pickle.dumps(batch, 4), [], [], batch)
         try:
             if self._takes_tensors and (outline := _outline(batch)) is not None:
-                return Packed(outline[0], *lay_out(outline[1]))
+                return Packed(outline[0], *lay_out(outline[1]), batch)
             stream = io.BytesIO()
+            kinds: set[type] = set()
             # Under every Python, since saved states hold digests of it.
             pickler = _Pickler(stream, 4) if stand_ins else pickle.Pickler(stream, 4)
             if isinstance(pickler, _Pickler):
-                pickler.stand_ins = self._stand_ins
+                pickler.stand_ins, pickler.kinds = self._stand_ins, kinds
             pickler.dispatch_table = self._table
             pickler.dump(batch)
             again = functools.partial(self.pack, batch, False) if self._stand_ins else None
-            return Packed(stream.getvalue(), *lay_out(self._parts), again)
+            return Packed(stream.getvalue(), *lay_out(self._parts), batch, self._parts, kinds, again)
         finally:
             self._parts = []
             self._stand_ins.clear()
