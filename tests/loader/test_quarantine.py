@@ -2,6 +2,7 @@ import csv
 import io
 import re
 import sys
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -175,6 +176,9 @@ EDITS = {
     "two files with titles": lambda rows: [["One"], *rows[:3], ["Two"], *reordered(1, 0, 2)([rows[1], rows[3]])],
     "line breaks": lambda rows: [*rows[:2], *([*row[:3], 'torn\r\n# "again"\n\n7\n'] for row in rows[2:])],
     "a comment of two lines": lambda rows: [*rows[:3], ["# one\n7"], rows[3]],
+    "separate accents": lambda rows: [[unicodedata.normalize("NFD", cell) for cell in row] for row in rows],
+    "no-break spaces": lambda rows: [[cell.replace(" ", "\xa0") for cell in row] for row in rows],
+    "a code fence": lambda rows: [["```csv"], *rows, ["```"]],
     "lost letters": lambda rows: [[cell.replace("é", "\ufffd") for cell in row] for row in rows],
 }
 
@@ -187,6 +191,15 @@ def test_an_edited_file_marks_the_same_samples(edit, encoding, delimiter, tmp_pa
     dataset.paths = [f"café/{index}.mp4" for index in range(8)]
     path = rewritten(listing(tmp_path / "bad.csv", dataset, [3, 5]), EDITS[edit], encoding, delimiter=delimiter)
     assert DataLoader(dataset, policy=Policy(quarantine=path)).bad_samples == [3, 5]
+
+
+def test_names_with_combining_marks_are_read_as_they_were_written(tmp_path):
+    dataset = type("डेटा", (Augmented,), {})(8)
+    dataset.paths = [f"/cafe\u0301/{index}.mp4" for index in range(8)]
+    policy = Policy(quarantine=listing(tmp_path / "bad.csv", dataset, [3]))
+    assert DataLoader(dataset, policy=policy).bad_samples == [3]
+    dataset.split = "another mark, so that only the path can match"
+    assert DataLoader(dataset, policy=policy).bad_samples == [3]
 
 
 def test_another_encoding_spoils_no_name_and_is_refused_in_a_key(tmp_path):
@@ -252,6 +265,13 @@ def test_keys_of_any_kind_are_matched(tmp_path):
         ("Clips of 9 samples,x\ndataset,key\n", "line 1: it is no entry"),
         ('Clips,1,,"a\nb"\nClips,x\ndataset,key\n', "line 3: it is no entry"),
         ("Title\nClips,1\ndataset,key\n", "line 1: it is no entry"),
+        ('Clips,"1,000"\n', "line 1: it is no entry. Its key is '1,000'"),
+        ("Clips;12.000\n", "line 1: it is no entry. Its key is '12.000'"),
+        ("3\n1.000\n", "line 2: it is no entry"),
+        ("Clips,,path='a.mp4'\n", "line 1: it is no entry. Its key is empty"),
+        ("Clips,key 'a'\x1b\n", "line 1: its key has a line break or another control character"),
+        ("index,remark\n3,torn\n", "line 1: it is no entry.* any remark after a #"),
+        ("dataset,name,reason\nClips,,hung\n", "line 1: this header has no column named key"),
         ("key,dataset,key\n", "line 1: two columns are named key"),
         (",,# rollcage quarantine version 2,\n", "line 1: it has format version 2; upgrade"),
         ("# rollcage quarantine version 2\n", "line 1: it has format version 2; upgrade"),
@@ -265,8 +285,8 @@ def test_any_other_line_is_an_error_with_its_number(text, complaint, tmp_path):
 
 
 def test_bare_indices_work_only_where_there_is_no_doubt_whose_they_are(tmp_path):
-    (path := tmp_path / "bad.txt").write_text("index\r\n3  # torn\r\n5,,\r\n")
-    assert DataLoader(Augmented(), policy=Policy(quarantine=path)).bad_samples == [3, 5]
+    (path := tmp_path / "bad.txt").write_text("index\r\n3  # torn\r\n5,,\r\n7.0\r\n")
+    assert DataLoader(Augmented(), policy=Policy(quarantine=path)).bad_samples == [3, 5, 7]
     assert DataLoader(Augmented(), policy=Policy(quarantine=torch.tensor([4]))).bad_samples == [4]
     assert "line 2: a bare index could mean" in run_job("true", flags=["--quarantine", path]).stderr
     with pytest.raises(ValueError, match="Give it to one loader"):

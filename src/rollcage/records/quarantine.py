@@ -29,10 +29,12 @@ LOST_CHARACTER = "\ufffd"
 _MOST_TITLE_ROWS = 100
 _COLUMNS = ("dataset", "key", "name", "reason")
 _VERSION = re.compile(r"rollcage quarantine\W+version (\d+)")
-_INDEX = re.compile(r"(-?\d{1,15})(?:[.,]0+)?")
-_LABEL = re.compile(r"(?!\d)[\w\ufffd]+( of \d[\d,]* samples?)?( #[0-9a-f]{8})?")
+_INDEX = re.compile(r"(-?\d{1,15})(?:[.,](?!000$)0+)?")  # 1,000 and 1.000 are each a thousand in some countries.
+_BARE_INDEX = re.compile(r"(\d{1,15})(?:\.(?!000$)0+)?")  # 3,0 could be two indices.
+_LABEL = re.compile(r"(?!\d)(?:[A-Za-z0-9_]|[^\x00-\x7f\s])+( of \d[\d,]* samples?)?( #[0-9a-f]{8})?")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _FORM = "Each line is `dataset,key,name,reason` as `rollcage scan --out` writes it, or a comment that begins with #"
+_KEY_FORM = "A key is a whole number in digits alone, or such as `key 'clip-7'`"
 
 
 class Entry(NamedTuple):
@@ -124,7 +126,7 @@ class _Parser:
         bare = bare.strip(' ,;\t"')
         if not bare and (version := _VERSION.search(comment)) and int(version[1][:9]) > FORMAT_VERSION:
             raise self._error(f"it has format version {version[1]}; upgrade rollcage to read it")
-        if not line or line.startswith("#"):
+        if not line or line.startswith(("#", "```")):
             return Row([], end, 1)
         rows = []
         for row in () if line.isdecimal() else quarantine_rows.readings(self._text, start):
@@ -132,8 +134,8 @@ class _Parser:
                 return row
             rows.append(row)
         row = rows[0] if rows else Row([], end, 1)
-        if re.fullmatch(r"\d{1,15}", bare):
-            self._add(Entry("", str(int(bare))))
+        if index := _BARE_INDEX.fullmatch(bare):
+            self._add(Entry("", str(int(index[1]))))
             return Row([], end, 1)
         if bare.lower() in ("key", "index"):
             self._titles.clear()
@@ -143,6 +145,8 @@ class _Parser:
 
     def _take_header(self, cells: list[str]) -> bool:
         names = [cell.lower() for cell in cells]
+        if {"dataset", "name", "reason"} <= set(names) and "key" not in names:
+            raise self._error("this header has no column named key. Put that column back")
         if not ("dataset" in names and "key" in names):
             return False
         if twice := [name for name in _COLUMNS if names.count(name) > 1]:
@@ -151,8 +155,12 @@ class _Parser:
         self._titles.clear()
         return True
 
+    def _in_order(self, cells: list[str]) -> list[str]:
+        """Return the row's dataset, key, name and reason."""
+        return ["" if column is None or column >= len(cells) else cells[column] for column in self._columns]
+
     def _take_entry(self, cells: list[str]) -> bool:
-        found = ["" if column is None or column >= len(cells) else cells[column] for column in self._columns]
+        found = self._in_order(cells)
         dataset, key, name, reason = (_UNDECODED.sub(LOST_CHARACTER, cell) for cell in found)
         if not _LABEL.fullmatch(dataset):
             return False
@@ -162,6 +170,8 @@ class _Parser:
             return False
         elif key != found[1]:
             raise self._error("its key is not UTF-8. Save the file as CSV UTF-8")
+        elif key != printable(key):
+            raise self._error("its key has a line break or another control character. Delete that")
         elif len(key) > MOST_KEY_CHARACTERS:
             raise self._error(f"its key is longer than {MOST_KEY_CHARACTERS:,} characters. Delete the line")
         self._add(Entry(dataset, key, name, reason))
@@ -179,8 +189,16 @@ class _Parser:
 
     def _take_title(self, rows: list[Row]) -> None:
         """Note a row that is no entry. One that looks like a damaged entry is an error wherever it stands."""
-        self._titles.append(self._error(f"it is no entry. {_FORM}. A key is a whole number, or such as `key 'clip-7'`"))
+        self._titles.append(self._error(f"it is no entry. {self._fault_in(rows)}"))
         filled = [cells for row in rows if len(cells := list(filter(None, row.cells))) > 1]
         labelled = any(" " in cell and _LABEL.fullmatch(cell) for cells in filled for cell in cells)
         if labelled or (filled and self._entries) or len(self._titles) > _MOST_TITLE_ROWS:
             raise self._titles[-1 if labelled else 0]
+
+    def _fault_in(self, rows: list[Row]) -> str:
+        """Return why a row is no entry, as closely as that can be told."""
+        for row in rows:
+            dataset, key, _, _ = self._in_order(row.cells)
+            if len(row.cells) > 1 and _LABEL.fullmatch(dataset) and dataset.lower() != "index":
+                return f"Its key is {repr(key[:50]) if key else 'empty'}. {_KEY_FORM}"
+        return f"{_FORM}. A list of indices has one on each line, in digits alone, and any remark after a #"

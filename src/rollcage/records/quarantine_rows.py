@@ -58,4 +58,5 @@ def _strict_row(text: str, start: int, separator: str) -> Row:
 
 
 def _row(cells: list[str], end: int, lines: int) -> Row:
-    return Row([cell.strip() for cell in cells], end, lines)
+    # Text that is copied from a web page has no-break spaces. In a key or a path, rollcage writes them as escapes.
+    return Row([cell.replace("\xa0", " ").strip() for cell in cells], end, lines)

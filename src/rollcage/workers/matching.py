@@ -11,6 +11,7 @@ import contextlib
 import functools
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -170,16 +171,21 @@ def _class_in(entry: Entry) -> str:
 
 def _without_letters(text: str) -> str:
     """Return the text with one U+FFFD for each run of characters that an editor could have lost."""
-    return _NOT_ASCII.sub(LOST_CHARACTER, text)
+    return _NOT_ASCII.sub(LOST_CHARACTER, _composed(text))
+
+
+def _composed(text: str) -> str:
+    """Return the text with each accent joined to its letter. macOS may store them as separate characters."""
+    return unicodedata.normalize("NFC", text)
 
 
 def _as_compared(cell: str) -> str:
     """Return a cell in the form in which it equals one of the `_forms` of the text that it was written from."""
-    return _without_letters(cell) if LOST_CHARACTER in cell else cell
+    return _without_letters(cell) if LOST_CHARACTER in cell else _composed(cell)
 
 
 def _forms(text: str) -> list[str]:
-    return [text] if text.isascii() else [text, _without_letters(text)]
+    return [text] if text.isascii() else [_composed(text), _without_letters(text)]
 
 
 def _path_endings(name: str) -> Iterator[str]:
@@ -200,7 +206,7 @@ def _doubt(entry: Entry, part: _Part, key: Any, paths: Sequence[str]) -> str | N
     if any(label in _forms(own) for own in part.labels):
         return None
     # A bare file name may be the same in another folder. With its folder, it outweighs a length that has changed.
-    named = [path for path in paths if os.path.isabs(path) and repr(path) in entry.name]
+    named = [path for path in paths if os.path.isabs(path) and _composed(repr(path)) in name]
     if any(not _is_shared(path, part.dataset, key) for path in named):
         return None
     return f"they are for {entry.dataset}, and this is {part.labels[0]}"
