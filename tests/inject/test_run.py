@@ -47,6 +47,11 @@ def test_watch_only_changes_no_loader_and_still_captures(workers, method, store)
     assert "no DataLoader was seen" not in job.stderr
 
 
+def test_where_no_loader_can_be_protected_the_summary_says_why():
+    job = run_job(sys.executable, "-c", "import sys; sys.abiflags += 't'; import torch")
+    assert job.stderr.splitlines()[-1].startswith("rollcage: no DataLoader was protected: rollcage does not support")
+
+
 def test_a_loader_with_its_own_iterator_is_left_alone_with_one_notice_and_watched(store):
     job = run_job("own_iterators.py")
     assert job.stdout == "Subclass SurvivingIterator\nOwnIterator Theirs\nOwnLoop generator\n"

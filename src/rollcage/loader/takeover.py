@@ -41,8 +41,9 @@ _every_loader = False
 def hook_torch(every_loader: bool = False) -> None:
     global _hooked, _every_loader
     _every_loader |= every_loader
-    # With no hooks, nothing would come to warn for a stock loader.
-    if not (fallback.applies() if every_loader else fallback.reason()) and not _hooked:
+    if every_loader and fallback.applies():  # With no hooks, nothing would come to warn for a stock loader.
+        events.tell("fallback", reason=fallback.reason())
+    elif not _hooked and not fallback.reason():
         _hooked = True
         _torch.hook_loaders(_on_built, _choose_iterator, _on_iterator, _on_torch_worker)
 

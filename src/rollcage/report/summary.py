@@ -109,4 +109,5 @@ def summary(events: Sequence[dict[str, Any]], pid: int, status: int, interrupted
     drills = {(event["pid"], event["loader"]): event["text"] for event in events if event["event"] == "drill"}
     yield from (f"rollcage: {text}" for text in dict.fromkeys(drills.values()))
     if not any(event["event"] == "loader" for event in events) and not fatalities and not interrupted:
-        yield _NO_LOADER
+        reasons = (event["reason"] for event in events if event["event"] == "fallback")
+        yield next((f"rollcage: no DataLoader was protected: {reason}" for reason in reasons), _NO_LOADER)
