@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -24,6 +25,9 @@ class BuildUnderOneName(build_ext):
         return f"{Path(*fullname.split('.'))}.abi3.so"
 
 
+# A free-threaded Python installs no abi3 wheel, and setuptools refuses to build one there. It gets a wheel of its own.
+limited_api = not sysconfig.get_config_var("Py_GIL_DISABLED")
+
 # A plain shared library, loaded with ctypes. Optional, so that the install succeeds without a compiler.
 handler = Extension(
     "rollcage.capture._handler",
@@ -31,11 +35,11 @@ handler = Extension(
     extra_compile_args=["-std=gnu11", "-fasynchronous-unwind-tables"],
     extra_link_args=["-Wl,-z,now"],  # Lazy binding would run the dynamic linker inside the handler.
     libraries=["dl", "pthread"],
-    py_limited_api=True,
+    py_limited_api=limited_api,
     optional=True,
 )
 setup(
     ext_modules=[handler] if sys.platform == "linux" else [],
     cmdclass={"build_py": BuildWithHook, "build_ext": BuildUnderOneName},
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},  # One wheel serves every Python that is supported.
+    options={"bdist_wheel": {"py_limited_api": "cp310"}} if limited_api else {},  # One wheel serves every version.
 )
