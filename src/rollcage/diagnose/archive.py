@@ -65,6 +65,7 @@ def replay_of(scene: Scene, whole: bool, default_collate: bool) -> Replay:
         samples_loaded=scene.samples_loaded,
         base_seed=scene.base_seed,
         default_collate=default_collate,
+        own_file_positions=scene.own_file_positions,
     )
 
 
@@ -78,7 +79,7 @@ def scene_of(incident: Incident, replay: Replay, iterable: bool) -> Scene:
     others: tuple[bytes, ...] = ()
     with contextlib.suppress(Exception):  # A key that was noted by a repr which is no literal, or a damaged file.
         kept = [leg for leg in replay.legs if leg.tasks]
-        legs = [Leg(tasks(leg.tasks), without_pickles(leg.random), leg.times, leg.seconds) for leg in kept]
+        legs = [Leg(tasks(leg.tasks), (*without_pickles(leg.random), None), leg.times, leg.seconds) for leg in kept]
         others = tasks(replay.others)
     checkpoint = None
     if iterable and legs:  # A stream draws from the generators as it is opened.
@@ -96,4 +97,5 @@ def scene_of(incident: Incident, replay: Replay, iterable: bool) -> Scene:
         base_seed=replay.base_seed,
         hang_seconds=replay.hang_seconds,
         samples_loaded=replay.samples_loaded,
+        own_file_positions=replay.own_file_positions,
     )

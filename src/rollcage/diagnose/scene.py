@@ -36,6 +36,8 @@ class Scene:
     base_seed: int = 0
     hang_seconds: float | None = None
     samples_loaded: int = 0
+    own_file_positions: bool = False
+    """Whether each worker had a position of its own in the files that were opened before the fork."""
     hearing: Hearing | None = None
     """If recovery has tried the samples in flight already."""
     relatives: Sequence[Incident] = field(default_factory=list)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import pickle
-import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,16 +16,18 @@ from rollcage.workers import protocol
 from rollcage.workers.process import WorkerProcess
 from rollcage.workers.protocol import Reply
 
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_WHY_DIFFERENT = (
+    "A replacement gets the state of every random generator that was found, so this may come from a counter, a "
+    "cache, the clock, the process id, or a generator that is unseeded and new for each sample or in native code."
+)
 
 
 class Drill:
-    def __init__(self, ledger: Ledger, dataset: Any, collate_fn: Any, head_start: int) -> None:
+    def __init__(self, ledger: Ledger, dataset: Any, head_start: int) -> None:
         ledger.drilled = True
         self._ledger = ledger
         self.victim: WorkerProcess | None = None
         self._loader = ledger.describe(dataset)
-        self._roots = {"dataset": dataset, "collate_fn": collate_fn}
         self._head_start = head_start
         """Batches to let through first, so that the replacement has some state to take over."""
         self._made: dict[int, Reply] = {}
@@ -59,23 +60,13 @@ class Drill:
             where = None if alike else difference(encoding.unpack(first.body), encoding.unpack(again.body), "batch")
         self._compared += 1
         if where is not None:
-            self.conclude(f"FAILED: a redone batch differs from the first, at {where}. {self._why()}")
+            self.conclude(f"FAILED: a redone batch differs from the first, at {where}. {_WHY_DIFFERENT}")
         elif not self._made:
             self._pass()
 
     def _pass(self) -> None:
         batches = messages.counted(self._compared, "batch", "batches")
         self.conclude(f"passed: a worker was killed, and its replacement redid {batches} bit for bit.")
-
-    def _why(self) -> str:
-        own = [path for name, root in self._roots.items() for path in _generators_in(root, name, depth=4)]
-        source = "a private generator, a counter, the clock or the process id"
-        if own:
-            source = f"{own[0]}, a generator of its own"
-        return (
-            f"A replacement gets the state of the global generators only, and this may come from {source}. "
-            "Use the global generators, or give the dataset state_dict and load_state_dict."
-        )
 
     def finish(self, error: str | None) -> None:
         """The iterator is closing. `error` says why the lane was given up, if it was."""
@@ -125,14 +116,3 @@ def _bits(values: torch.Tensor | np.ndarray[Any, Any]) -> object:
     if isinstance(values, np.ndarray):
         return values.tolist() if values.dtype.hasobject else values.tobytes()
     return values.detach().to_dense().cpu().flatten().clone().view(torch.uint8).numpy().tobytes()
-
-
-def _generators_in(thing: Any, path: str, depth: int) -> Iterator[str]:
-    if isinstance(thing, _GENERATORS):
-        yield path
-    elif depth and isinstance(thing, list | tuple):
-        for at, member in enumerate(thing[:20]):
-            yield from _generators_in(member, f"{path}[{at}]", depth - 1)
-    elif depth:
-        for name, member in list(getattr(thing, "__dict__", {}).items())[:50]:
-            yield from _generators_in(member, f"{path}.{name}", depth - 1)

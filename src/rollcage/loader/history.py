@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollcage.workers import randomness
 from rollcage.workers.protocol import BATCH, END, READY, UNCHANGED, Checkpoint, Leg, RandomState, Reply, Step
@@ -12,6 +13,7 @@ LONGEST_REPLAY = 3600.0
 """Seconds, when no process group sets a shorter deadline."""
 _LONGEST_PRECAUTION = 60.0
 _MOST_PAST_STEPS = 10_000
+_MOST_LEAD_INS = 8
 _MOST_LEGS = 64
 _LEG_TASKS, _LEG_BYTES, _LEG_SECONDS = 64, 16 << 10, 3.0
 
@@ -53,7 +55,7 @@ class Trail:
 
 
 class MapHistory:
-    """Every reply is a checkpoint, unless the dataset has a `state_dict` that is slow to take."""
+    """Every reply is a checkpoint, except one that reports an error while the dataset's state is being saved."""
 
     def __init__(self) -> None:
         self.random: RandomState = UNCHANGED
@@ -99,6 +101,11 @@ class StreamHistory:
         self._past: list[Step] | None = []
         """The steps from the worker's birth to the start of this epoch, unless they are too many."""
         self._past_seconds = 0.0
+        self._lead_in: list[Route] = []
+        """Routes to the start of this epoch through the end of the one before. Until this epoch has a batch to
+        check a replay against, only they can be checked."""
+        self.repeats_positions = False
+        """Whether the dataset applies a loaded state again in the following epoch, so that none may be loaded."""
         self._begin(None)
 
     def _begin(self, start: Checkpoint | None) -> None:
@@ -120,16 +127,21 @@ class StreamHistory:
             self.random = randomness.updated(self.random, reply.random)
         if reply.kind == READY:
             assert not isinstance(payload, bytes)
+            turn = Step(None, shared_seed=payload)
+            routes = self._routes_within_epoch(math.inf)[:_MOST_LEAD_INS]
+            self._lead_in = [replace(route, steps=(*route.steps, turn)) for route in routes]
             self._first_epoch = False
             self._past_seconds += self._seconds
             if self._past is not None:
-                self._past += [*self._steps(), Step(None, shared_seed=payload)]
+                self._past = [*self._past, *self._steps(), turn]
                 if self._past_seconds > LONGEST_REPLAY or len(self._past) > _MOST_PAST_STEPS:
                     self._past = None
             self._begin(Checkpoint(random=self.random, saved=reply.saved or b"", shared_seed=payload))
             return
         assert isinstance(payload, bytes)
         self._task = payload
+        if self.position:
+            self._lead_in = []
         self.position += 1
         self._seconds += reply.seconds
         self._digest = reply.digest
@@ -156,7 +168,7 @@ class StreamHistory:
 
     def start_over(self) -> Route:
         """Take a fresh iterator, with the generators as they are now."""
-        self._past, self._first_epoch = None, True
+        self._past, self._first_epoch, self._lead_in = None, True, []
         self._begin(Checkpoint(random=self.random, shared_seed=self._seed))
         return Route(self._start)
 
@@ -169,27 +181,45 @@ class StreamHistory:
                 position = stop
         return tuple(steps)
 
-    def routes(self, seconds: float) -> list[Route]:
-        """Those that take at most `seconds`, best first. Each is tried if the one before it diverges."""
-        routes = []
+    def _routes_within_epoch(self, longest_precaution: float) -> list[Route]:
+        """Every route to the present position, best first.
+
+        With no batch in this epoch yet, replaying earlier epochs is only a precaution against a dataset that
+        depends on them, so it may take at most `longest_precaution` seconds.
+        """
+        steps, start, routes = self._steps(), self._start, []
         # A saved state is checked by redoing the last batch from it: many leave out a shuffle buffer.
         for mark, at in list(self._marks)[::-1]:
             if mark.position < self.position:
                 routes.append(Route(mark, self._steps(mark.position), self._seconds - at))
                 break
-        # A dataset that counts its own epochs shows it only in its batches, and there may be none yet.
-        checkable = self._first_epoch or self.position or (self._start and self._start.saved)
-        if checkable:
-            routes.append(Route(self._start, self._steps(), self._seconds))
-        whole_life = self._past_seconds + self._seconds
-        if self._past and not self._marks and (checkable or whole_life <= min(seconds, _LONGEST_PRECAUTION)):
-            routes.append(Route(None, (*self._past, *self._steps()), whole_life))
-        elif not checkable:
-            routes.append(Route(self._start, caveat=_FORGETS_EPOCHS))
+        through = [
+            replace(one, steps=(*one.steps, *steps), seconds=one.seconds + self._seconds) for one in self._lead_in
+        ]
+        checked = [one for one in through if one.caveat is None and one.checkpoint is not None]
+        whole_life = [Route(None, (*self._past, *steps), self._past_seconds + self._seconds)] if self._past else []
+        without_state = start and replace(start, saved=b"")
+        if self._first_epoch or self.position:
+            routes += [Route(start, steps, self._seconds), *checked]
+            # The state from before `iter()` may be that of the end of the epoch before, and so skip all of this one.
+            routes += [Route(without_state, steps, self._seconds)] if without_state != start else []
+            routes += whole_life
+        else:
+            from_marks = [one for one in checked if one.checkpoint and one.checkpoint.position]
+            replays = [*whole_life, *(one for one in checked if one not in from_marks)]
+            routes += [*from_marks, *(one for one in replays if one.seconds <= longest_precaution)]
+            routes += [one for one in through if one.caveat is not None]
+            routes.append(Route(without_state, caveat=_FORGETS_EPOCHS))
         if self._marks:
             mark, at = self._marks[-1]
             unchecked = (Step(self._task, self.position - mark.position),)
             routes.append(Route(mark, unchecked, self._seconds - at, _TRUSTS_STATE))
+        return [one for one in routes if not (self.repeats_positions and one.checkpoint and one.checkpoint.saved)]
+
+    def routes(self, seconds: float) -> list[Route]:
+        """Those that take at most `seconds`, best first. Each is tried if the one before it diverges."""
+        # Where the dataset is known to depend on its earlier epochs, replaying them is more than a precaution.
+        routes = self._routes_within_epoch(seconds if self.repeats_positions else _LONGEST_PRECAUTION)
         routes = [route for route in routes if route.seconds <= seconds]
         if self.epoch_over:
             caveat = _NOT_REPLAYABLE if routes else _FORGETS_EPOCHS
@@ -198,7 +228,7 @@ class StreamHistory:
 
 
 _FORGETS_EPOCHS = (
-    "Its earlier epochs would take too long to replay, so the new worker has the dataset as it was before "
+    "Its earlier epochs could not be replayed in time, so the new worker has the dataset as it was before "
     "the first. If __iter__ counts epochs itself, give the dataset state_dict and load_state_dict."
 )
 _NOT_REPLAYABLE = (

@@ -122,7 +122,7 @@ class InProcessIterator(_torch.InProcessIterator):
     def _noted(self, task: Any) -> Any:
         if self._crumbs is handler.settings:
             keys = [task] if not self._auto_collation else task if isinstance(task, Sized) else []
-            self._notes.add(keys, () if self._iterable else randomness.capture())
+            self._notes.add(keys, () if self._iterable else randomness.capture()[:3])
         return task
 
     def _load(self, task: Any) -> Any:

@@ -65,6 +65,7 @@ class Inquest:
             workers=recipe.num_workers,
             start_method=self.pool.start_method,
             base_seed=recipe.base_seed,
+            own_file_positions=not recipe.iterable,
         )
         hung = limit if isinstance(limit, int | float) else round(lane.worker.clock.seconds)
         loaded = max(self.ledger.batches, sum(other.made for other in self.lanes)) + 1

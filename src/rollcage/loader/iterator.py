@@ -108,7 +108,7 @@ class SurvivingIterator(_torch.WorkerIterator):
         epoch = briefing.begin_epoch(self._ledger, self._dataset, bad_samples, iterable, self._num_workers)
         feed.begin_epoch(epoch, bad_samples)
         if settings.of_job().drill and not self._ledger.drilled:
-            feed.hold(Drill(self._ledger, self._dataset, self._collate_fn, head_start=self._has_two_rounds()))
+            feed.hold(Drill(self._ledger, self._dataset, head_start=self._has_two_rounds()))
 
     def _has_two_rounds(self) -> bool:
         try:

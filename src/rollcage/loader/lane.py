@@ -6,11 +6,13 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from rollcage.diagnose.conviction import Hearing
 from rollcage.loader.amendment import Amendment
 from rollcage.loader.drill import Drill
 from rollcage.loader.history import MapHistory, Route, StreamHistory, Trail
-from rollcage.records import journal
+from rollcage.records import journal, messages
 from rollcage.records.failure import Failure
 from rollcage.records.incident import Incident
 from rollcage.transport.channel import Closed
@@ -178,12 +180,24 @@ class Lane:
         else:
             self.history.record(reply, payload)
 
+    def _report_inexact(self, reason: str) -> None:
+        """Add to the incident why the new worker may differ from the old. A resume or a recycling has no incident."""
+        reason, incident = messages.printable(reason), self.recovering_from
+        if incident is None:
+            journal.say_once(reason, f"a new worker may not go on exactly as the one before it. {reason}")
+        elif reason not in incident.explanation:
+            self.recovering_from = msgspec.structs.replace(incident, explanation=[*incident.explanation, reason])
+            journal.revise(self.recovering_from)
+
     def _accept(self, reply: Reply, epoch: int) -> None:
         if reply.kind == protocol.OUTGROWN and not reply.body:
             journal.say_once("max_worker_memory", _NO_MEMORY_LIMIT)
             return
         if reply.kind == protocol.FIRST_SAMPLE and isinstance(self.history, StreamHistory):
             self.history.first_sample = reply.body
+            return
+        if reply.kind == protocol.NOTE:
+            self._report_inexact(str(reply.body))
             return
         if self.drill is not None and self.worker is not None and self.drill.withholds(self.worker, reply):
             return

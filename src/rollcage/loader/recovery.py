@@ -28,6 +28,8 @@ from rollcage.workers.trial import OutOfTime
 _PAUSES = (0.0, 0.5, 2.0, 8.0, 20.0, 29.5)
 """Before each retry of one batch, so that a short outage of the storage passes. A minute in all."""
 
+_DEATHS_BEFORE_INEXACT = 3
+
 _SEARCHING = "look for the cause"
 _OUT_OF_TIME = (
     "Stopped: recovery did not finish within 80% of the process group's timeout, and the other ranks are waiting.",
@@ -256,9 +258,16 @@ class Recovery(abc.ABC):
     def _resume(self, lane: Lane) -> Resume | None:
         """How the lane's next worker gets to its place. None if the lane has been given up instead."""
         route = lane.history.routes(self._replay_seconds())[0]
-        redraw = trouble.redraw if (trouble := lane.pending[0].trouble) else 0
+        trouble = lane.pending[0].trouble or Trouble()
+        failure = trouble.last_failure
+        # A batch that is loaded again only for the generators that it made may itself have become fatal.
+        fails_to_start = failure is not None and failure.stage == "init" and failure.kind != "killed"
         return Resume(
-            checkpoint=route.checkpoint, steps=route.steps, redraw=redraw, init_worked=lane.last_good is not None
+            checkpoint=route.checkpoint,
+            steps=route.steps,
+            redraw=trouble.redraw,
+            init_worked=lane.last_good is not None,
+            remakes_generators=not (fails_to_start and trouble.deaths >= _DEATHS_BEFORE_INEXACT),
         )
 
     def restart(self, lane: Lane) -> None:
@@ -284,7 +293,7 @@ class Recovery(abc.ABC):
 
     def _revise(self, lane: Lane, action: str, explanation: Sequence[str]) -> WorkerError:
         if (incident := lane.recovering_from) is None:
-            text = "\n  ".join([f"worker {lane.id} was to be replaced for Policy.max_worker_memory", *explanation])
+            text = "\n  ".join([f"worker {lane.id} had not died, but was to be replaced", *explanation])
             journal.say(text)
             return WorkerError(text)
         verdict = incident.verdict

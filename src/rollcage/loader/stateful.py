@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 from rollcage import _torch
 from rollcage.loader import fallback
 from rollcage.loader.dataloader import DataLoader
-from rollcage.loader.resume import convictions, fit, lightning, original, state, taking
+from rollcage.loader.resume import convictions, first_use, fit, lightning, original, state, taking
 from rollcage.loader.resume.iterators import Rewound, SavableInProcessIterator, SavableWorkerIterator
 from rollcage.loader.resume.late_start import LateStart
 from rollcage.loader.resume.progress import Progress
@@ -20,6 +20,7 @@ from rollcage.loader.resume.state import State
 from rollcage.loader.resume.surroundings import Surroundings, changed, of_datasets
 from rollcage.loader.resume.tape import Tape
 from rollcage.records import settings
+from rollcage.workers.loaded_position import LoadedPosition
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -31,8 +32,11 @@ class StatefulDataLoader(DataLoader[T_co]):
     `state_dict` and `load_state_dict`, as for torchdata's loader of this name.
     """
 
+    _position: LoadedPosition | None = None
+    """What was last loaded into a stream that is read in this process."""
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_late": None}
+        return {**vars(self), "_late": None, "_position": None}
 
     def _after_construction(self) -> None:
         # A seed belongs to the state even if it never changes, as a generator does.
@@ -74,6 +78,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         self._loaded, self._epochs, self._touched = saved, self._rollcage.epochs, True
 
     def _load(self, saved: State) -> None:
+        first_use.make_generators(self, saved)
         surroundings, epoch = Surroundings(self), saved.epoch
         if epoch is None or epoch.over:
             # Now rather than at `iter()`, so that what the loop does to prepare the next epoch comes on top.
@@ -99,12 +104,13 @@ class StatefulDataLoader(DataLoader[T_co]):
             surroundings.set_counters(counters)
             return Rewound(saved, None, [])
         iterable = isinstance(self.dataset, IterableDataset)
-        reel = StreamReel(self, epoch.shared_seed) if iterable else SamplerReel(surroundings.samplers)
+        reel = StreamReel(self, epoch.shared_seed, self._position) if iterable else SamplerReel(surroundings.samplers)
         steps = [owed.step for owed in epoch.owed]
         try:
             tape, tasks = Tape.replayed(reel, surroundings, epoch.recording, counters, set(steps))
         finally:
             surroundings.set_dice(dice)
+            self._position = reel.loaded if isinstance(reel, StreamReel) else None
         return Rewound(saved, tape, [tasks[step] for step in steps])
 
     def __iter__(self) -> Any:
@@ -157,7 +163,9 @@ class StatefulDataLoader(DataLoader[T_co]):
     def _make_iterator(self, rewound: Rewound | None) -> Any:
         policy = settings.effective_policy(self.policy)
         if not self.num_workers:
-            return SavableInProcessIterator(self, policy, self._rollcage, rewound)
+            if rewound is None and self._position is not None and not self._position.begin_epoch():
+                self._position = None
+            return SavableInProcessIterator(self, policy, self._rollcage, rewound, self._position)
         self.check_worker_number_rationality()
         return SavableWorkerIterator(self, policy, self._rollcage, rewound)
 

@@ -19,6 +19,10 @@ _MOST_RESTARTS = 100
 _DIVERGED = "replaying it gave other batches than the first time, as a queue or a socket does"
 _TOO_LONG = "replaying it would take too long"
 _SAME_PLACE = "it failed twice at the same place, and an iterator cannot step over a sample"
+_REPEATS_POSITION = (
+    "the dataset seems to start a new epoch from the position that load_state_dict gave it in the one before, so "
+    "its worker is replaced by one that replays the stream instead. Let a loaded position apply to one iter() only."
+)
 _RESTART = "Policy(on_broken_stream='restart') takes a fresh iter(dataset) instead, and accepts repeats."
 
 
@@ -89,8 +93,12 @@ class StreamRecovery(Recovery):
         self._give_up(lane, item, self._publish(lane, incident, "raised", lines))
 
     def _after_reply(self, lane: Lane, reply: Reply) -> None:
-        """A replay has diverged."""
+        """A replay has diverged, or a position that was loaded has come back in the following epoch."""
         self.dismiss(lane)
+        if reply.body:
+            self._history(lane).repeats_positions, lane.routes = True, []
+            journal.say_once(_REPEATS_POSITION, _REPEATS_POSITION)
+            return
         del lane.routes[:1]
         self._breaks_of(lane).diverged = True
         if not lane.routes:
@@ -128,6 +136,7 @@ class StreamRecovery(Recovery):
             steps=route.steps,
             first_sample=None if history.position else history.first_sample,
             init_worked=lane.last_good is not None,
+            private=history.random[3],
         )
 
     def _announce(self, lane: Lane, route: Route) -> None:

@@ -45,6 +45,8 @@ class Replay(msgspec.Struct, frozen=True, kw_only=True):
     hang_seconds: float | None = None
     samples_loaded: int = 0
     """By the loader, since it was built."""
+    own_file_positions: bool = False
+    """Whether each worker had a position of its own in the files that were opened before the fork."""
 
     def encode(self) -> str:
         return json.dumps(msgspec.to_builtins(self))

@@ -47,7 +47,7 @@ def become(recipe: Recipe, start: Start, ends: Ends, birth: Birth) -> NoReturn:
     """Raises Obstacle."""
     environment = plain_environment() | (_heap_checks() if birth == "checked" else {})
     parts = {name: getattr(recipe, name) for name in _USERS_PARTS}
-    bare = dataclasses.replace(recipe, skip_exceptions=(), **dict.fromkeys(_USERS_PARTS, len))  # type: ignore[arg-type]
+    bare = dataclasses.replace(recipe, skip_exceptions=(), holdings=None, **dict.fromkeys(_USERS_PARTS, len))  # type: ignore[arg-type]
     with io.BufferedRandom(memory_file("trial")) as letter, io.BufferedRandom(memory_file("dataset")) as parcel:
         # Until the exec there are two copies of the dataset, and after it there are three.
         needs_main = portable.dump(parts, parcel, resources.available_bytes() // 4, may_import=True)

@@ -1,8 +1,8 @@
 """Files that the dataset opened before the fork.
 
-Forks share a file's position. torch's single worker may rely on having it to itself, so a trial must not
-move it; and a replacement must find it where the template's buffered readers believe it to be. Both get
-descriptors of their own. A loader's first workers keep the shared ones, as torch's do.
+Forks share a file's position, so workers that seek and read in one file get each other's bytes. Each worker of a
+map-style dataset therefore gets descriptors of its own. So does a trial, which must not move a worker's position,
+and a replacement, which must find the position where the template's buffered readers believe it to be.
 """
 
 from __future__ import annotations
@@ -11,23 +11,37 @@ import contextlib
 import fcntl
 import os
 import stat
+from collections.abc import Container
+
+_KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_DIRECT | os.O_NOATIME | os.O_NONBLOCK | os.O_SYNC
 
 
-def read_positions() -> dict[int, int]:
-    """Of each regular file that is open only for reading."""
-    positions = {}
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
-            if read_only and stat.S_ISREG(os.fstat(descriptor).st_mode):
-                positions[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
-    return positions
+def _position(descriptor: int, may_be_writable: bool) -> int | None:
+    with contextlib.suppress(OSError):
+        mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+        is_read = mode == os.O_RDONLY or (mode == os.O_RDWR and may_be_writable)
+        if is_read and stat.S_ISREG(os.fstat(descriptor).st_mode):
+            return os.lseek(descriptor, 0, os.SEEK_CUR)
+    return None
+
+
+def read_positions(datasets_own: Container[int] = ()) -> dict[int, int]:
+    """The position in each regular file that is open for reading.
+
+    One that can be written too counts only if it is the dataset's own. Any other may be a log, in which writers with
+    positions of their own would overwrite each other.
+    """
+    descriptors = map(int, os.listdir("/proc/self/fd"))
+    positions = {one: _position(one, one > 2 and one in datasets_own) for one in descriptors}
+    return {descriptor: position for descriptor, position in positions.items() if position is not None}
 
 
 def make_private(positions: dict[int, int]) -> None:
-    for descriptor in positions.keys() & read_positions().keys():  # Fork handlers have closed some.
+    for descriptor in positions:
+        if _position(descriptor, may_be_writable=True) is None:  # Fork handlers have closed some.
+            continue
         with contextlib.suppress(OSError):
-            own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+            own = os.open(f"/proc/self/fd/{descriptor}", fcntl.fcntl(descriptor, fcntl.F_GETFL) & _KEPT_FLAGS)
             os.lseek(own, positions[descriptor], os.SEEK_SET)
             os.dup2(own, descriptor, inheritable=os.get_inheritable(descriptor))
             os.close(own)

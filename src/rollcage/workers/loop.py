@@ -21,12 +21,13 @@ from rollcage.transport import digests, encoding
 from rollcage.transport.arena import Arena
 from rollcage.transport.channel import Channel, Closed
 from rollcage.transport.tasks import keys_in
-from rollcage.workers import breadcrumbs, lifeline, naming, protocol, randomness
+from rollcage.workers import breadcrumbs, lifeline, naming, new_generators, protocol, randomness
 from rollcage.workers.breadcrumbs import IDLE, POSITION, REPLAYED, SERIAL, STAGE, STOP, WITHDRAWN
 from rollcage.workers.growth import MemoryLimit
-from rollcage.workers.protocol import UNCHANGED, Ends, RandomState, Recipe, Resume, Start, Trial
+from rollcage.workers.private_generators import made_in_tasks
+from rollcage.workers.protocol import UNCHANGED, Ends, RandomState, Recipe, Resume, Start, Step, Trial
 from rollcage.workers.replies import ReplyWriter
-from rollcage.workers.source import Exhausted, Source, Stopped
+from rollcage.workers.source import Exhausted, PositionRepeated, Source, Stopped
 from rollcage.workers.trial_life import TrialLife
 
 _CHEAP_SAVE = 50e-6
@@ -98,8 +99,8 @@ class _Life:
                 breadcrumbs.end_boot(self._ends.notes)
                 self._resume(job)
                 self._serve()
-        except Diverged:
-            self._replies.send(protocol.DIVERGED)
+        except (Diverged, PositionRepeated) as problem:
+            self._replies.send(protocol.DIVERGED, body=isinstance(problem, PositionRepeated))
             self._crumbs[STAGE] = IDLE
             while True:  # Until it is dismissed, or its exit would pass for a death.
                 self._receive()
@@ -122,28 +123,47 @@ class _Life:
             if resume.checkpoint is None:
                 source.open()
             else:
-                source.restore(resume.checkpoint)
+                source.restore(resume.checkpoint, resume.remakes_generators)
         except Exception:
             if resume.init_worked:
                 raise
             self._init_error = self._wrap_error()
             return
-        for step in resume.steps:
+        steps = list(resume.steps)
+        # The predecessor reported its generators before it called `iter(dataset)`.
+        opening = [steps.pop()] if steps and steps[-1].task is None else []
+        self._replay(steps)
+        if steps:  # The replay has moved the others on, but a generator that was made before it began is stale.
+            older = (resume.checkpoint and resume.checkpoint.random[3]) or ()
+            source.generators.take_over(resume.private, stale=made_in_tasks(older))
+        self._replay(opening)
+        self._crumbs[REPLAYED] = 0
+        source.redraw(resume.redraw)
+        for reason in source.what_is_not_carried() if resume.checkpoint is not None else ():
+            self._replies.send(protocol.NOTE, body=reason)
+        self._first_sample, source.on_first_sample = resume.first_sample, self._tell_first_sample
+
+    def _replay(self, steps: list[Step]) -> None:
+        source = self._source
+        for step in steps:
             task = None if step.task is None else pickle.loads(step.task)
             source.digest = digests.to_compare_with(step.digest, source.digest)
             for _ in range(step.times):
                 self._crumbs[REPLAYED] += 1
+                before = randomness.capture(None if self._recipe.iterable else source.generators.capture())
                 with contextlib.suppress(Exception, Exhausted):  # The loop has had these already.
                     if step.task is None:
                         source.open(step.shared_seed)
                     else:
                         source.load(task)
                 self._arena.finish_batch()
+                self._note_new_generators(step.task, before)
             if step.digest not in (None, source.digest):
                 raise Diverged
-        self._crumbs[REPLAYED] = 0
-        randomness.redraw(resume.redraw)
-        self._first_sample, source.on_first_sample = resume.first_sample, self._tell_first_sample
+
+    def _note_new_generators(self, task: bytes | None, before: RandomState) -> None:
+        if new_generators.made:
+            self._source.generators.note_task(None if self._recipe.iterable else task, before)
 
     def _tell_first_sample(self, digest: int) -> None:
         expected, self._first_sample = self._first_sample, None
@@ -155,7 +175,7 @@ class _Life:
         crumbs = self._crumbs
         ignoring: int | None = None  # The kind of order that ends the ignoring of the others.
         # The state that a rejected batch rewinds to. The training process learns it with the first reply.
-        state = randomness.capture()
+        state = self._random_state()
         self._limit = self._memory_limit()
         while True:
             crumbs[STAGE] = IDLE
@@ -177,10 +197,12 @@ class _Life:
             crumbs[SERIAL] = serial
             if kind == protocol.EPOCH:
                 self._begin_epoch(serial, payload)
-                state = randomness.capture()
+                state = self._random_state()
             else:
-                answer = self._answer(serial, payload, filtered=kind == protocol.TASK)
+                answer = self._answer(serial, payload, state, filtered=kind == protocol.TASK)
                 if answer == protocol.REJECTED:
+                    self._note_new_generators(payload, state)
+                    self._source.generators.rewind(state[3])
                     randomness.restore(state)
                     ignoring = protocol.REWIND
                 else:
@@ -210,7 +232,7 @@ class _Life:
         except Exception:
             self._init_error = self._wrap_error()
 
-    def _answer(self, serial: int, task: bytes, filtered: bool) -> int:
+    def _answer(self, serial: int, task: bytes, before: RandomState, filtered: bool) -> int:
         source, began = self._source, time.perf_counter()
         body: Any
         if self._init_error is not None:
@@ -235,28 +257,30 @@ class _Life:
         self._save_due -= seconds
         saved: bytes | None = None
         outgrown = self._limit is not None and kind == protocol.BATCH and self._limit.is_exceeded()
-        if outgrown and not self._recipe.iterable:  # Or each new worker would make the same draws again.
-            saved = self._save(with_generators=True)
-        elif not source.stateful:
+        if not source.stateful:
             saved = None if self._recipe.iterable else b""
         elif outgrown or (kind == protocol.BATCH and self._save_due <= 0):
             # Not after an error: that finishes a generator, which its state would not show.
             saved = self._save()
+        if new_generators.made:
+            self._note_new_generators(task, before)
         self._replies.send(kind, serial, body, self._random_changes(), saved, source.digest, seconds)
         return protocol.OUTGROWN if outgrown and saved is not None else kind
 
-    def _save(self, with_iterator: bool = True, with_generators: bool = False) -> bytes | None:
+    def _save(self, with_iterator: bool = True) -> bytes | None:
         began = time.perf_counter()
-        try:
-            saved = self._source.save(with_iterator, with_generators)
-        except Exception:  # torch never calls state_dict, so a broken one must not break the job.
-            return None if self._recipe.iterable else b""
+        saved = None if self._recipe.iterable else b""
+        with contextlib.suppress(Exception):  # torch never calls state_dict, so a broken one must not break the job.
+            saved = self._source.save(with_iterator)
         cost = time.perf_counter() - began
         self._save_due = 0.0 if cost < _CHEAP_SAVE or self._recipe.always_save else cost * _WORK_PER_SAVE
         return saved
 
+    def _random_state(self) -> RandomState:
+        return randomness.capture(self._source.generators.capture())
+
     def _random_changes(self) -> RandomState:
-        before, self._reported = self._reported, randomness.capture()
+        before, self._reported = self._reported, randomness.capture(self._source.generators.capture())
         return randomness.changes(before, self._reported)
 
     def _wrap_error(self) -> bytes:

@@ -10,12 +10,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-RandomState = tuple[bytes | None, bytes | None, bytes | None]
-"""The states of `random`, NumPy and torch. In a reply, None is one that has not changed."""
+if TYPE_CHECKING:
+    from rollcage.workers.holdings import Holdings
 
-UNCHANGED: RandomState = (None, None, None)
+PrivateStates = dict[str, "bytes | Leg | str | None"]
+"""The states of a worker's other generators, by name. `private_generators` also keeps in it the tasks that made
+them, and the reason if it is incomplete. In a reply it has only the changes, with None for what has gone."""
+RandomState = tuple[bytes | None, bytes | None, bytes | None, PrivateStates | None]
+"""The states of `random`, NumPy, torch and the private generators. In a reply, None is one that has not changed."""
+
+UNCHANGED: RandomState = (None, None, None, None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +40,10 @@ class Recipe:
     shared_seed: int | None
     skip_exceptions: tuple[type[Exception], ...]
     always_save: bool = False
-    """Whether to take the dataset's `state_dict` after every batch, whatever that costs."""
+    """Whether to take the dataset's `state_dict` after every batch, whatever that costs, and also if it is
+    map-style. Otherwise only a stream's is taken, now and then."""
+    holdings: Holdings | None = None
+    """Under fork these are found once, in the training process, as a search in a worker would copy its pages."""
     max_memory: int | None = None
     examiner: Callable[[Any, memoryview], Callable[[Any], bytes]] | None = None
     """For a scan. Given the worker's source and breadcrumbs, it returns what answers a task in place of a batch."""
@@ -85,6 +94,10 @@ class Resume:
     """The digest of the next sample, if the predecessor took it and died before its first batch."""
     init_worked: bool = False
     """Whether the predecessor's `worker_init_fn` succeeded, so that an error from it now is a failure."""
+    private: PrivateStates | None = None
+    """For a stream, the predecessor's private generators as they were after the steps."""
+    remakes_generators: bool = True
+    """Whether to load again the batches in which the predecessor made private generators."""
 
 
 class Leg(NamedTuple):
@@ -121,7 +134,7 @@ class Trial:
     """Whether `get_worker_info()` is None, as without workers."""
     birth: Birth = "usual"
     shares_files: bool = False
-    """Whether inherited files keep the position that they share with other forks, as for a loader's first workers."""
+    """Whether inherited files keep the position that they share with other forks, as they do for torch's workers."""
     rounds_until: int = 0
     """If not 0, go round the legs until this many tasks are done."""
     most_seconds: float = math.inf
@@ -167,10 +180,12 @@ END = 12
 READY = 13
 REJECTED = 14
 DIVERGED = 15
+"""A replay gave other data. If the body is True, a loaded position has come back in the following epoch instead."""
 OUTGROWN = 16
 """The worker is past its memory limit, and waits to be replaced."""
 NOTE = 17
-"""From a trial: the name of one of its outcome's lists, and an entry."""
+"""From a trial: the name of one of its outcome's lists, and an entry. From a worker: a sentence that says why it
+may not continue exactly as its predecessor would have."""
 LOADED = 18
 FIRST_SAMPLE = 19
 """The digest of a stream's first sample, ahead of its batch."""

@@ -1,4 +1,4 @@
-"""The state of the `random`, NumPy and torch generators, cheap enough to take after every batch.
+"""The states of Python's, NumPy's and torch's generators, cheap enough to take after every batch.
 
 `np.random.get_state()` costs more than a small batch does, so the Mersenne Twisters are read straight
 from memory. Their layouts are not documented: each is first checked on a scratch generator against the
@@ -9,20 +9,26 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import pickle
 import random
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from rollcage import _torch
-from rollcage.workers.protocol import UNCHANGED, RandomState
+from rollcage.workers.protocol import UNCHANGED, PrivateStates, RandomState
+
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, torch.Generator)
 
 _RAW, PICKLED = b"r", b"p"
+_REPLACES_ALL = ""
+"""This key marks private states that are complete, rather than changes."""
+_Reader = Callable[[], bytes]
 _PYTHON = struct.Struct("=i624I")  # index, words
 _NUMPY = struct.Struct("=624Ii")  # words, index
 _GAUSS = struct.Struct("=i4xd")  # whether a normal deviate is waiting, and its value
@@ -71,26 +77,34 @@ def _numpy_state(data: bytes) -> Any:
     return "MT19937", words, _NUMPY.unpack_from(data, 1)[-1], *_GAUSS.unpack_from(data, 1 + _NUMPY.size)
 
 
-def _choose_python_reader() -> Callable[[], bytes]:
+def _choose_python_reader() -> Callable[[Any], _Reader]:
     scratch = random.Random(1)
     scratch.gauss(0, 1)
     fits = type(scratch).__basicsize__ >= object.__basicsize__ + _PYTHON.size
     if fits and _python_state(_python_reader(scratch)()) == scratch.getstate():
-        return _python_reader(random.getstate.__self__)  # type: ignore[attr-defined]
-    return lambda: PICKLED + pickle.dumps(random.getstate())
+        return _python_reader
+    return lambda generator: lambda: PICKLED + pickle.dumps(random.Random.getstate(generator))
 
 
-def _choose_numpy_reader() -> Callable[[], bytes]:
+def _choose_numpy_reader() -> Callable[[Any], _Reader]:
     scratch = np.random.RandomState(1)
     scratch.standard_normal()
     expected: Any = scratch.get_state()
     offset = ctypes.string_at(id(scratch), type(scratch).__basicsize__).find(struct.pack("d", expected[4])) - 8
-    shared = getattr(np.random.get_state, "__self__", None)
-    if offset > 0 and type(shared) is type(scratch) and hasattr(scratch, "_bit_generator"):
+    if offset > 0 and hasattr(scratch, "_bit_generator"):
         found = _numpy_state(_numpy_reader(scratch, offset)())
         if np.array_equal(found[1], expected[1]) and found[2:] == expected[2:]:
-            return _numpy_reader(shared, offset)
-    return lambda: PICKLED + pickle.dumps(np.random.get_state(legacy=False))
+            return functools.partial(_numpy_reader, gauss_offset=offset)
+    return _public_numpy_reader
+
+
+def _public_numpy_reader(generator: Any) -> _Reader:
+    return lambda: PICKLED + pickle.dumps(generator.get_state(legacy=False))
+
+
+def _bits_reader(bits: Any) -> _Reader:
+    """The state includes how many children it has spawned, as the next child's seed depends on that."""
+    return lambda: PICKLED + pickle.dumps((bits.state, getattr(bits._seed_seq, "n_children_spawned", 0)))
 
 
 def _torch_state(generator: torch.Generator) -> bytes:
@@ -126,15 +140,60 @@ def _choose_torch_reader() -> Callable[[], bytes]:
     return lambda: _torch_state(torch.default_generator)
 
 
-_read_python, _read_numpy, _read_torch = _choose_python_reader(), _choose_numpy_reader(), _choose_torch_reader()
+_python_reader_of, _numpy_reader_of = _choose_python_reader(), _choose_numpy_reader()
+_GLOBAL_PYTHON, _GLOBAL_NUMPY = (getattr(one, "__self__", None) for one in (random.getstate, np.random.get_state))
+_read_python, _read_torch = _python_reader_of(_GLOBAL_PYTHON), _choose_torch_reader()
+_read_numpy = _public_numpy_reader(np.random) if _GLOBAL_NUMPY is None else _numpy_reader_of(_GLOBAL_NUMPY)
 
 
-def capture() -> RandomState:
-    return _read_python(), _read_numpy(), _read_torch()
+def is_private(generator: Any) -> bool:
+    """Whether it has a state that a worker can read, and is not one of the three global ones."""
+    if isinstance(generator, torch.Generator):
+        return generator.device.type == "cpu" and generator is not torch.default_generator
+    if isinstance(generator, random.Random):
+        is_seeded = hasattr(generator, "gauss_next") and not isinstance(generator, random.SystemRandom)
+        return is_seeded and generator is not _GLOBAL_PYTHON
+    return generator is not _GLOBAL_NUMPY
+
+
+def _bits_of(generator: Any) -> Any:
+    return generator if isinstance(generator, np.random.BitGenerator) else generator._bit_generator
+
+
+def reader_of(generator: Any) -> _Reader:
+    """A function that returns the present state of any of the `GENERATORS`."""
+    if isinstance(generator, torch.Generator):
+        return lambda: _RAW + _torch_state(generator)
+    if isinstance(generator, random.Random):
+        return _python_reader_of(generator)
+    if isinstance(generator, np.random.RandomState):
+        return _numpy_reader_of(generator)
+    return _bits_reader(_bits_of(generator))
+
+
+def set_state(generator: Any, state: bytes) -> None:
+    """The state is one that `reader_of` gave for a generator of the same kind."""
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state[1:]), dtype=torch.uint8))
+    elif isinstance(generator, random.Random):
+        random.Random.setstate(generator, _python_state(state))
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(_numpy_state(state))
+    else:
+        bits = _bits_of(generator)
+        bits.state, children = pickle.loads(state[1:])
+        if (missing := children - getattr(bits._seed_seq, "n_children_spawned", children)) > 0:
+            bits._seed_seq.spawn(missing)
+
+
+def capture(private: PrivateStates | None = None) -> RandomState:
+    """The states of the three global generators, with the given ones of the others."""
+    return _read_python(), _read_numpy(), _read_torch(), private
 
 
 def restore(state: RandomState) -> None:
-    python, numpy, generator = state
+    """Set the three global generators."""
+    python, numpy, generator, _ = state
     if python is not None:
         random.setstate(_python_state(python))
     if numpy is not None:
@@ -143,14 +202,14 @@ def restore(state: RandomState) -> None:
         torch.default_generator.set_state(torch.frombuffer(bytearray(generator), dtype=torch.uint8))
 
 
-def without_pickles(state: RandomState) -> RandomState:
-    """What may be stored, and read back."""
+def without_pickles(state: Sequence[Any]) -> tuple[bytes | None, bytes | None, bytes | None]:
+    """What may be stored of the three global generators, and read back."""
     python, numpy = (part if part and part[:1] == _RAW else None for part in state[:2])
     return python, numpy, state[2]
 
 
 def redraw(number: int) -> None:
-    """Unless `number` is 0, move to another state, which depends only on it and on the present one."""
+    """Unless `number` is 0, move the global generators to states that depend only on it and on the present ones."""
     if number:
         seed = zlib.crc32(repr((number, random.random(), np.random.rand(), torch.rand(1).item())).encode())
         random.seed(seed)
@@ -158,15 +217,35 @@ def redraw(number: int) -> None:
         torch.default_generator.manual_seed(seed)
 
 
+def redraw_one(generator: Any, number: int) -> None:
+    """Like `redraw`. Generators that were in step, as for an image and its mask, stay in step."""
+    seed = zlib.crc32(reader_of(generator)(), number)
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, random.Random):
+        random.Random.seed(generator, seed)
+    else:
+        bits = _bits_of(generator)
+        bits.state = type(bits)(seed).state
+
+
 def changes(before: RandomState, after: RandomState) -> RandomState:
     if before == after:
         return UNCHANGED
-    python, numpy, generator = (None if old == new else new for old, new in zip(before, after, strict=True))
-    return python, numpy, generator
+    python, numpy, generator = (None if old == new else new for old, new in zip(before[:3], after[:3], strict=True))
+    old, new = before[3], after[3]
+    if new is None or old is None:
+        return python, numpy, generator, None if new is None else {**new, _REPLACES_ALL: None}
+    changed = {name: state for name, state in new.items() if old.get(name) != state}
+    return python, numpy, generator, changed | dict.fromkeys(old.keys() - new.keys()) or None
 
 
 def updated(state: RandomState, change: RandomState) -> RandomState:
-    return change[0] or state[0], change[1] or state[1], change[2] or state[2]
+    private = state[3]
+    if change[3] is not None:
+        merged = change[3] if private is None or _REPLACES_ALL in change[3] else private | change[3]
+        private = {name: value for name, value in merged.items() if value is not None}
+    return change[0] or state[0], change[1] or state[1], change[2] or state[2], private
 
 
 @contextlib.contextmanager

@@ -75,7 +75,7 @@ class ReplyReader:
         fields = pickle.loads(message)
         if len(fields) == 3:
             fields = self._unwrap(*fields)
-        kind, serial, body, (_, _, _), _, digest, seconds = fields
+        kind, serial, body, (_, _, _, _), _, digest, seconds = fields
         if not (BATCH <= kind <= FIRST_SAMPLE and serial >= 0 and digest >= 0 and seconds >= 0):
             raise Garbled
         if kind == BATCH and body[2]:

@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import operator
 import pickle
-import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-import torch
-from torch.utils.data import ConcatDataset, StackDataset, Subset
+from torch.utils.data import Subset
 
 from rollcage import _torch
 from rollcage.transport.arena import Arena
 from rollcage.transport.collation import direct_collation
 from rollcage.transport.encoding import Packed, Packer
-from rollcage.workers import randomness
-from rollcage.workers.breadcrumbs import COLLATE, FETCH, INIT, POSITION, SEND, STAGE, STOP
-from rollcage.workers.protocol import Checkpoint, Recipe
+from rollcage.workers import holdings, randomness
+from rollcage.workers.breadcrumbs import COLLATE, FETCH, INIT, POSITION, REPLAYED, SEND, STAGE, STOP
+from rollcage.workers.dataset_state import has_position, move_to, parts_of, pickled, position_of, state_holders
+from rollcage.workers.loaded_position import LoadedPosition
+from rollcage.workers.private_generators import PrivateGenerators
+from rollcage.workers.protocol import Checkpoint, RandomState, Recipe
+
+_LARGEST_UNASKED_STATE = 64 << 20
+"""Bytes of tensors and arrays. A stream with more in its `state_dict` is replayed, unless the user wants states."""
 
 
 class Stopped(BaseException):
@@ -29,6 +33,15 @@ class Stopped(BaseException):
 
 class Exhausted(BaseException):
     """The iterable dataset has no more batches."""
+
+
+class PositionRepeated(BaseException):
+    """A stream seems to have begun a new epoch from the position that was loaded in the one before."""
+
+
+def holdings_of(recipe: Recipe) -> holdings.Holdings:
+    roots = {"dataset": recipe.dataset, "collate_fn": recipe.collate_fn, "worker_init_fn": recipe.worker_init_fn}
+    return recipe.holdings or holdings.find(**roots)
 
 
 def sample_reader(dataset: Any) -> Callable[[Any], Any] | None:
@@ -42,34 +55,6 @@ def sample_reader(dataset: Any) -> Callable[[Any], Any] | None:
     if getattr(inner, "__getitems__", None):
         return None
     return lambda key: dataset.__getitems__([key])[0]
-
-
-def is_stateful(thing: object) -> bool:
-    return all(callable(getattr(type(thing), name, None)) for name in ("state_dict", "load_state_dict"))
-
-
-def state_holders(dataset: Any) -> list[Any]:
-    """The dataset or, beneath torch's own wrappers, those of its parts that have a state."""
-    if is_stateful(dataset):
-        return [dataset]
-    return list({id(holder): holder for part in _wrapped_by(dataset) for holder in state_holders(part)}.values())
-
-
-def _wrapped_by(dataset: Any) -> list[Any]:
-    if isinstance(dataset, ConcatDataset | StackDataset):
-        return list(dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets)
-    return [dataset.dataset] if isinstance(dataset, Subset) else []
-
-
-def parts_of(dataset: Any) -> list[Any]:
-    """The dataset, and those beneath it where it is one of torch's own wrappers."""
-    return [dataset, *(part for inner in _wrapped_by(dataset) for part in parts_of(inner))]
-
-
-def _generators_of(dataset: Any) -> dict[str, Any]:
-    kinds = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
-    held = getattr(dataset, "__dict__", {}).items()
-    return {name: value for name, value in held if isinstance(value, kinds) and type(value) is not random.SystemRandom}
 
 
 class Source:
@@ -87,8 +72,11 @@ class Source:
         self._packer = Packer()
         self._iterator: Iterator[Any] | None = None
         self._exhausted = False
-        self._holders = state_holders(self.dataset)
-        self.stateful = bool(self._holders)
+        # A map-style dataset has no position, so only a StatefulDataLoader has a reason to call its `state_dict`.
+        self._holders = state_holders(self.dataset) if recipe.iterable or recipe.always_save else []
+        self.stateful = any(map(has_position, self._holders))
+        self._loaded: LoadedPosition | None = None
+        self.generators = PrivateGenerators(holdings_of(recipe))
 
     def initialise(self, worker_id: int, workers: int | None = None) -> None:
         recipe = self._recipe
@@ -104,59 +92,118 @@ class Source:
             self._packer = Packer()
             self._collate = direct_collation(recipe.collate_fn, self._arena)
             self._read = sample_reader(self.dataset) if recipe.batched and not recipe.iterable else None
+            self.generators.note_set_up()
 
     def open(self, shared_seed: int | None = None) -> None:
         """Start an epoch."""
         self._crumbs[STAGE] = INIT
+        if self._loaded is not None and not self._loaded.begin_epoch():
+            self._loaded = None
         self.position = self.digest = 0
         self._exhausted = False
         _torch.seed_datapipe(self.dataset, shared_seed)
         if self._recipe.iterable:
             self._iterator = iter(self.dataset)
-            self.stateful = bool(self._holders) or is_stateful(self._iterator)
+            self.stateful = any(map(has_position, [*self._holders, self._iterator]))
 
     def close(self) -> None:
         """Drop the iterator, so that a generator's `finally` runs."""
         self._iterator = None
 
-    def save(self, with_iterator: bool = True, with_generators: bool = False) -> bytes:
-        """The state that the dataset and its iterator offer, by torchdata's protocol."""
+    def save(self, with_iterator: bool = True) -> bytes:
+        """The positions that the dataset and its iterator offer, by torchdata's protocol."""
+        if not self.stateful:
+            return b""
         iterator: Any = self._iterator if with_iterator and self._iterator is not self.dataset else None
-        states = [[thing.state_dict() for thing in things] for things in (self._holders, state_holders(iterator))]
-        if with_generators and any(generators := [_generators_of(part) for part in parts_of(self.dataset)]):
-            return pickle.dumps((*states, self._exhausted, generators))
-        return pickle.dumps((*states, self._exhausted)) if any(states) else b""
+        states = [list(map(position_of, things)) for things in (self._holders, state_holders(iterator))]
+        most_bytes = math.inf if self._recipe.always_save else _LARGEST_UNASKED_STATE
+        return pickled((*states, self._exhausted), most_bytes) if any(states) else b""
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def restore(self, checkpoint: Checkpoint, remake_generators: bool = True) -> None:
         """In place of `open`."""
         saved: Any = pickle.loads(checkpoint.saved) if checkpoint.saved else ([], [], False)
-        of_dataset, of_iterator, exhausted = saved[:3]
-        for part, generators in zip(parts_of(self.dataset), saved[3] if len(saved) > 3 else (), strict=False):
-            for name, generator in generators.items():
-                setattr(part, name, generator)
-        for holder, state in zip(self._holders, of_dataset, strict=False):
-            holder.load_state_dict(state)
-        if not checkpoint.position:
-            randomness.restore(checkpoint.random)
-            self.open(checkpoint.shared_seed)
+        if self._recipe.iterable:
+            self._restore_stream(checkpoint, *saved[:3])
             return
         self.open(checkpoint.shared_seed)
-        for state in of_iterator:
-            self._iterator.load_state_dict(state)  # type: ignore[union-attr]
+        if remake_generators:  # First, as loading a batch may change the dataset's state.
+            self.generators.make_again(checkpoint.random[3], self._load_again)
+        # States of format 1 may hold the generators that were attributes of a worker replaced for its size.
+        for part, generators in zip(parts_of(self.dataset), saved[3] if len(saved) > 3 else (), strict=False):
+            vars(part).update(generators)
+        for holder, state in zip(self._holders, saved[0], strict=False):
+            move_to(holder, state)
+        self.generators.note_set_up()
+        self.generators.take_over(checkpoint.random[3])
         randomness.restore(checkpoint.random)
-        self.position, self.digest, self._exhausted = checkpoint.position, checkpoint.digest, exhausted
+
+    def _restore_stream(
+        self, checkpoint: Checkpoint, of_dataset: list[Any], of_iterator: list[Any], exhausted: bool
+    ) -> None:
+        # Before the dataset's own state, which knows better for any generator that it covers.
+        self.generators.restore_set_up(checkpoint.random[3])
+        ours = self.generators.capture() or {}
+        loaded = LoadedPosition(self._holders, of_dataset, bool(checkpoint.position)) if of_dataset else None
+        if not checkpoint.position:
+            randomness.restore(checkpoint.random)
+        uncovered = {name: state for name, state in (self.generators.capture() or {}).items() if ours[name] == state}
+        self.open(checkpoint.shared_seed)
+        self._loaded = loaded
+        if checkpoint.position:
+            self.generators.rewind(uncovered)
+            for state in of_iterator:
+                move_to(self._iterator, state)
+            randomness.restore(checkpoint.random)
+            self.position, self.digest, self._exhausted = checkpoint.position, checkpoint.digest, exhausted
+
+    def set_random(self, state: RandomState) -> None:
+        """Give every generator of a map-style dataset's worker the state that a predecessor had."""
+        self.generators.make_again(state[3], self._load_again)
+        self.generators.take_over(state[3])
+        randomness.restore(state)
+
+    def redraw(self, number: int) -> None:
+        """Unless `number` is 0, move every generator to another state."""
+        randomness.redraw(number)
+        self.generators.redraw(number)
+
+    def _load_again(self, task: bytes) -> None:
+        self._crumbs[REPLAYED] += 1  # A death in here is not evidence against the task in hand.
+        with contextlib.suppress(Exception):
+            self.load(pickle.loads(task))
+        self._arena.finish_batch()
+        self._crumbs[STAGE], self._crumbs[REPLAYED] = INIT, 0
+
+    def what_is_not_carried(self) -> list[str]:
+        """Sentences that say why this worker may not go on exactly as its predecessor would have."""
+        reasons = []
+        if self.generators.gap is not None:
+            reasons.append(
+                f"Random draws may repeat from here on. Not every private generator's state could be carried over: "
+                f"{self.generators.gap}. Draw from the global generators, or from a few made in worker_init_fn."
+            )
+        if not self._holders and (unasked := next(filter(has_position, state_holders(self.dataset)), None)) is not None:
+            reasons.append(
+                f"What {type(unasked).__name__}.state_dict() holds starts afresh, apart from random generators: "
+                "DataLoader does not call it on a map-style dataset. StatefulDataLoader carries it over."
+            )
+        return reasons
 
     def load(self, task: Any) -> Packed:
-        """Make one batch. Raises Exhausted at the end of an iterable dataset."""
+        """Make one batch. Raises Exhausted at the end of an iterable dataset, and PositionRepeated."""
         self.position += 1
         try:
             samples = self.fetch(task)
             self._crumbs[STAGE], self._crumbs[POSITION] = COLLATE, -1
             batch = self._collate(samples)
         except StopIteration:
-            if self._recipe.iterable:
-                raise Exhausted from None
-            raise
+            if not self._recipe.iterable:
+                raise
+            if self._loaded is not None and self._loaded.may_be_repeated_by_epoch():
+                raise PositionRepeated from None
+            raise Exhausted from None
+        if self._loaded is not None and self._loaded.is_repeated_by_batch():
+            raise PositionRepeated
         self._crumbs[STAGE] = SEND
         try:
             packed = self._packer.pack(batch)

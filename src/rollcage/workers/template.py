@@ -8,6 +8,7 @@ runs no dataset code, and only answers requests.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
 import multiprocessing
 import multiprocessing.process
@@ -26,6 +27,7 @@ from rollcage.workers import inherited, loop
 from rollcage.workers.launcher import UNKNOWN_STATUS, Badge, TemplateLost, ticks
 from rollcage.workers.lifeline import Vigil
 from rollcage.workers.protocol import Ends, Recipe, Start, Trial
+from rollcage.workers.source import holdings_of
 
 _ANSWER_SECONDS = 60
 _EXIT_SECONDS = 5.0
@@ -40,6 +42,7 @@ class Template:
         """Of this process as it is now."""
         if multiprocessing.current_process().daemon:
             raise AssertionError("daemonic processes are not allowed to have children; use num_workers=0 here")
+        recipe = dataclasses.replace(recipe, holdings=holdings_of(recipe))
         return cls(lambda end: _fork(recipe, end))
 
     def copy(self) -> Template:
@@ -141,7 +144,8 @@ def _fork(recipe: Recipe, end: socket.socket) -> int:
     for stream in (sys.stdout, sys.stderr):  # Or every worker would print what is buffered again.
         with contextlib.suppress(AttributeError, ValueError, OSError):
             stream.flush()
-    parent, collecting, positions = Vigil(os.getpid()), gc.isenabled(), inherited.read_positions()
+    parent, collecting = Vigil(os.getpid()), gc.isenabled()
+    positions = inherited.read_positions(holdings_of(recipe).descriptors)
     # The template keeps signals blocked for life: one sent to the whole job must neither end it nor run
     # the user's handlers in it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -249,8 +253,9 @@ class _Server:
             gc.enable()
 
         def get_recipe(start: Start) -> Recipe:  # Called once the worker has its own handlers.
-            first = self._launched < self._recipe.num_workers
-            if not (start.job.shares_files if isinstance(start.job, Trial) else first):
+            # A stream's first workers may divide a file among themselves by sharing its position.
+            shares = self._recipe.iterable and self._launched < self._recipe.num_workers
+            if not (start.job.shares_files if isinstance(start.job, Trial) else shares):
                 inherited.make_private(self._positions)
             signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
             return self._recipe

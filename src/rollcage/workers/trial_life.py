@@ -17,7 +17,7 @@ from rollcage import _torch
 from rollcage.capture import handler, resources, stacks
 from rollcage.transport.arena import Arena
 from rollcage.transport.tasks import is_batch, shaped_like
-from rollcage.workers import breadcrumbs, clean, naming, portable, protocol, randomness
+from rollcage.workers import breadcrumbs, clean, naming, portable, protocol
 from rollcage.workers.breadcrumbs import INIT, POSITION, SERIAL, STAGE, STOP
 from rollcage.workers.protocol import UNCHANGED, Ends, Gauge, Recipe, Start, Trial
 from rollcage.workers.replies import ReplyWriter
@@ -77,7 +77,7 @@ class TrialLife:
                 source.open()
             else:
                 source.restore(trial.checkpoint)
-            randomness.redraw(trial.redraw)
+            source.redraw(trial.redraw)
             ends_at, held = time.monotonic() + trial.most_seconds, self._held()
             for number, task in enumerate(self._tasks(), 1):
                 self.crumbs[SERIAL] = number
@@ -87,6 +87,7 @@ class TrialLife:
                     if not trial.rounds_until:
                         return
                     source.open()
+                source.generators.note_task(None, UNCHANGED)
                 if self.crumbs[STOP]:
                     raise Stopped
                 if self._held() - held > trial.most_growth or time.monotonic() > ends_at:
@@ -97,8 +98,8 @@ class TrialLife:
             for lap in itertools.count():
                 for leg in trial.legs:
                     if leg.random != UNCHANGED and not lap:
-                        randomness.restore(leg.random)
-                        randomness.redraw(trial.redraw)
+                        self.source.set_random(leg.random)
+                        self.source.redraw(trial.redraw)
                     for _ in range(leg.times):
                         yield from leg.tasks
                 if not trial.rounds_until:

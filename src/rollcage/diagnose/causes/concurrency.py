@@ -59,6 +59,7 @@ def _together(lab: Lab, tasks: list[bytes], count: int) -> tuple[int, int, list[
     failures = begun = 0
     positions = inherited.read_positions()
     moved: set[str] = set()
+    shares = not lab.scene.own_file_positions
     began, first_share, whole_share = time.monotonic(), lab.share(8), lab.share(3)
     while failures < ENOUGH_FAILURES and begun < experiments.exposure(lab) * (1 + failures):
         if (left := (whole_share if failures else first_share) - (time.monotonic() - began)) <= 0:
@@ -68,7 +69,7 @@ def _together(lab: Lab, tasks: list[bytes], count: int) -> tuple[int, int, list[
             start = (begun + worker * len(tasks) // count) % len(tasks)
             own = tasks[start:] + tasks[:start]
             trials.append(
-                experiments.laps(lab, own, experiments.exposure(lab), left, worker_id=worker, shares_files=True)
+                experiments.laps(lab, own, experiments.exposure(lab), left, worker_id=worker, shares_files=shares)
             )
         try:
             outcomes = lab.run(f"{count} workers at once", trials, race=True)

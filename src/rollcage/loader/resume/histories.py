@@ -6,7 +6,6 @@ immutable copy of themselves for each reply, until the loop has taken its batch.
 
 from __future__ import annotations
 
-import copy
 import math
 from typing import Any
 
@@ -15,7 +14,7 @@ from rollcage.loader.resume import state
 from rollcage.loader.resume.plain import Pickled
 from rollcage.loader.resume.state import refusal
 from rollcage.loader.resume.surroundings import as_dice, as_random_state
-from rollcage.workers.protocol import END, READY, Checkpoint, Reply, Step
+from rollcage.workers.protocol import END, Checkpoint, Reply, Step
 
 
 def _wrapped(data: bytes | None) -> Pickled | None:
@@ -98,8 +97,6 @@ class SavableStreamHistory(StreamHistory):
         super().__init__()
         self.copies: dict[int, SavableStreamHistory] = {}
         self.exhausted = False
-        self._lead_in: list[Route] = []
-        """Ways to the start of this epoch through the end of the one before, for as long as no other is checked."""
         if saved is not None and (stream := saved.stream) is not None:
             self.random = as_random_state(saved.dice)
             self._task, self._first_epoch = _unwrapped(stream.task), stream.first_epoch
@@ -111,20 +108,9 @@ class SavableStreamHistory(StreamHistory):
             self._lead_in, self.exhausted = [_read_route(route) for route in stream.lead_in], stream.exhausted
 
     def record(self, reply: Reply, payload: bytes | int | None) -> None:
-        if reply.kind == READY:
-            assert not isinstance(payload, bytes)
-            turn = Step(None, shared_seed=payload)
-            self._lead_in = [Route(route.checkpoint, (*route.steps, turn)) for route in self.exact_routes()]
-            self._past = copy.copy(self._past)  # It is about to grow, and the copies share it.
-        elif self.position:
-            self._lead_in = []
         super().record(reply, payload)
         self.exhausted = reply.kind == END
         self.copies[reply.serial] = self.frozen()
-
-    def start_over(self) -> Route:
-        self._lead_in = []
-        return super().start_over()
 
     def frozen(self) -> SavableStreamHistory:
         other = object.__new__(SavableStreamHistory)
@@ -133,10 +119,7 @@ class SavableStreamHistory(StreamHistory):
 
     def exact_routes(self) -> list[Route]:
         """Only those that are checked against the batches made, best first."""
-        through = [Route(route.checkpoint, (*route.steps, *self._steps())) for route in self._lead_in]
-        if through and not self.position:
-            return through
-        return [route for route in self.routes(math.inf) if route.caveat is None] + through
+        return [route for route in self._routes_within_epoch(math.inf) if route.caveat is None]
 
     def write(self) -> state.Worker:
         stream = state.Stream(
@@ -150,7 +133,7 @@ class SavableStreamHistory(StreamHistory):
             marks=[(_write_checkpoint(mark), at) for mark, at in self._marks],
             past=None if self._past is None else [_write_step(step) for step in self._past],
             past_seconds=self._past_seconds,
-            lead_in=[_write_route(route) for route in self._lead_in],
+            lead_in=[_write_route(route) for route in self._lead_in if route.caveat is None],
             exhausted=self.exhausted,
         )
         return state.Worker(dice=as_dice(self.random), stream=stream)

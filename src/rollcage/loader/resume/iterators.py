@@ -24,8 +24,10 @@ from rollcage.loader.resume.surroundings import Surroundings, of_datasets
 from rollcage.loader.resume.tape import Draw, Spot, Tape
 from rollcage.records.incident import WorkerError
 from rollcage.records.policy import Policy
+from rollcage.transport.tasks import keys_in
+from rollcage.workers.dataset_state import state_holders
+from rollcage.workers.loaded_position import LoadedPosition
 from rollcage.workers.protocol import Recipe
-from rollcage.workers.source import state_holders
 
 
 @dataclasses.dataclass
@@ -83,6 +85,8 @@ class _Calls:
             self._publish(over=isinstance(error, StopIteration))
             raise
         self._batches += 1
+        if self._batches.bit_count() == 1:  # A dataset may make a generator when it first needs one.
+            self._surroundings.search_again()
         self._publish(over=False)
         return batch
 
@@ -170,7 +174,14 @@ class SavableWorkerIterator(_Calls, SurvivingIterator):
 
 
 class SavableInProcessIterator(_Calls, InProcessIterator):
-    def __init__(self, loader: DataLoader[Any], policy: Policy, ledger: Ledger, rewound: Rewound | None) -> None:
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        policy: Policy,
+        ledger: Ledger,
+        rewound: Rewound | None,
+        loaded: LoadedPosition | None,
+    ) -> None:
         self._surroundings = surroundings = Surroundings(loader)
         iterable = isinstance(loader.dataset, IterableDataset)
         self._holders = [] if iterable else state_holders(loader.dataset)
@@ -179,7 +190,7 @@ class SavableInProcessIterator(_Calls, InProcessIterator):
         """The last few, of which some may be waiting in `_ahead`."""
         if rewound is None:
             counters = surroundings.counters()
-            reel = StreamReel(loader) if iterable else SamplerReel(surroundings.samplers)
+            reel = StreamReel(loader, loaded=loaded) if iterable else SamplerReel(surroundings.samplers)
             self._tape = Tape.blank(reel, surroundings)
             super().__init__(loader, policy, ledger)
             reel.adopt(self._dataset_fetcher if iterable else self._sampler_iter)
@@ -214,11 +225,18 @@ class SavableInProcessIterator(_Calls, InProcessIterator):
         else:
             task, draw = self._tape.step(), self._tape.spot.latest
         self._drawn.append(draw)
+        self._task = task
         return task
 
     @_torch.uncompiled
     def _next_data(self) -> Any:
-        return self._tracked(super()._next_data)
+        return self._tracked(self._next_noting_keys)
+
+    def _next_noting_keys(self) -> Any:
+        batch = super()._next_data()
+        if not (self._iterable or self._policy.skip_exceptions or self._bad_samples.quarantined):
+            self._last_good = keys_in(self._task, self._auto_collation)  # The base class notes them otherwise.
+        return batch
 
     def _place(self, over: bool) -> Place:
         ahead = list(self._drawn)[-len(self._ahead) :] if self._ahead else []

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from rollcage.loader.resume.fingerprint import fingerprint
 from rollcage.loader.resume.reels import load_states, states_of
 from rollcage.records import journal
-from rollcage.workers.source import state_holders
+from rollcage.workers.dataset_state import state_holders
 
 _NOT_RESTORED = (
     "the dataset's state_dict() in the training process is not what it was at the checkpoint, and a new epoch starts "

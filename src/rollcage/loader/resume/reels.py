@@ -11,11 +11,20 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from rollcage import _torch
 from rollcage.loader.resume.state import refusal
-from rollcage.workers.source import is_stateful, state_holders
+from rollcage.records import journal
+from rollcage.workers.dataset_state import has_state_methods, move_to, position_of, state_holders
+from rollcage.workers.loaded_position import LoadedPosition
+
+_ONE_ITER_ONLY = "Let a position given to load_state_dict apply to one iter() only, or remove the two methods."
+_REPEATED = f"the dataset has begun a new epoch at the position that was loaded in the one before. {_ONE_ITER_ONLY}"
+_MAYBE_REPEATED = (
+    "this epoch had only as many batches as the rest of the resumed one, so the dataset may have skipped to the "
+    f"loaded position again. {_ONE_ITER_ONLY}"
+)
 
 
 def states_of(holders: list[Any]) -> list[Any]:
-    return [copy.deepcopy(holder.state_dict()) for holder in holders]
+    return [copy.deepcopy(position_of(holder)) for holder in holders]
 
 
 def states_or_error(holders: list[Any]) -> list[Any] | Exception:
@@ -25,13 +34,17 @@ def states_or_error(holders: list[Any]) -> list[Any] | Exception:
         return error.with_traceback(None)
 
 
-def load_states(holders: list[Any], states: list[Any]) -> None:
+def _require_one_each(holders: list[Any], states: list[Any]) -> None:
     if len(holders) != len(states):
         raise refusal(
             "a sampler or dataset has gained or lost state_dict since it was taken. Build the loader as it was."
         )
+
+
+def load_states(holders: list[Any], states: list[Any]) -> None:
+    _require_one_each(holders, states)
     for holder, state in zip(holders, states, strict=True):
-        holder.load_state_dict(copy.deepcopy(state))
+        move_to(holder, copy.deepcopy(state))
 
 
 class Reel(abc.ABC):
@@ -41,6 +54,11 @@ class Reel(abc.ABC):
 
     @abc.abstractmethod
     def open(self) -> None: ...
+
+    def load(self, states: list[Any] | None, mid_epoch: bool) -> None:
+        """Give its parts these states, if any, ahead of `open`."""
+        if states is not None:
+            load_states(self.holders, states)
 
     @abc.abstractmethod
     def adopt(self, opened: Any, /) -> None:
@@ -54,7 +72,7 @@ class Reel(abc.ABC):
         """Those that have a `state_dict` of their own."""
 
     def _with_own_state(self, iterator: Any) -> list[Any]:
-        return [iterator] if is_stateful(iterator) and not any(iterator is one for one in self.holders) else []
+        return [iterator] if has_state_methods(iterator) and not any(iterator is one for one in self.holders) else []
 
 
 class _Keys:
@@ -74,7 +92,7 @@ class SamplerReel(Reel):
     name = "sampler"
 
     def __init__(self, samplers: list[Any]) -> None:
-        self.holders = [sampler for sampler in reversed(samplers) if is_stateful(sampler)]
+        self.holders = [sampler for sampler in reversed(samplers) if has_state_methods(sampler)]
         self._sampler = samplers[0]
         self._keys: _Keys | None = None
         self._tasks: Iterator[Any] = iter(())
@@ -98,12 +116,24 @@ class SamplerReel(Reel):
 class StreamReel(Reel):
     name = "dataset"
 
-    def __init__(self, loader: DataLoader[Any], shared_seed: int | None = None) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], shared_seed: int | None = None, loaded: LoadedPosition | None = None
+    ) -> None:
+        self.loaded = loaded
+        """The position that was last loaded into the dataset, while an epoch has to be checked for it."""
         self.holders = state_holders(loader.dataset)
         self._dataset, self._shared_seed = loader.dataset, shared_seed
         self._settings = loader.batch_size is not None, loader.collate_fn, loader.drop_last
         self._task = None if loader.batch_size is None else [None] * loader.batch_size
         self._fetcher: Any = None
+
+    def load(self, states: list[Any] | None, mid_epoch: bool) -> None:
+        if self.loaded is not None:  # What an earlier attempt has left in the dataset would spoil this one.
+            self.loaded.begin_epoch()
+            self.loaded = None
+        if states is not None:
+            _require_one_each(self.holders, states)
+            self.loaded = LoadedPosition(self.holders, copy.deepcopy(states), mid_epoch)
 
     def open(self) -> None:
         _torch.seed_datapipe(self._dataset, self._shared_seed)
@@ -114,7 +144,15 @@ class StreamReel(Reel):
         self._fetcher = fetcher
 
     def step(self) -> Any:
-        return self._fetcher.fetch(self._task)
+        try:
+            batch = self._fetcher.fetch(self._task)
+        except StopIteration:
+            if self.loaded is not None and self.loaded.may_be_repeated_by_epoch():
+                journal.say_once(_MAYBE_REPEATED, _MAYBE_REPEATED)
+            raise
+        if self.loaded is not None and self.loaded.is_repeated_by_batch():
+            raise refusal(_REPEATED)
+        return batch
 
     def iterators(self) -> list[Any]:
         return self._with_own_state(self._fetcher.dataset_iter)

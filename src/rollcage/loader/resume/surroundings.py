@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import random
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,14 @@ from torch.utils.data import ChainDataset, DataLoader
 
 from rollcage.loader.resume.plain import Pickled
 from rollcage.loader.resume.state import Counters, Dice, refusal
-from rollcage.workers import ordering, randomness
-from rollcage.workers.protocol import RandomState
-from rollcage.workers.source import parts_of, state_holders
+from rollcage.workers import holdings, ordering, randomness
+from rollcage.workers.dataset_state import parts_of
+from rollcage.workers.protocol import Leg, PrivateStates, RandomState
 
+_DAMAGED = "it is damaged (a generator's state is not one). Use an earlier checkpoint."
 _GLOBAL = ("random", "numpy", "torch")
+_PRIVATE = "private "
+"""This begins the label of a generator that the search has found, or that a worker has made."""
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -51,35 +54,45 @@ def _collator(loader: DataLoader[Any]) -> Any:
     return getattr(loader.collate_fn, "__self__", loader.collate_fn)
 
 
-def unsaved_generator(loader: DataLoader[Any]) -> str | None:
-    """The name of a generator that a worker's dataset, transform or `collate_fn` keeps for itself."""
-    covered = {id(part) for holder in state_holders(loader.dataset) for part in _datasets_in(holder)}
-    parts = [part for part in _datasets_in(loader.dataset) if id(part) not in covered]
-    parts += [transform for part in parts for transform in _transforms_of(part).values()]
-    if id(collator := _collator(loader)) not in covered:
-        parts.append(collator)
-    return next((f"{type(part).__name__}.{name}" for part in parts for name in _generators_in(part)), None)
+def _storable(state: bytes) -> bytes:
+    return Pickled(state[1:]) if state[:1] == randomness.PICKLED else state
+
+
+def _from_storable(state: Any) -> bytes:
+    if isinstance(state, Pickled):
+        return randomness.PICKLED + state
+    if not isinstance(state, bytes) or state[:1] == randomness.PICKLED:  # It would be unpickled.
+        raise refusal(_DAMAGED)
+    return state
 
 
 def as_dice(state: RandomState) -> Dice:
-    named = zip(_GLOBAL, state, strict=True)
-    return {
-        name: Pickled(data[1:]) if name != "torch" and data[:1] == randomness.PICKLED else data
-        for name, data in named
-        if data is not None
-    }
+    named = zip(_GLOBAL, state[:3], strict=True)
+    dice: Dice = {name: data if name == "torch" else _storable(data) for name, data in named if data is not None}
+    for name, entry in (state[3] or {}).items():
+        if isinstance(entry, Leg):
+            dice[_PRIVATE + name] = [Pickled(entry.tasks[0]), as_dice(entry.random)]
+        else:
+            dice[_PRIVATE + name] = _storable(entry) if isinstance(entry, bytes) else entry
+    return dice
 
 
 def as_random_state(dice: Dice) -> RandomState:
-    def one(name: str) -> bytes | None:
-        data: bytes | None = dice.get(name)
-        if isinstance(data, Pickled):
-            return randomness.PICKLED + data
-        if data is not None and name != "torch" and data[:1] == randomness.PICKLED:  # It would be unpickled.
-            raise refusal("it is damaged (a generator's state is not one). Use an earlier checkpoint.")
-        return data
+    private: PrivateStates = {}
+    for label, entry in dice.items():
+        if label.startswith(_PRIVATE):
+            private[label.removeprefix(_PRIVATE)] = _private_entry(entry)
+    python, numpy = (_from_storable(dice[name]) if dice.get(name) is not None else None for name in _GLOBAL[:2])
+    return python, numpy, dice.get("torch"), private or None
 
-    return one("random"), one("numpy"), one("torch")
+
+def _private_entry(entry: Any) -> bytes | Leg | str:
+    match entry:
+        case str():
+            return entry
+        case [Pickled() as task, dict() as dice]:
+            return Leg((bytes(task),), as_random_state(dice))
+    return _from_storable(entry)
 
 
 def _get(generator: Any) -> Any:
@@ -117,22 +130,51 @@ class Surroundings:
             drawing |= {**datasets, "collate_fn": _collator(loader)}
             for label, dataset in datasets.items():
                 drawing |= {f"{label}.{name}": one for name, one in _transforms_of(dataset).items()}
+        self._drawing = drawing
+        self._has_workers = bool(loader.num_workers)
+        self._roots = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
+        self.search_again()
+
+    def search_again(self) -> None:
+        # States of format 1 have these labels, so these generators do not take the names that the search gives.
         self._generators = {
-            f"{label}.{name}": (part, name) for label, part in drawing.items() for name in _generators_in(part)
+            f"{label}.{name}": (part, name) for label, part in self._drawing.items() for name in _generators_in(part)
         }
+        self._found: dict[str, tuple[Any, Callable[[], bytes]]] | None = None
+
+    def _private(self) -> dict[str, tuple[Any, Callable[[], bytes]]]:
+        """Each further generator that the dataset or `collate_fn` can reach, with a reader of its state."""
+        if self._found is None:
+            known = {id(getattr(part, name, None)) for part, name in self._generators.values()}
+            found = holdings.find(**self._roots).generators.items()
+            self._found = {
+                _PRIVATE + name: (one, randomness.reader_of(one)) for name, one in found if id(one) not in known
+            }
+        return self._found
+
+    def private_dice(self) -> Dice:
+        """With workers, these are the generators that each new one starts from."""
+        return {label: _storable(read()) for label, (_, read) in self._private().items()}
+
+    def lacking(self, dice: Dice) -> list[str]:
+        """The names of the generators among these that this process does not have."""
+        return [label.removeprefix(_PRIVATE) for label in sorted(dice.keys() - self.dice().keys())]
 
     def dice(self) -> Dice:
         dice = as_dice(randomness.capture())
         for label, (part, name) in self._generators.items():
             if isinstance(generator := getattr(part, name, None), _GENERATORS):
                 dice[label] = _get(generator)
-        return dice
+        return dice if self._has_workers else dice | self.private_dice()
 
     def set_dice(self, dice: Dice) -> None:
         randomness.restore(as_random_state(dice))
         for label, (part, name) in self._generators.items():
             if label in dice and isinstance(generator := getattr(part, name, None), _GENERATORS):
                 _set(generator, dice[label])
+        for label, state in dice.items():
+            if label.startswith(_PRIVATE) and label in self._private():
+                randomness.set_state(self._private()[label][0], _from_storable(state))
 
     def counters(self) -> Counters:
         """Of a dataset only the epoch: its other integers may be a process id or a descriptor."""

@@ -15,9 +15,9 @@ from rollcage.loader.resume.plain import is_plain
 from rollcage.loader.resume.progress import Latest, Place, Progress
 from rollcage.loader.resume.reels import SamplerReel, states_of, states_or_error
 from rollcage.loader.resume.state import Counters, Epoch, State
-from rollcage.loader.resume.surroundings import Surroundings, changed, unsaved_generator
+from rollcage.loader.resume.surroundings import Surroundings, changed
 from rollcage.records import journal
-from rollcage.workers.source import state_holders
+from rollcage.workers.dataset_state import has_position, state_holders
 
 _REBUILT = (
     "the batches came from a copy of this loader that a library made, as Accelerate and Ray Train do. Iterate over "
@@ -68,7 +68,7 @@ def take(loader: DataLoader[Any], ledger: Ledger, progress: Progress | None, as_
     state = State(
         rank=fit.rank(),
         fit=fit.describe(loader),
-        dice=dice,
+        dice=[surroundings.private_dice() | dice[0], *dice[1:]] if loader.num_workers else dice,
         counters=changed(surroundings.counters(), as_built),
         dataset=dataset,
         original=original.write(loader, between_epochs=epoch is None or epoch.over),
@@ -78,7 +78,9 @@ def take(loader: DataLoader[Any], ledger: Ledger, progress: Progress | None, as_
         spare_keys=ledger.spare_keys if is_plain(ledger.spare_keys) else [],
         early_iter=view is not None,
     )
-    _warn(loader, obstacle)
+    # Raising would cost the job the rest of its checkpoint.
+    if obstacle is not None:
+        journal.say_once(obstacle, f"this loader's state will be refused when it is loaded: {obstacle}")
     return msgspec.structs.replace(state, obstacle=obstacle)
 
 
@@ -104,23 +106,10 @@ def _obstacle_in(loader: DataLoader[Any], place: Place, epoch: Epoch) -> str | N
             return found
     if epoch.over and not loader.persistent_workers:
         return None
+    has_state = any(map(has_position, state_holders(loader.dataset)))
     for history in place.histories:
-        if isinstance(history, SavableMapHistory) and history.lacks_dataset_state and state_holders(loader.dataset):
+        if isinstance(history, SavableMapHistory) and history.lacks_dataset_state and has_state:
             return _NO_DATASET_STATE.format(how=" in a worker")
         if not history.exact_routes():
             return _NO_ROUTE
     return None
-
-
-def _warn(loader: DataLoader[Any], obstacle: str | None) -> None:
-    """Raising would cost the job the rest of its checkpoint."""
-    if obstacle is not None:
-        journal.say_once(obstacle, f"this loader's state will be refused when it is loaded: {obstacle}")
-    unchecked = loader.num_workers and not isinstance(loader.dataset, IterableDataset)
-    if unchecked and (name := unsaved_generator(loader)):
-        journal.say_once(
-            f"generator {name}",
-            f"{name} is a random generator that the loader's state does not hold. If a worker draws from it, a "
-            "resumed job gets the same samples with other values. Draw from the global generators, or give the "
-            "dataset a state_dict and load_state_dict that cover it.",
-        )

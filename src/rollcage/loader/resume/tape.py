@@ -146,8 +146,7 @@ class Tape:
         raise refusal(diverged(reel.name))
 
     def _wind_to(self, mark: Mark, with_states: bool) -> None:
-        if with_states and mark.states is not None:
-            load_states(self.reel.holders, mark.states)
+        self.reel.load(mark.states if with_states else None, mid_epoch=bool(mark.step))
         self._surroundings.set_dice(self.notes.opening.dice)
         self.reel.open()
         if mark.step:

@@ -1,0 +1,196 @@
+"""The random generators that a worker uses besides the three global ones, and how a successor gets their states.
+
+One that existed before the worker is known by where the dataset holds it. One that the worker made is known by the
+function that made it, and by its turn among the living ones from that function. A successor lacks a generator that
+was made during a batch, so it loads that batch again and throws the result away. Putting a generator into the
+attribute instead would skip whatever else the dataset sets up on first use, or be overwritten by that.
+"""
+
+from __future__ import annotations
+
+import gc
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from rollcage.workers import new_generators, randomness
+from rollcage.workers.holdings import MOST_GENERATORS, Holdings
+from rollcage.workers.protocol import Leg, PrivateStates, RandomState
+
+_MOST_TASKS = 64
+"""How many batches a successor may have to load again."""
+_SET_UP = 0
+"""In place of a task's number, for a generator that was made before the first."""
+_TASK, _GAP = "task ", "gap"
+_MADE = " made in "
+
+
+@dataclass(slots=True)
+class _Tracked:
+    generator: Any
+    read: Callable[[], bytes]
+    own_references: int = 0
+    """Those that `read` has to the generator."""
+
+    @classmethod
+    def of(cls, holder: new_generators.Made) -> _Tracked:
+        before = new_generators.references(holder)
+        read = randomness.reader_of(holder.generator)
+        own = new_generators.references(holder) - before
+        return cls(holder.generator, read, own)
+
+
+def _task_of(name: str) -> int:
+    """The number of the task that made the generator with a name such as "Random made in f of data.py #3.0"."""
+    return int(name.rpartition("#")[2].partition(".")[0])
+
+
+def _grouped(names: Iterable[str]) -> dict[tuple[str, bool], list[str]]:
+    """The generators that were made in the worker, by their place and by whether that was during its set-up."""
+    groups = defaultdict(list)
+    for name in names:
+        if name.partition(" ")[2].startswith(_MADE[1:]):
+            groups[name.rpartition(" #")[0], _task_of(name) == _SET_UP].append(name)
+    for group in groups.values():
+        group.sort(key=lambda name: tuple(map(int, name.rpartition("#")[2].split("."))))
+    return groups
+
+
+def made_in_tasks(names: Iterable[str]) -> set[str]:
+    """Those of the generators that a worker did not have yet at the end of its set-up."""
+    return {name for (_, in_set_up), group in _grouped(names).items() if not in_set_up for name in group}
+
+
+class PrivateGenerators:
+    def __init__(self, held: Holdings) -> None:
+        self._found = {name: _Tracked(one, randomness.reader_of(one)) for name, one in held.generators.items()}
+        self._made: dict[str, _Tracked] = {}
+        self._tasks: dict[int, Leg] = {}
+        """Those that made a generator which is still in use, by their numbers."""
+        self._last_number = _SET_UP
+        self._turns = itertools.count()
+        self._states: PrivateStates | None = None
+        self.gap = held.gap
+        """Why some generator's state may not be carried, if there is a reason."""
+        if not new_generators.watch():
+            self.gap = "this Python does not let rollcage notice those that a worker makes"
+
+    def note_set_up(self) -> None:
+        """Take on the generators that have been made so far, which every successor makes by itself."""
+        self._adopt(_SET_UP)
+
+    def note_task(self, task: bytes | None, before: RandomState) -> None:
+        """Take on the generators that a task has made. `task` is None for a stream's, which a replay makes again."""
+        if not self._adopt(number := self._last_number + 1):
+            return
+        self._last_number = number
+        if task is not None:
+            states = {name: state for name, state in (before[3] or {}).items() if isinstance(state, bytes)}
+            self._tasks[number] = Leg((task,), (*before[:3], states))
+        if len(self._tasks) > _MOST_TASKS:
+            self._give_up(number, f"more than {_MOST_TASKS} batches have made new ones")
+
+    def _adopt(self, number: int) -> bool:
+        """Returns whether there were any."""
+        if new_generators.in_use() and gc.isenabled():
+            gc.collect(1)  # A temporary one may be part of a cycle.
+        new = [one for one in new_generators.in_use() if randomness.is_private(one.generator)]
+        new_generators.made.clear()
+        self._drop_unused()
+        for one in new:
+            name = f"{type(one.generator).__name__}{_MADE}{one.place} #{number}.{next(self._turns)}"
+            self._made[name] = _Tracked.of(one)
+        if len(self._made) > MOST_GENERATORS:
+            self._give_up(number, f"the worker has made more than {MOST_GENERATORS:,}")
+            return False
+        return bool(new)
+
+    def _give_up(self, number: int, why: str) -> None:
+        latest = [name for name in self._made if _task_of(name) == number]
+        self.gap = f"{why}, such as the {latest[0].rpartition(' #')[0]}"
+        for name in latest:
+            del self._made[name]
+        self._tasks.pop(number, None)
+
+    def _drop_unused(self) -> None:
+        used = {name: one for name, one in self._made.items() if new_generators.references(one) > one.own_references}
+        if len(used) < len(self._made):
+            numbers = set(map(_task_of, used))
+            self._made, self._tasks = used, {number: leg for number, leg in self._tasks.items() if number in numbers}
+
+    def capture(self) -> PrivateStates | None:
+        """It is None for as long as there have been no such generators."""
+        if self._found or self._made or self._states or self.gap:
+            self._drop_unused()
+            states: PrivateStates = {name: one.read() for name, one in (self._found | self._made).items()}
+            states |= {f"{_TASK}{number}": leg for number, leg in self._tasks.items()}
+            self._states = states | {_GAP: self.gap} if self.gap else states
+        return self._states
+
+    def rewind(self, states: PrivateStates | None) -> None:
+        """Go back to states that were captured in this process."""
+        for name, one in (self._found | self._made).items():
+            if isinstance(state := (states or {}).get(name), bytes):
+                randomness.set_state(one.generator, state)
+
+    def redraw(self, number: int) -> None:
+        for one in (self._found | self._made).values() if number else ():
+            randomness.redraw_one(one.generator, number)
+
+    def restore_set_up(self, states: PrivateStates | None) -> None:
+        """Give a predecessor's states to the generators that exist before the first task."""
+        self._restore_matching(states or {}, without=made_in_tasks(states or ()))
+
+    def _restore_matching(self, states: PrivateStates, without: Collection[str] = ()) -> None:
+        for name, one in (self._found | self._counterparts(name for name in states if name not in without)).items():
+            if isinstance(state := states.get(name), bytes):
+                randomness.set_state(one.generator, state)
+
+    def make_again(self, states: PrivateStates | None, load: Callable[[bytes], None]) -> None:
+        """Repeat the tasks in which a predecessor made its generators, unless this process has them all."""
+        made = [name for group in _grouped(states or ()).values() for name in group]
+        if states is None or len(self._counterparts(made)) == len(made):
+            return
+        for leg in _tasks_in(states).values():
+            randomness.restore(leg.random)
+            self._restore_matching(leg.random[3] or {})
+            load(leg.tasks[0])
+            self.note_task(None, leg.random)
+
+    def take_over(self, states: PrivateStates | None, stale: Collection[str] | None = None) -> None:
+        """Continue with a predecessor's generators, and set `gap` if one of them has no counterpart here.
+
+        Only those with the `stale` names are given their states, or with None, all of them.
+        """
+        if states is None:
+            return
+        own = {name: state for name, state in states.items() if isinstance(state, bytes)}
+        unmatched, self._made = self._made, self._counterparts(own)
+        for name, state in own.items():
+            if stale is not None and name not in stale:
+                continue
+            if one := self._found.get(name) or self._made.get(name):
+                randomness.set_state(one.generator, state)
+            elif not any(other.read() == state for other in unmatched.values()):  # The dataset has restored it.
+                self.gap = f"the {name.partition(' #')[0]} has no counterpart in the new worker"
+        self._tasks = _tasks_in(states)
+        self._last_number = max([self._last_number, *map(_task_of, self._made), *self._tasks])
+        self.gap = self.gap or str(states.get(_GAP) or "") or None
+
+    def _counterparts(self, names: Iterable[str]) -> dict[str, _Tracked]:
+        """This process's generator for each that a predecessor made, where the same function has made as many."""
+        self._drop_unused()
+        ours = _grouped(self._made)
+        return {
+            name: self._made[own]
+            for key, group in _grouped(names).items()
+            if len(ours[key]) == len(group)
+            for name, own in zip(group, ours[key], strict=True)
+        }
+
+
+def _tasks_in(states: PrivateStates) -> dict[int, Leg]:
+    tasks = {int(name.removeprefix(_TASK)): leg for name, leg in states.items() if isinstance(leg, Leg)}
+    return dict(sorted(tasks.items()))
