@@ -3,7 +3,7 @@ BIN := .venv/bin
 # These snapshot forks of pytest, which takes too long once it has imported every test and shares its cores.
 ALONE := tests/capture/test_workers.py
 
-.PHONY: demo test test-all lint quality soak benchmark picture
+.PHONY: demo test test-all lint quality soak equivalence benchmark picture
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
@@ -24,6 +24,9 @@ quality: .venv/dev.installed
 
 soak: .venv/dev.installed
 	$(BIN)/python -m tests.soak $(OPTIONS)
+
+equivalence: .venv/dev.installed
+	$(BIN)/python -m tests.equivalence $(OPTIONS)
 
 # With options, only the comparison: make benchmark OPTIONS='--workloads token-dicts --loaders torch rollcage'
 benchmark: .venv/benchmark.installed

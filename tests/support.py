@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
+from hypothesis import HealthCheck, Phase, settings
 
 from rollcage.records.store import Store
 
@@ -17,6 +18,17 @@ START_METHODS = ["fork", "forkserver", "spawn"]
 PROGRAMS = Path(__file__).with_name("programs")
 ISOLATED = ["unshare", "-rnpf", "--mount-proc", "--kill-child", sys.executable, str(PROGRAMS / "loopback_only.py")]
 """Before a command: only loopback, and no process survives it."""
+
+
+def seeded(examples):
+    return settings(
+        max_examples=examples,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
 
 
 def eventually(condition, seconds=30):

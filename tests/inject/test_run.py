@@ -123,8 +123,9 @@ def test_the_drill_says_for_each_loader_whether_the_redone_batches_are_the_same(
     assert job.stdout == "same as undisturbed: True True\n", job.stderr
     assert "passed: a worker was killed" in results["Augmented"]
     assert "passed: a worker was killed" in results["Stream"]
-    assert "differs from the first, at batch['noise']" in results["OwnGenerator"]
-    assert "dataset.transforms[0].rng, a generator of its own" in results["OwnGenerator"]
+    assert "passed: a worker was killed" in results["OwnGenerator"]
+    assert "differs from the first, at batch['calls']" in results["Counter"]
+    assert "this may come from a counter" in results["Counter"]
     assert "FAILED: the killed worker could not be replaced" in results["Noise"]
     assert "no worker to kill" in results["range"]
 

@@ -16,7 +16,6 @@ import sys
 import threading
 import time
 
-import numpy as np
 import pytest
 import torch
 import torch.utils.data as stock
@@ -125,30 +124,6 @@ def test_a_persistent_worker_killed_before_the_next_epoch_is_replaced(taken):
         return seen, [frozen(batch) for batch in loader]
 
     assert run(rollcage.DataLoader) == run(stock.DataLoader)
-    assert len(rollcage.incidents()) == 1
-
-
-class OwnGenerator(Augmented):
-    def __init__(self, *arguments, slow=False):
-        super().__init__(*arguments)
-        self.generator, self.slow = np.random.default_rng(5), slow
-
-    def __getitem__(self, index):
-        return self.generator.random(), super().__getitem__(index)
-
-    def state_dict(self):
-        return {"generator": self.generator.bit_generator.state, "ballast": list(range(50_000 * self.slow))}
-
-    def load_state_dict(self, state):
-        self.generator.bit_generator.state = state["generator"]
-
-
-@pytest.mark.parametrize("slow", [False, True], ids=["cheap state", "state taken now and then"])
-def test_a_dataset_with_state_dict_gets_its_own_generator_back(slow, tmp_path):
-    survived = epochs(
-        rollcage.DataLoader(OwnGenerator(40, [29], Passing(segfault, tmp_path), slow=slow), 2, num_workers=2)
-    )
-    assert survived == epochs(stock.DataLoader(OwnGenerator(40), 2, num_workers=2))
     assert len(rollcage.incidents()) == 1
 
 
@@ -424,35 +399,3 @@ def test_a_loader_works_from_a_thread_that_then_ends(tmp_path):
     thread.join()
     assert keys_in(made.pop()) == [[key] for key in range(24)]
     assert len(rollcage.incidents()) == 1
-
-
-def test_a_state_dict_is_found_beneath_torchs_wrappers(tmp_path):
-    def wrapped(dataset):
-        return stock.Subset(stock.ConcatDataset([dataset]), range(30))
-
-    survived = epochs(rollcage.DataLoader(wrapped(OwnGenerator(40, [19], Passing(segfault, tmp_path))), num_workers=1))
-    assert survived == epochs(stock.DataLoader(wrapped(OwnGenerator(40)), num_workers=1))
-
-
-class Counting(Augmented):
-    calls = 0
-
-    def __getitem__(self, index):
-        self.calls += 1
-        return *super().__getitem__(index), self.calls
-
-    def state_dict(self):
-        return {"calls": self.calls}
-
-    def load_state_dict(self, state):
-        self.calls = state["calls"]
-
-
-def test_a_state_beneath_a_stack_dataset_survives_a_death(tmp_path):
-    def stacked(**options):
-        return torch.utils.data.StackDataset(first=range(24), second=Counting(**options))
-
-    expected = epochs(torch.utils.data.DataLoader(stacked(), 4, num_workers=1))
-    assert (
-        epochs(rollcage.DataLoader(stacked(bad=[13], fault=Passing(segfault, tmp_path)), 4, num_workers=1)) == expected
-    )

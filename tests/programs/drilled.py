@@ -18,6 +18,14 @@ class OwnGenerator(Augmented):
         return {"index": index, "noise": self.transforms[0].rng.random()}
 
 
+class Counter(Augmented):
+    calls = 0
+
+    def __getitem__(self, index):
+        self.calls += 1
+        return {"index": index, "calls": self.calls}
+
+
 class Noise(IterableDataset):
     def __iter__(self):
         return (os.urandom(4) for _ in range(20))
@@ -27,6 +35,7 @@ class Noise(IterableDataset):
 loaders = [DataLoader(dataset, 2, num_workers=2) for dataset in (Augmented(), Stream())]
 print("same as undisturbed:", *(epochs(loader) == epochs(loader) for loader in loaders))
 list(DataLoader(OwnGenerator(), 2, num_workers=2))
+list(DataLoader(Counter(), 2, num_workers=2))
 with contextlib.suppress(RuntimeError):
     list(DataLoader(Noise(), 2, num_workers=1))
 list(DataLoader(range(3)))

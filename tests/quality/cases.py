@@ -266,7 +266,7 @@ def workers_truncate_one_scratch_file(work):
 def workers_share_a_files_position(work):
     np.arange(4096, dtype=np.int32).tofile(work / "records")
     file, library = os.open(work / "records", os.O_RDONLY), ctypes.CDLL(work / "libfaults.so")
-    return Calls(lambda index: library.read_record(file, index), size=4096)
+    return Endless(Calls(lambda index: library.read_record(file, index), size=4096))  # Map-style workers do not.
 
 
 def through_device(index, work):

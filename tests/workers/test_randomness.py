@@ -35,7 +35,7 @@ def test_only_what_changed_is_sent():
     before = randomness.capture()
     np.random.rand()
     change = randomness.changes(before, after := randomness.capture())
-    assert [part is not None for part in change] == [False, True, False]
+    assert [part is not None for part in change] == [False, True, False, False]
     assert randomness.updated(before, change) == after
 
 

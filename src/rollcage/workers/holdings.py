@@ -153,7 +153,7 @@ class _Search:
         if issubclass(kind, dict):
             self._visit_items(iter(dict.items(thing)), path, depth)
         elif base := next((base for base in _SEQUENCES if issubclass(kind, base)), None):
-            self._visit_items(enumerate(base.__iter__(thing)), path, depth)  # type: ignore[attr-defined]
+            self._visit_items(enumerate(base.__iter__(thing)), path, depth)
         if kind is dict or kind in _SEQUENCES:
             return
         self._visit(kind, path)
@@ -182,9 +182,9 @@ class _Search:
                 self._visit(value, f"{path}[{key!r}]" if type(key) in _ATOMS else f"{path}[...]", depth)
                 if len(generators) > known:
                     in_vain, objects = 0, len(self._seen)
-                elif in_vain >= _FEWEST_ITEMS and len(self._seen) - objects > _MOST_OBJECTS_IN_VAIN:
-                    if not (callable(value) or torch.utils.data.Dataset in type(value).__mro__):
-                        return
+                is_record = not (callable(value) or torch.utils.data.Dataset in type(value).__mro__)
+                if is_record and in_vain >= _FEWEST_ITEMS and len(self._seen) - objects > _MOST_OBJECTS_IN_VAIN:
+                    return
 
     def _visit_function(self, function: types.FunctionType, path: str, depth: int) -> None:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):

@@ -87,7 +87,7 @@ class PrivateGenerators:
             return
         self._last_number = number
         if task is not None:
-            states = {name: state for name, state in (before[3] or {}).items() if isinstance(state, bytes)}
+            states: PrivateStates = {name: one for name, one in (before[3] or {}).items() if isinstance(one, bytes)}
             self._tasks[number] = Leg((task,), (*before[:3], states))
         if len(self._tasks) > _MOST_TASKS:
             self._give_up(number, f"more than {_MOST_TASKS} batches have made new ones")

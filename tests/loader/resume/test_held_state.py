@@ -84,20 +84,17 @@ class Transformed(Dataset):
         return self.transform(index)
 
 
-def test_with_no_workers_the_generators_of_a_transform_and_a_collator_are_restored():
-    first, second = (StatefulDataLoader(Transformed(), collate_fn=Jitter()) for _ in range(2))
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_generators_of_a_transform_and_a_collator_are_restored(workers, caplog):
+    first, second = (StatefulDataLoader(Transformed(), collate_fn=Jitter(), num_workers=workers) for _ in range(2))
     next(batches := iter(first))
     second.load_state_dict(stored(first.state_dict()))
     assert list(second) == list(batches)
-
-
-def test_with_workers_a_collators_generator_is_named(caplog):
-    StatefulDataLoader(Curriculum(), collate_fn=Jitter(), num_workers=1).state_dict()
-    assert "Jitter.generator is a random generator" in caplog.text
+    assert caplog.text == ""
 
 
 def test_generators_pass_torchs_safe_loading():
-    """A worker that is replaced for its size hands on those of its dataset."""
+    """A state of format 1 has them, if a worker was replaced for its size."""
 
     def draw(python, legacy, modern, torchs):
         return python.gauss(0, 1), legacy.randn(), modern.random(), torch.rand(1, generator=torchs).item()

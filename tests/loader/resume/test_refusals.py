@@ -137,13 +137,6 @@ def test_a_sampler_that_shares_its_generator_for_too_long_is_refused():
         loader.load_state_dict(loader.state_dict())
 
 
-def test_a_generator_that_the_state_cannot_hold_is_named(caplog):
-    dataset = Augmented(6)
-    dataset.rng = np.random.default_rng(0)
-    state_after(1, StatefulDataLoader(dataset, num_workers=1))
-    assert "Augmented.rng is a random generator that the loader's state does not hold" in caplog.text
-
-
 def test_batches_taken_through_accelerates_copy_are_not_passed_off_as_unseen():
     from accelerate.data_loader import prepare_data_loader
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
@@ -234,7 +234,8 @@ class SavableInProcessIterator(_Calls, InProcessIterator):
 
     def _next_noting_keys(self) -> Any:
         batch = super()._next_data()
-        if not (self._iterable or self._policy.skip_exceptions or self._bad_samples.quarantined):
+        is_lazy = self._auto_collation and not isinstance(self._task, Sized)
+        if not (is_lazy or self._iterable or self._policy.skip_exceptions or self._bad_samples.quarantined):
             self._last_good = keys_in(self._task, self._auto_collation)  # The base class notes them otherwise.
         return batch
 
