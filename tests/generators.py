@@ -17,6 +17,12 @@ PLACES = ["attribute", "nested", "closure", "class", "module", "lazy", "cached",
 IN_MODULE = {"generators": []}
 
 
+def can_be_pickled(kind, place):
+    """Whether torch's own loader can take it to a worker that is not forked. It fails on a torch.Generator."""
+    is_made_in_worker = place in ("lazy", "cached", "each sample", "set-up")
+    return is_made_in_worker or (kind != "torch" and place in ("attribute", "nested", "collate"))
+
+
 def draw(generator):
     """Takes a normal deviate, of which most generators keep a second in reserve."""
     if isinstance(generator, torch.Generator):

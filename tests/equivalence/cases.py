@@ -1,5 +1,6 @@
 """What is drawn: a dataset, its samples, the loader's arguments, the loop's habits and a schedule of deaths."""
 
+import itertools
 from dataclasses import dataclass
 
 from hypothesis import strategies as st
@@ -45,9 +46,9 @@ def cases(draw, kinds, contexts):
         options["prefetch_factor"] = draw(st.sampled_from([2, 1, 3]))
         options["persistent_workers"] = draw(st.booleans())
         options["multiprocessing_context"] = "fork" if kind == "one file" else draw(st.sampled_from(contexts))
-    places = generators.PLACES
-    if options.get("multiprocessing_context", "fork") != "fork":  # Pickling does not take these to a worker.
-        places = [place for place in places if place not in ("closure", "class", "module")]
+    pairs = list(itertools.product(generators.KINDS, generators.PLACES))
+    if options.get("multiprocessing_context", "fork") != "fork":
+        pairs = [pair for pair in pairs if generators.can_be_pickled(*pair)]
     stateful = draw(st.booleans())
     events = ["kill a worker", "kill all workers", "fetch-sigkill", "collate-sigkill", "init-sigkill"]
     events = events if options["num_workers"] else ["nothing"]
@@ -62,12 +63,11 @@ def cases(draw, kinds, contexts):
     steps = st.sampled_from([WHOLE, WHOLE, 0, 1, 4] if may_break else [WHOLE])
     # A persistent loader has one iterator, and a state describes only the latest.
     iterators = st.just(1) if resumes or options.get("persistent_workers") else st.sampled_from([1, 1, 2])
-    pairs = st.tuples(st.sampled_from(list(generators.KINDS)), st.sampled_from(places))
     return Case(
         kind=kind,
         size=draw(st.integers(1, 23)),
         plan=draw(plans([leaf for leaf in LEAVES if leaf != "graph"])),
-        generators=draw(st.lists(pairs, max_size=4, unique=True)),
+        generators=draw(st.lists(st.sampled_from(pairs), max_size=4, unique=True)),
         collate=draw(st.sampled_from(["list", "default"])),
         options=options,
         stateful=stateful,
