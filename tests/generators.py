@@ -59,7 +59,7 @@ class Noise:
         Noise.in_class = self.made("class", 4)
         IN_MODULE["generators"] = self.made("module", 5)
         cached.cache_clear()
-        self.lazy, self.from_set_up = None, []
+        self.lazy, self.from_set_up = [], []
         self.collate = NoisyCollate(self.made("collate", 7))
 
     def kinds(self, place):
@@ -72,7 +72,7 @@ class Noise:
         self.from_set_up = self.made("set-up", 8 + worker)
 
     def __call__(self):
-        if self.lazy is None:
+        if self.kinds("lazy") and not self.lazy:
             self.lazy = self.made("lazy", random.randrange(1000))
         generators = [*self.attribute, *self.in_class, *IN_MODULE["generators"], *self.lazy, *self.from_set_up]
         generators += [step.generator for (step,) in self.nested["steps"]]

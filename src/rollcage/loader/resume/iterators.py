@@ -234,9 +234,10 @@ class SavableInProcessIterator(_Calls, InProcessIterator):
 
     def _next_noting_keys(self) -> Any:
         batch = super()._next_data()
-        is_lazy = self._auto_collation and not isinstance(self._task, Sized)
-        if not (is_lazy or self._iterable or self._policy.skip_exceptions or self._bad_samples.quarantined):
-            self._last_good = keys_in(self._task, self._auto_collation)  # The base class notes them otherwise.
+        if self._iterable or self._policy.skip_exceptions or self._bad_samples.quarantined:
+            return batch  # A stream has no keys, and in the other cases the base class notes them.
+        if not self._auto_collation or isinstance(self._task, Sized):
+            self._last_good = keys_in(self._task, self._auto_collation)
         return batch
 
     def _place(self, over: bool) -> Place:
