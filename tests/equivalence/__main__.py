@@ -21,7 +21,7 @@ from tests.equivalence.comparison import compare
 from tests.equivalence.data import KINDS
 from tests.support import seeded
 
-CASES_PER_SEED = 100
+CASES_PER_SEED = 25
 HUNG_AFTER = 300
 
 

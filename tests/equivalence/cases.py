@@ -29,7 +29,7 @@ class Case:
     habits: list[str]
     """What the loop does with each batch, in rotation."""
     events: dict[int, str]
-    """What happens to rollcage's loader before each of these calls of `iter` or `next`."""
+    """What happens to rollcage's loader before each of these calls of `iter` or `next`, counted round the end."""
     seed: int
 
 

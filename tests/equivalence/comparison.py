@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 
 import rollcage
 from tests.datasets import draws
-from tests.equivalence.data import KINDS, Samples
+from tests.equivalence.data import KINDS, MAPS, Samples
 from tests.equivalence.habits import HABITS
 from tests.support import frozen, generator_states, seed_everything
 
@@ -24,8 +24,8 @@ def unchanged(samples):
 
 
 class Loop:
-    def __init__(self, case, kind, folder):
-        self.case, self.kind, self.folder = case, kind, folder
+    def __init__(self, case, kind, folder, events):
+        self.case, self.kind, self.folder, self.events = case, kind, folder, events
         self.is_reference = kind is torch.utils.data.DataLoader
         self.steps, self.habits = itertools.count(), itertools.cycle(case.habits)
         self.seen, self.kept, self.iterators, self.counts = [], [], [], Counter()
@@ -73,11 +73,15 @@ class Loop:
 
     def disturb(self, in_epoch):
         was_cut_short = not in_epoch and bool(self.iterators) and self.seen[-2:-1] != [("end", 0)]
-        event = self.case.events.get(next(self.steps), "nothing")
-        if self.is_reference or event == "nothing":
+        # Without workers, a stream's state from before the first batch of an epoch is refused.
+        is_refused = in_epoch and self.is_unbegun and self.case.kind not in MAPS and not self.loader.num_workers
+        self.is_unbegun = not in_epoch
+        event = self.events.get(next(self.steps), "nothing")
+        if event == "nothing":
             return
         if event == "resume":
-            if not was_cut_short:  # The state would go on with that epoch, which the undisturbed loop leaves.
+            # After a `break` the state would go on with that epoch, which the undisturbed loop leaves.
+            if not was_cut_short and not is_refused:
                 self.resume(in_epoch)
         elif event.startswith("kill"):
             lanes = [lane for one in self.iterators for lane in getattr(getattr(one, "_feed", None), "_lanes", ())]
@@ -102,8 +106,10 @@ def compare(case):
     """Raises AssertionError at the first difference. Returns how many batches, deaths and resumes there were."""
     known = len(rollcage.incidents())
     with tempfile.TemporaryDirectory() as folder:
-        expected = Loop(case, torch.utils.data.DataLoader, Path(folder)).run()
-        loop = Loop(case, rollcage.StatefulDataLoader if case.stateful else rollcage.DataLoader, Path(folder))
+        reference = Loop(case, torch.utils.data.DataLoader, Path(folder), {})
+        expected, steps = reference.run(), next(reference.steps)
+        events = {step % steps: event for step, event in case.events.items()}
+        loop = Loop(case, rollcage.StatefulDataLoader if case.stateful else rollcage.DataLoader, Path(folder), events)
         found = loop.run()
     for step, (theirs, ours) in enumerate(itertools.zip_longest(expected, found)):
         if theirs != ours:

@@ -183,11 +183,10 @@ class Lane:
     def _report_inexact(self, reason: str) -> None:
         """Add to the incident why the new worker may differ from the old. A resume or a recycling has no incident."""
         reason, incident = messages.printable(reason), self.recovering_from
-        if incident is None:
-            journal.say_once(reason, f"a new worker may not go on exactly as the one before it. {reason}")
-        elif reason not in incident.explanation:
+        journal.say_once(reason, f"a new worker may not go on exactly as the one before it. {reason}")
+        if incident is not None and reason not in incident.explanation:
             self.recovering_from = msgspec.structs.replace(incident, explanation=[*incident.explanation, reason])
-            journal.revise(self.recovering_from)
+            journal.keep(self.recovering_from)
 
     def _accept(self, reply: Reply, epoch: int) -> None:
         if reply.kind == protocol.OUTGROWN and not reply.body:

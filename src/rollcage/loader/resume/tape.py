@@ -138,11 +138,15 @@ class Tape:
         if reel.holders:  # A state from before `iter()` may describe the end of the epoch before.
             starts.append((recording.opening, False))
         for mark, with_states in starts:
-            if mark.step >= recording.complete_from:
+            is_worth_trying = mark.step >= recording.complete_from
+            while is_worth_trying:
+                lacking = surroundings.lacking(mark.dice)
                 surroundings.set_counters(counters)
                 tape._wind_to(mark, with_states)
                 if (values := tape._replay(recording, mark, wanted)) is not None:
                     return tape, values
+                surroundings.search_again()  # A generator that this attempt has made can be set for another.
+                is_worth_trying = len(surroundings.lacking(mark.dice)) < len(lacking)
         raise refusal(diverged(reel.name))
 
     def _wind_to(self, mark: Mark, with_states: bool) -> None:

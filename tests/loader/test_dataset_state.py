@@ -1,0 +1,134 @@
+"""`state_dict` is called only where it means a position, and a loaded position holds for one epoch."""
+
+import os
+
+import pytest
+import torch
+import torch.utils.data as stock
+
+import rollcage
+from rollcage import DataLoader, StatefulDataLoader
+from rollcage.workers.dataset_state import has_position
+from tests.datasets import Augmented, Passing, sigkill
+from tests.equivalence.data import STREAMS
+from tests.support import epochs, frozen, seed_everything
+
+
+class Counting(Augmented):
+    """Each sample tells how many this worker has loaded."""
+
+    count = 0
+
+    def __getitem__(self, index):
+        self.count += 1
+        return *super().__getitem__(index), self.count
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+class Untouchable(Augmented):
+    def state_dict(self, *arguments, **options):
+        os._exit(99)
+
+    load_state_dict = state_dict
+
+
+class Weights(Untouchable, torch.nn.Module):
+    pass
+
+
+def test_methods_that_are_modelled_on_a_modules_do_not_mean_a_position():
+    class Overrides(torch.nn.Module):
+        def state_dict(self): ...
+
+    things = [Counting(), Overrides(), torch.nn.Linear(1, 1), Weights(), Augmented()]
+    assert list(map(has_position, things)) == [True, True, False, False, False]
+
+
+@pytest.mark.parametrize(("kind", "data"), [(DataLoader, Untouchable), (StatefulDataLoader, Weights)])
+def test_a_state_dict_that_is_not_known_to_be_a_position_is_never_called(kind, data, tmp_path):
+    loader = kind(data(bad=[13], fault=Passing(sigkill, tmp_path)), 3, num_workers=2)
+    assert epochs(loader) == epochs(stock.DataLoader(Augmented(), 3, num_workers=2))
+    assert [incident.signal for incident in rollcage.incidents()] == ["SIGKILL"]
+
+
+def test_the_incident_says_that_a_map_style_datasets_state_starts_afresh(tmp_path):
+    list(DataLoader(Counting(bad=[13], fault=Passing(sigkill, tmp_path)), 3, num_workers=2))
+    (incident,) = rollcage.incidents()
+    assert "What Counting.state_dict() holds starts afresh" in " ".join(incident.explanation)
+
+
+WRAPPERS = {
+    "bare": lambda dataset: dataset,
+    "subset": lambda dataset: stock.Subset(dataset, range(20)),
+    "concatenated": lambda dataset: stock.ConcatDataset([Counting(3), dataset]),
+    "stacked": lambda dataset: stock.StackDataset(dataset, Counting()),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_the_stateful_loader_carries_a_map_style_datasets_state_through_a_death(wrapper, tmp_path):
+    wrap = WRAPPERS[wrapper]
+    loader = StatefulDataLoader(wrap(Counting(bad=[13], fault=Passing(sigkill, tmp_path))), 3, num_workers=2)
+    assert epochs(loader) == epochs(stock.DataLoader(wrap(Counting()), 3, num_workers=2))
+    assert len(rollcage.incidents()) == 1
+
+
+WITH_POSITIONS = ["with position", "keeps loaded position", "resets at its end", "omits its buffer"]
+
+
+@pytest.mark.parametrize("stream", WITH_POSITIONS)
+def test_the_epochs_after_a_death_are_whole(stream, tmp_path):
+    options = {"batch_size": 2, "num_workers": 1, "persistent_workers": True}
+    samples = Augmented(bad=[13], fault=Passing(sigkill, tmp_path))
+    expected = epochs(stock.DataLoader(STREAMS[stream](Augmented().__getitem__, 20), **options), 3)
+    assert epochs(DataLoader(STREAMS[stream](samples.__getitem__, 20), **options), 3) == expected
+    assert len(rollcage.incidents()) == 1
+
+
+@pytest.mark.parametrize("stream", WITH_POSITIONS)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_epochs_after_a_resume_are_whole(stream, workers):
+    options = {"batch_size": 2, "num_workers": workers, "persistent_workers": bool(workers)}
+    first, second = (StatefulDataLoader(STREAMS[stream](Augmented().__getitem__, 20), **options) for _ in range(2))
+    seed_everything(0)
+    next(batches := iter(first)), next(batches), next(batches)
+    state, expected = first.state_dict(), list(map(frozen, [*batches, *first, *first]))
+    second.load_state_dict(state)
+    assert list(map(frozen, [*second, *second, *second])) == expected
+
+
+class HidesItsStart(stock.IterableDataset):
+    """Keeps a loaded position in a place where it cannot be told from other data, and starts from it every time."""
+
+    def __init__(self, samples):
+        self.samples, self.start, self.position = samples, [0], 0
+
+    def __iter__(self):
+        for self.position in range(self.start[0] + 1, 21):  # noqa: B020
+            yield self.samples[self.position - 1]
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.start[0] = state["position"]
+
+
+def test_a_worker_that_begins_an_epoch_at_the_loaded_position_is_replaced_by_a_replay(tmp_path):
+    options = {"batch_size": 2, "num_workers": 1, "persistent_workers": True}
+    loader = DataLoader(HidesItsStart(Augmented(bad=[13], fault=Passing(sigkill, tmp_path))), **options)
+    assert epochs(loader, 3) == epochs(stock.DataLoader(HidesItsStart(Augmented()), **options), 3)
+
+
+def test_without_workers_such_a_stream_raises_rather_than_lose_rows():
+    first, second = (StatefulDataLoader(HidesItsStart(Augmented()), 2) for _ in range(2))
+    next(batches := iter(first)), next(batches), next(batches)
+    second.load_state_dict(first.state_dict())
+    assert len(list(second)) == 7
+    with pytest.raises(ValueError, match="has begun a new epoch at the position that was loaded"):
+        list(second)
