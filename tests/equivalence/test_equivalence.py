@@ -1,6 +1,7 @@
 """The short run. `make equivalence` is the long one."""
 
 from collections import Counter
+from multiprocessing import resource_sharer
 
 import pytest
 from hypothesis import given
@@ -22,5 +23,6 @@ def test_whatever_dies_and_whatever_the_loop_does_the_batches_are_torchs(kinds, 
         totals.update(compare(case))
 
     check()
+    resource_sharer.stop()  # It starts when the loop sends a tensor, and would count as a leak.
     assert totals["deaths"] >= 20
     assert totals["resumes"] >= 1
