@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -31,7 +32,9 @@ def call(library, function, in_thread=False):
 
 def load(fault, bad=(5,), **options):
     policy = Policy(on_bad_sample="skip", hang_timeout=options.pop("hang_timeout", None))
-    list(DataLoader(Augmented(16, bad, fault), 4, num_workers=1, policy=policy, **options))
+    # Forked from a new thread, a worker has none of pytest's frames, whose locals can use up a snapshot's time.
+    with ThreadPoolExecutor() as thread:
+        thread.submit(list, DataLoader(Augmented(16, bad, fault), 4, num_workers=1, policy=policy, **options)).result()
     return rollcage.incidents()
 
 
@@ -41,7 +44,7 @@ def load(fault, bad=(5,), **options):
         ("null_read", False, "codec::read_header(int*)", "fork"),
         ("null_read", False, "codec::read_header(int*)", "forkserver"),
         ("native_thread", False, "codec::read_header(int*)", "fork"),
-        ("overflow", False, "overflow", "fork"),
+        ("overflow", False, "overflow", "forkserver"),  # On the stack of a main thread.
         ("overflow", True, "overflow", "fork"),
     ],
 )

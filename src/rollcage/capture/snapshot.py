@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import json
 import os
 import select
@@ -18,6 +19,7 @@ SECONDS = 10.0
 
 _MOST_THREADS = 64
 _MOST_FRAMES = 200
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class PythonFrame(msgspec.Struct):
@@ -91,6 +93,7 @@ def _in_child(work: Callable[[], list[SeenThread]], seconds: float) -> list[Seen
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(int(seconds) + 2)  # In case we are killed first.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # pystack's advice is not for our users.
+            _keep_freed_memory()
             with open(write_end, "w") as pipe:
                 json.dump(msgspec.to_builtins(work()), pipe)
         finally:
@@ -105,6 +108,13 @@ def _in_child(work: Callable[[], list[SeenThread]], seconds: float) -> list[Seen
     with contextlib.suppress(ValueError, msgspec.ValidationError):
         return msgspec.convert(json.loads(data), list[SeenThread])
     return None
+
+
+def _keep_freed_memory() -> None:
+    """Have malloc reuse large blocks. pystack may copy one mapping hundreds of times, and new pages double the cost."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def _threads(pid: int, stop: bool, native: bool, with_locals: bool) -> list[SeenThread]:
