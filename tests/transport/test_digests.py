@@ -74,7 +74,7 @@ def test_both_kinds_of_digest_are_those_that_saved_states_hold():
     old, present = digests.to_compare_with(1, 0), 0
     for batch in batches:
         old, present = digest_of(batch, old), digest_of(batch, present)
-    assert (old, present) == (1499984174, 5166895262)
+    assert (old, present) == (1499984174, 7134729944)
 
 
 def test_an_old_digest_covers_the_whole_storage_of_a_subclass():

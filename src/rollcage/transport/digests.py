@@ -45,7 +45,7 @@ def to_compare_with(expected: int | None, digest: int) -> int:
 
 
 def is_old(digest: int) -> bool:
-    return digest != 0 and digest < _PRESENT
+    return digest < _PRESENT and digest != 0
 
 
 def old_digest(stream: bytes, spans: list[Span], previous: int, whole: bool) -> int:
@@ -53,6 +53,10 @@ def old_digest(stream: bytes, spans: list[Span], previous: int, whole: bool) -> 
     for span in spans:
         value = _of_span(span, value, whole)
     return value
+
+
+def of_bytes(data: bytes, previous: int) -> int:
+    return _PRESENT | crc32(data, previous % _PRESENT)
 
 
 def of_tensors(outline: bytes, layouts: list[Layout], spans: list[Span], previous: int, whole: bool) -> int:
@@ -80,7 +84,7 @@ def _of_span(span: Span, value: int, whole: bool) -> int:
 
 def of_plain(value: Any, previous: int) -> int:
     """Continue `previous` with a value made only of atoms, lists and tuples."""
-    return _PRESENT | crc32(marshal.dumps(value, 2), previous % _PRESENT)
+    return of_bytes(marshal.dumps(value, 2), previous)
 
 
 def is_sortable(stream: bytes, kinds: Iterable[type]) -> bool:
@@ -110,7 +114,7 @@ def of_sorted(batch: Any, parts: dict[int, int], previous: int) -> int | None:
         encoded = msgspec.msgpack.encode(batch, enc_hook=described, order="deterministic")
     except Exception:  # Keys that are not strings, a mixed set, a cycle, or a number of more than 64 bits, say.
         return None
-    return _PRESENT | crc32(encoded, previous % _PRESENT)
+    return of_bytes(encoded, previous)
 
 
 def of_pickle(stream: bytes, parts: list[int], previous: int) -> int:

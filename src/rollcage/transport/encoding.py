@@ -64,6 +64,8 @@ class Packed:
         if digests.is_old(previous):
             packed = self.without_stand_ins() if self.without_stand_ins else self
             return digests.old_digest(packed.stream, packed.spans, previous, whole)
+        if type(self.batch) in ATOMS:
+            return digests.of_bytes(self.stream, previous)
         if (stream := self.stream) in (_BARE, _LIST, _TUPLE):
             return digests.of_tensors(stream, self.layouts, self.spans, previous, whole)
         sums = digests.of_parts(self.layouts, self.spans, whole) if self.layouts else []
