@@ -13,6 +13,7 @@ Putting every batch into torch's shared memory was rejected, as that is most of 
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
 import multiprocessing.context
@@ -34,6 +35,8 @@ _IN_NUMPY = frozenset(
     "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128".split()  # noqa: SIM905
 )
 _address_of, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer
+_BYTE = array.array("B", [0])
+"""Of Python's buffers, an `array` is the quickest to tell its address."""
 
 
 def mark(storage: Any, owner: object) -> None:
@@ -59,13 +62,13 @@ def small_tensor_from(
     """Make a batch's tensor that fills a copy of `data`, by the quickest way. None if NumPy cannot describe it."""
     if (form := _numpy_form(type_name, strides)) is None or not (size := len(data)):
         return None
-    owner = bytearray(size + ALIGNMENT)
-    start = -_address_of(_first_byte(owner)) % ALIGNMENT
-    owner[start : start + size] = data
-    array = np.ndarray(shape, form[0], owner, start, form[1])
-    if array.nbytes != size:
+    owner = _BYTE * (size + ALIGNMENT)
+    start = -owner.buffer_info()[0] % ALIGNMENT
+    memoryview(owner)[start : start + size] = data
+    values = np.ndarray(shape, form[0], owner, start, form[1])
+    if values.nbytes != size:
         raise Garbled
-    tensor = torch.from_numpy(array)
+    tensor = torch.from_numpy(values)
     mark(tensor.untyped_storage(), owner)
     return tensor
 
