@@ -222,6 +222,7 @@ def test_each_make_target_in_the_manual_runs_what_it_should():
         "lint": "mypy",
         "quality": "-m tests.quality.suite",
         "soak": "-m tests.soak",
+        "equivalence": "-m tests.equivalence",
         "benchmark": "benchmarks/throughput.py",
         "picture": "benchmarks/picture.py docs/report.png",
     }

@@ -1,5 +1,6 @@
 """`state_dict` is called only where it means a position, and a loaded position holds for one epoch."""
 
+import multiprocessing
 import os
 
 import pytest
@@ -9,7 +10,7 @@ import torch.utils.data as stock
 import rollcage
 from rollcage import DataLoader, StatefulDataLoader
 from rollcage.workers.dataset_state import has_position
-from tests.datasets import Augmented, Passing, sigkill
+from tests.datasets import Augmented, Passing, sigkill, unreadable
 from tests.equivalence.data import STREAMS
 from tests.support import epochs, frozen, seed_everything
 
@@ -100,6 +101,23 @@ def test_the_epochs_after_a_resume_are_whole(stream, workers):
     state, expected = first.state_dict(), list(map(frozen, [*batches, *first, *first]))
     second.load_state_dict(state)
     assert list(map(frozen, [*second, *second, *second])) == expected
+
+
+def test_a_replay_that_finds_the_end_where_there_was_an_exception_is_not_taken_for_the_same(tmp_path):
+    loads, dying = multiprocessing.Value("i", lock=False), Passing(sigkill, tmp_path)
+
+    def collate(samples):
+        loads.value += 1
+        if loads.value == 5:
+            dying()
+        return unreadable() if samples == [0] and loads.value > 1 else samples
+
+    options = {"num_workers": 1, "persistent_workers": True, "prefetch_factor": 1, "collate_fn": collate}
+    loader = DataLoader(STREAMS["with position"](int, 3), **options)
+    assert list(loader) == [[0], [1], [2]]
+    with pytest.raises(OSError, match="truncated"):
+        next(batches := iter(loader))
+    assert (list(batches), len(rollcage.incidents())) == ([[1], [2]], 1)
 
 
 class HidesItsStart(stock.IterableDataset):

@@ -41,7 +41,16 @@ _FROZENSET = re.compile(pickle.FROZENSET + pickle.MEMOIZE)
 
 def to_compare_with(expected: int | None, digest: int) -> int:
     """The digest for a replay to go on from, so that it comes to one of the same kind as `expected`."""
-    return _OLD_START if not digest and expected and expected < _PRESENT else digest
+    return _OLD_START if not digest and expected is not None and expected < _PRESENT else digest
+
+
+def matches(expected: int | None, digest: int) -> bool:
+    return expected is None or max(expected, 0) == max(digest, 0)
+
+
+def without_batch(is_end: bool, previous: int) -> int:
+    """Continue `previous` with an exception or the end of the epoch, so that a replay cannot confuse the two."""
+    return previous if is_old(previous) else of_plain(("no batch", is_end), previous)
 
 
 def is_old(digest: int) -> bool:

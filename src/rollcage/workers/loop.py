@@ -158,7 +158,7 @@ class _Life:
                         source.load(task)
                 self._arena.finish_batch()
                 self._note_new_generators(step.task, before)
-            if step.digest not in (None, source.digest):
+            if not digests.matches(step.digest, source.digest):
                 raise Diverged
 
     def _note_new_generators(self, task: bytes | None, before: RandomState) -> None:

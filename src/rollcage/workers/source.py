@@ -13,6 +13,7 @@ from typing import Any
 from torch.utils.data import Subset
 
 from rollcage import _torch
+from rollcage.transport import digests
 from rollcage.transport.arena import Arena
 from rollcage.transport.collation import direct_collation
 from rollcage.transport.encoding import Packed, Packer
@@ -192,6 +193,17 @@ class Source:
     def load(self, task: Any) -> Packed:
         """Make one batch. Raises Exhausted at the end of an iterable dataset, and PositionRepeated."""
         self.position += 1
+        if not self._recipe.iterable:
+            return self._make(task)
+        try:
+            packed = self._make(task)
+        except (Exception, Exhausted) as error:
+            self.digest = digests.without_batch(isinstance(error, Exhausted), self.digest)
+            raise
+        self.digest = packed.digest(self.digest, whole=self.position.bit_count() == 1)
+        return packed
+
+    def _make(self, task: Any) -> Packed:
         try:
             samples = self.fetch(task)
             self._crumbs[STAGE], self._crumbs[POSITION] = COLLATE, -1
@@ -206,15 +218,12 @@ class Source:
             raise PositionRepeated
         self._crumbs[STAGE] = SEND
         try:
-            packed = self._packer.pack(batch)
+            return self._packer.pack(batch)
         except Exception as error:
             raise pickle.PicklingError(
                 f"This batch cannot be sent to the training process: {error}. Have the dataset and collate_fn "
                 "return only tensors, arrays and objects that pickle, or use num_workers=0."
             ) from error
-        if self._recipe.iterable:
-            self.digest = packed.digest(self.digest, whole=self.position.bit_count() == 1)
-        return packed
 
     def fetch(self, task: Any) -> Any:
         crumbs, read = self._crumbs, self._read
