@@ -12,6 +12,6 @@ import rollcage  # noqa: E402
 warnings.simplefilter("always")
 rollcage.install()
 for kind in (rollcage.DataLoader, torch.utils.data.DataLoader):
-    print(type(iter(kind(range(3), num_workers=1))).__module__)
+    print(type(iter(kind(range(3), num_workers=1, multiprocessing_context="fork"))).__module__)
 print("rollcage.workers.randomness" in sys.modules)  # It reads the memory of Python's objects.
-print([batch.item() for batch in rollcage.StatefulDataLoader(range(3), num_workers=1)])
+print([batch.item() for batch in rollcage.StatefulDataLoader(range(3), num_workers=1, multiprocessing_context="fork")])
