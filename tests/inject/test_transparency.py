@@ -93,12 +93,13 @@ def test_a_command_that_cannot_run_is_explained(name, status):
 
 
 def test_a_process_that_never_imports_torch_imports_next_to_nothing():
-    show = [sys.executable, "-c", "import sys; print(*sys.modules)"]
-    added = set(run_job(*show).stdout.split()) - set(subprocess.check_output(show, text=True).split())
+    # What ctypes imports, and what it needs to lay out a structure, differs between versions of Python.
+    needed = "import __future__, ctypes, faulthandler; type('_', (ctypes.Structure,), {'_fields_': []}); "
+    show = "import sys; print(*sys.modules)"
+    without = subprocess.check_output([sys.executable, "-c", needed + show], text=True)
+    added = set(run_job(sys.executable, "-c", show).stdout.split()) - set(without.split())
     assert "rollcage.capture.handler" in added
-    assert {name.lstrip("_").partition(".")[0] for name in added} <= {
-        *("rollcage", "ctypes", "struct", "faulthandler", "future__", "types", "sysconfig")
-    }
+    assert {name.partition(".")[0] for name in added} == {"rollcage"}
 
 
 @pytest.mark.parametrize("hooked", [True, False], ids=["rollcage.pth", "PYTHONPATH"])
