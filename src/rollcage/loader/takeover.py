@@ -41,7 +41,8 @@ _every_loader = False
 def hook_torch(every_loader: bool = False) -> None:
     global _hooked, _every_loader
     _every_loader |= every_loader
-    if every_loader and fallback.applies():  # With no hooks, nothing would come to warn for a stock loader.
+    # With no hooks, nothing would come to warn for a stock loader.
+    if every_loader and fallback.applies():
         events.tell("fallback", reason=fallback.reason())
     elif not _hooked and not fallback.reason():
         _hooked = True
