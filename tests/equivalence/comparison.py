@@ -105,8 +105,9 @@ class Loop:
 def compare(case):
     """Raises AssertionError at the first difference. Returns how many batches, deaths and resumes there were."""
     known = len(rollcage.incidents())
-    with tempfile.TemporaryDirectory() as folder:
-        reference = Loop(case, torch.utils.data.DataLoader, Path(folder), {})
+    # torch's workers may outlive their loop, and must not find the files that order a death.
+    with tempfile.TemporaryDirectory() as calm, tempfile.TemporaryDirectory() as folder:
+        reference = Loop(case, torch.utils.data.DataLoader, Path(calm), {})
         expected, steps = reference.run(), next(reference.steps)
         events = {step % steps: event for step, event in case.events.items()}
         loop = Loop(case, rollcage.StatefulDataLoader if case.stateful else rollcage.DataLoader, Path(folder), events)

@@ -35,6 +35,7 @@ _FEWEST_ITEMS, _MOST_OBJECTS_IN_VAIN = 16, 500
 """Items that are records, rather than datasets or transforms, are left sooner if they are large."""
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, range})
+_LEAVES = _ATOMS | {torch.Tensor, np.ndarray}
 _SEQUENCES = (list, tuple, deque, set, frozenset)
 _DATA = (torch.Tensor, np.ndarray, np.generic, str, bytes, types.FrameType, types.TracebackType, types.CodeType)
 _NOT_ENTERED = frozenset({"rollcage", "logging", "threading", "multiprocessing", "weakref", "pathlib", "typing"})
@@ -115,7 +116,8 @@ class _Search:
                 self._visit(root, name)
             while self._code:
                 self._code.popleft()()
-            for name in sorted(name for name in list(sys.modules) if name.partition(".")[0] in self._libraries):
+            modules = list(sys.modules) if self._libraries else []
+            for name in sorted(name for name in modules if name.partition(".")[0] in self._libraries):
                 self._visit_library_module(name)
         finally:
             self._code.clear()  # They refer to this object, which would keep the dataset until the next collection.
@@ -176,7 +178,7 @@ class _Search:
         while in_vain < _MOST_ITEMS_IN_VAIN and (some := list(itertools.islice(items, _MOST_ITEMS_IN_VAIN))):
             for key, value in some:
                 in_vain += 1
-                if type(value) in _ATOMS:
+                if type(value) in _LEAVES:
                     continue
                 known = len(generators)
                 self._visit(value, f"{path}[{key!r}]" if type(key) in _ATOMS else f"{path}[...]", depth)
