@@ -2,7 +2,9 @@
 
 import multiprocessing
 import os
+import random
 
+import numpy as np
 import pytest
 import torch
 import torch.utils.data as stock
@@ -118,6 +120,48 @@ def test_a_replay_that_finds_the_end_where_there_was_an_exception_is_not_taken_f
     with pytest.raises(OSError, match="truncated"):
         next(batches := iter(loader))
     assert (list(batches), len(rollcage.incidents())) == ([[1], [2]], 1)
+
+
+class SeedsAsItStarts(STREAMS["with position"]):
+    """Its draws seldom show, so redoing one batch would not tell that they have begun again."""
+
+    def __iter__(self):
+        random.seed(3)
+        for key in super().__iter__():
+            yield key, random.random() < 0.15
+
+
+@pytest.mark.parametrize("at", [9, 12, 15])
+def test_a_stream_that_seeds_as_it_starts_goes_on_with_its_draws(at, tmp_path):
+    dying = Passing(sigkill, tmp_path)
+    loader = DataLoader(SeedsAsItStarts(lambda key: (key == at and dying()) or key, 60), num_workers=1)
+    assert epochs(loader) == epochs(stock.DataLoader(SeedsAsItStarts(int, 60), num_workers=1))
+
+
+class KeepsItsCursor(stock.IterableDataset):
+    def __init__(self, kind):
+        self.kind, self.start, self.cursor = kind, kind(0), kind(0)
+
+    def __iter__(self):
+        for key in range(int(self.start), 8):
+            self.cursor = self.kind(key + 1)
+            yield key
+
+    def state_dict(self):
+        return {"cursor": self.cursor}
+
+    def load_state_dict(self, state):
+        self.start = self.cursor = state["cursor"]
+
+
+@pytest.mark.parametrize("kind", [str, float, torch.tensor, np.int64])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_position_of_any_kind_holds_for_one_epoch(kind, workers):
+    options = {"batch_size": None, "num_workers": workers, "persistent_workers": bool(workers)}
+    first, second = (StatefulDataLoader(KeepsItsCursor(kind), **options) for _ in range(2))
+    next(batches := iter(first)), next(batches), next(batches)
+    second.load_state_dict(first.state_dict())
+    assert [*second, *second] == [*range(3, 8), *range(8)]
 
 
 class HidesItsStart(stock.IterableDataset):

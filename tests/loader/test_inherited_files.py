@@ -42,10 +42,14 @@ def test_workers_do_not_move_each_others_position_or_the_loops(numbers, mode):
         assert file.tell() == 15
 
 
-def test_writers_to_a_log_still_share_its_end(numbers, tmp_path):
-    with numbers.open("rb", buffering=0) as file, (tmp_path / "log").open("w+b") as log:
-        list(DataLoader(InStep(file, log.fileno()), None, num_workers=2, multiprocessing_context="fork"))
-    assert (tmp_path / "log").read_bytes() == b"x" * 8
+@pytest.mark.parametrize(("mode", "header", "held"), [("w+b", b"!", False), ("w+b", b"", True), ("w+", b"!", True)])
+def test_writers_to_a_log_still_share_its_end(mode, header, held, numbers, tmp_path):
+    with numbers.open("rb", buffering=0) as file, (tmp_path / "log").open(mode) as log:
+        os.write(log.fileno(), header)
+        dataset = InStep(file, log.fileno())
+        dataset.held = log if held else None
+        list(DataLoader(dataset, None, num_workers=2, multiprocessing_context="fork"))
+    assert (tmp_path / "log").read_bytes() == header + b"x" * 8
 
 
 class Zipped(Dataset):

@@ -2,9 +2,11 @@
 
 import io
 import itertools
+import multiprocessing
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.utils.data as stock
@@ -12,7 +14,7 @@ import torch.utils.data as stock
 import rollcage
 from rollcage import DataLoader, Policy, StatefulDataLoader
 from tests.datasets import Passing, segfault, sigkill
-from tests.generators import KINDS, PLACES, Noise, can_be_pickled
+from tests.generators import KINDS, PLACES, Noise, can_be_pickled, draw
 from tests.support import epochs, frozen, seed_everything
 
 EVERYWHERE = list(itertools.product(KINDS, PLACES))
@@ -75,6 +77,132 @@ def test_the_saved_sample_with_generators_still_resumes():
     loader = build(StatefulDataLoader, Noisy(sample["pairs"]), num_workers=1)
     loader.load_state_dict(sample["state"])
     torch.testing.assert_close([values for (_, values), _ in loader], sample["values"])
+
+
+class OwnState(random.Random):
+    """A generator as Python's documentation says to write one."""
+
+    def seed(self, value):
+        self.value = value
+
+    def random(self):
+        self.value = (self.value * 1103515245 + 12345) % 2**31
+        return self.value / 2**31
+
+    def getstate(self):
+        return self.value
+
+    setstate = seed
+
+
+IDIOMS = {
+    "random.seed": (lambda: None, lambda _: random.seed(5), lambda _: random.random()),
+    "np.random.seed": (lambda: None, lambda _: np.random.seed(5), lambda _: np.random.rand()),
+    "torch.manual_seed": (lambda: None, lambda _: torch.manual_seed(5), lambda _: torch.rand(1)),
+    "Random.seed": (random.Random, lambda one: one.seed(5), lambda one: one.random()),
+    "Generator.manual_seed": (torch.Generator, lambda one: one.manual_seed(5), draw),
+    "seed sequence": (lambda: np.random.SeedSequence(5), id, lambda one: draw(np.random.default_rng(one.spawn(1)[0]))),
+    "own state": (lambda: OwnState(5), id, lambda one: one.random()),
+    "array of objects": (lambda: np.array([random.Random(5)]), id, lambda array: array[0].random()),
+}
+
+
+class Idiomatic(stock.Dataset):
+    """Holds something, sets it up on first use, and draws from it."""
+
+    is_set_up = False
+
+    def __init__(self, idiom, fault=None):
+        make, self.set_up, self.draw = IDIOMS[idiom]
+        self.held, self.fault = make(), fault
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        if not self.is_set_up:
+            self.set_up(self.held)
+            self.is_set_up = True
+        if self.fault and index == 7:
+            self.fault()
+        return self.draw(self.held)
+
+
+@pytest.mark.parametrize("idiom", IDIOMS)
+def test_other_ways_to_hold_or_seed_a_generator_go_on_too(idiom, tmp_path):
+    (expected,) = epochs(stock.DataLoader(Idiomatic(idiom), 2, num_workers=1))
+    assert epochs(DataLoader(Idiomatic(idiom, Passing(sigkill, tmp_path)), 2, num_workers=1)) == [expected]
+    first, second = (StatefulDataLoader(Idiomatic(idiom), 2, num_workers=1) for _ in range(2))
+    next(batches := iter(first)), next(batches)
+    second.load_state_dict(first.state_dict())
+    assert list(map(frozen, second)) == expected[2:]
+
+
+class SeedsEachSample(stock.Dataset):
+    def __init__(self, fault):
+        self.fault, self.first_loads = fault, multiprocessing.Value("i", lock=False)
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        np.random.seed(index)
+        self.first_loads.value += index < 3
+        return self.fault() if index == 6 else index
+
+
+def test_a_dataset_that_seeds_for_each_sample_has_none_loaded_again(tmp_path):
+    dataset = SeedsEachSample(Passing(sigkill, tmp_path))
+    list(DataLoader(dataset, None, num_workers=1, collate_fn=str))
+    assert (dataset.first_loads.value, len(rollcage.incidents())) == (3, 1)
+
+
+class SeedsEachEpoch(stock.Dataset):
+    """Persistent workers learn the epoch from shared memory."""
+
+    def __init__(self, fault=None, at=None):
+        self.epoch, self.seen, self.fault, self.at = multiprocessing.Value("i", lock=False), None, fault, at
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        if (self.epoch.value, index) == self.at:
+            self.fault()
+        if self.seen != self.epoch.value:
+            self.seen, self.generator = self.epoch.value, np.random.default_rng(self.epoch.value)
+        return self.generator.random()
+
+
+def with_epochs_set(kind, dataset, first=0, state=None):
+    loader = kind(dataset, None, num_workers=1, persistent_workers=True)
+    if state:
+        loader.load_state_dict(state)
+    for dataset.epoch.value in range(first, 3):
+        yield list(loader), loader
+
+
+@pytest.mark.parametrize("at", [(1, 0), (1, 2)])
+def test_a_generator_that_is_made_for_each_epoch_does_not_get_the_last_epochs_state(at, tmp_path):
+    expected = [draws for draws, _ in with_epochs_set(stock.DataLoader, SeedsEachEpoch())]
+    dying = SeedsEachEpoch(Passing(sigkill, tmp_path), at)
+    assert [draws for draws, _ in with_epochs_set(DataLoader, dying)] == expected
+    state = next(with_epochs_set(StatefulDataLoader, SeedsEachEpoch()))[1].state_dict()
+    assert [draws for draws, _ in with_epochs_set(StatefulDataLoader, SeedsEachEpoch(), 1, state)] == expected[1:]
+
+
+class Unseeded(Noisy):
+    def __getitem__(self, index):
+        if not hasattr(self, "generators"):
+            self.generators = np.random.default_rng(), random.Random(), np.random.RandomState()
+        return list(map(draw, self.generators))
+
+
+def test_a_generator_that_the_system_has_seeded_goes_on_without_a_warning(caplog):
+    first, second = (StatefulDataLoader(Unseeded([]), None, num_workers=1) for _ in range(2))
+    next(batches := iter(first))
+    second.load_state_dict(first.state_dict())
+    assert (list(second), caplog.text) == (list(batches), "")
 
 
 class Hoarding(Noisy):

@@ -54,3 +54,4 @@ def test_none_of_the_users_code_is_run():
 def test_a_search_that_ends_early_says_where():
     found = holdings.find(dataset=[random.Random(number) for number in range(holdings.MOST_GENERATORS + 1)])
     assert found.gap == "there are more than 1,000 of them, such as dataset[1000]"
+    assert found.generators == {}

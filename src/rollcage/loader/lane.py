@@ -88,6 +88,8 @@ class Lane:
         """Whether a WorkerError is on its way to the loop, so that no worker is wanted here."""
         self.routes: list[Route] = []
         """The ways left to resume, the next one first."""
+        self.seeds_have_changed = False
+        """Whether the next worker must not make generators again, as the dataset now seeds them otherwise."""
         self.restart_at = 0.0
         self.recovering_from: Incident | None = None
         """The death after which no reply has come yet."""
@@ -180,7 +182,7 @@ class Lane:
         else:
             self.history.record(reply, payload)
 
-    def _report_inexact(self, reason: str) -> None:
+    def report_inexact(self, reason: str) -> None:
         """Add to the incident why the new worker may differ from the old. A resume or a recycling has no incident."""
         reason, incident = messages.printable(reason), self.recovering_from
         journal.say_once(reason, f"a new worker may not go on exactly as the one before it. {reason}")
@@ -196,7 +198,7 @@ class Lane:
             self.history.first_sample = reply.body
             return
         if reply.kind == protocol.NOTE:
-            self._report_inexact(str(reply.body))
+            self.report_inexact(str(reply.body))
             return
         if self.drill is not None and self.worker is not None and self.drill.withholds(self.worker, reply):
             return
@@ -206,7 +208,7 @@ class Lane:
         if not self.pending or self.pending[0].serial != reply.serial:
             self._accept_withdrawn(reply)
             return
-        self.recovering_from = None
+        self.recovering_from, self.seeds_have_changed = None, False
         if self._withdrawn:  # Replies come in order, so these have been passed over.
             self._withdrawn = {serial: task for serial, task in self._withdrawn.items() if serial > reply.serial}
         if reply.kind == protocol.REJECTED:

@@ -26,6 +26,11 @@ from rollcage.workers.trial import OutOfTime
 
 LISTED_EXCEPTION = "Policy.skip_exceptions marks that as a bad sample."
 
+_OTHER_SEEDS = (
+    "The dataset now gives a generator another seed than before, as from the epoch or the clock, so it is left to "
+    "seed that one afresh. If it does so once in each epoch, and this one had not begun, nothing has changed."
+)
+
 
 class MapRecovery(Recovery):
     bad_samples: BadSamples
@@ -153,7 +158,12 @@ class MapRecovery(Recovery):
         return repeats_needed(self._ledger.unexplained_deaths, attempts // per_attempt, per_epoch // per_attempt)
 
     def _after_reply(self, lane: Lane, reply: Reply) -> None:
-        """A batch was rejected for one of the policy's exceptions."""
+        """A new worker has used other seeds, or a batch was rejected for one of the policy's exceptions."""
+        if reply.kind == protocol.DIVERGED:
+            self.dismiss(lane)
+            lane.seeds_have_changed = True
+            lane.report_inexact(_OTHER_SEEDS)
+            return
         item, failure = lane.pending[0], reply.body
         self._batch(item)
         assert item.trouble is not None

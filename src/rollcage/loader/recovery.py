@@ -262,12 +262,13 @@ class Recovery(abc.ABC):
         failure = trouble.last_failure
         # A batch that is loaded again only for the generators that it made may itself have become fatal.
         fails_to_start = failure is not None and failure.stage == "init" and failure.kind != "killed"
+        is_fatal = fails_to_start and trouble.deaths >= _DEATHS_BEFORE_INEXACT
         return Resume(
             checkpoint=route.checkpoint,
             steps=route.steps,
             redraw=trouble.redraw,
             init_worked=lane.last_good is not None,
-            remakes_generators=not (fails_to_start and trouble.deaths >= _DEATHS_BEFORE_INEXACT),
+            remakes_generators=not (is_fatal or lane.seeds_have_changed),
         )
 
     def restart(self, lane: Lane) -> None:

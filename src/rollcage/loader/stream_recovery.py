@@ -136,7 +136,7 @@ class StreamRecovery(Recovery):
             steps=route.steps,
             first_sample=None if history.position else history.first_sample,
             init_worked=lane.last_good is not None,
-            private=history.random[3],
+            random=history.random,
         )
 
     def _announce(self, lane: Lane, route: Route) -> None:

@@ -35,7 +35,7 @@ _FEWEST_ITEMS, _MOST_OBJECTS_IN_VAIN = 16, 500
 """Items that are records, rather than datasets or transforms, are left sooner if they are large."""
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, range})
-_LEAVES = _ATOMS | {torch.Tensor, np.ndarray}
+_LEAVES = _ATOMS | {torch.Tensor}
 _SEQUENCES = (list, tuple, deque, set, frozenset)
 _DATA = (torch.Tensor, np.ndarray, np.generic, str, bytes, types.FrameType, types.TracebackType, types.CodeType)
 _NOT_ENTERED = frozenset({"rollcage", "logging", "threading", "multiprocessing", "weakref", "pathlib", "typing"})
@@ -124,7 +124,8 @@ class _Search:
 
     def _visit(self, thing: Any, path: str, depth: int = 0) -> None:
         kind = type(thing)
-        if kind in _ATOMS or id(thing) in self._seen or depth > _DEEPEST or issubclass(kind, _DATA):
+        is_data = issubclass(kind, _DATA) and not (kind is np.ndarray and thing.dtype.kind == "O")
+        if kind in _ATOMS or id(thing) in self._seen or depth > _DEEPEST or is_data:
             return
         self._seen[id(thing)] = thing
         if len(self._seen) > _MOST_OBJECTS:
@@ -137,6 +138,10 @@ class _Search:
             self._code.append(functools.partial(self._visit_module, thing, None))
         elif kind is types.FunctionType:
             self._visit_function(thing, path, depth + 1)
+        elif kind is np.ndarray:
+            self._visit_items(enumerate(thing.flat), path, depth + 1)
+        elif kind is io.TextIOWrapper and "w" in getattr(thing, "mode", ""):
+            return  # It is a log, whose writers have to share their position.
         elif kind is io.FileIO:
             self.found.descriptors.update([] if thing.closed else [thing.fileno()])
         elif str(kind.__module__).partition(".")[0] not in _NOT_ENTERED:
@@ -147,6 +152,8 @@ class _Search:
             return
         generators, name = self.found.generators, f"{type(generator).__name__} at {path}"
         if len(generators) == MOST_GENERATORS:
+            # Reading so many after each batch would be slow, and could not make a recovery exact.
+            self.found.generators = {name: one for name, one in generators.items() if "[" not in name}
             raise _Enough(f"there are more than {MOST_GENERATORS:,} of them, such as {path}")
         generators[f"{name} ({len(generators)})" if name in generators else name] = generator
 

@@ -19,8 +19,9 @@ _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_DIRECT | os.O_NOATIME | os.O_NON
 def _position(descriptor: int, may_be_writable: bool) -> int | None:
     with contextlib.suppress(OSError):
         mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
-        is_read = mode == os.O_RDONLY or (mode == os.O_RDWR and may_be_writable)
-        if is_read and stat.S_ISREG(os.fstat(descriptor).st_mode):
+        status = os.fstat(descriptor)
+        is_read = mode == os.O_RDONLY or (mode == os.O_RDWR and may_be_writable and status.st_size > 0)
+        if is_read and stat.S_ISREG(status.st_mode):
             return os.lseek(descriptor, 0, os.SEEK_CUR)
     return None
 
@@ -28,8 +29,8 @@ def _position(descriptor: int, may_be_writable: bool) -> int | None:
 def read_positions(datasets_own: Container[int] = ()) -> dict[int, int]:
     """The position in each regular file that is open for reading.
 
-    One that can be written too counts only if it is the dataset's own. Any other may be a log, in which writers with
-    positions of their own would overwrite each other.
+    One that can be written too counts only if it is the dataset's own and is not empty. Any other may be a log, in
+    which writers with positions of their own would overwrite each other.
     """
     descriptors = map(int, os.listdir("/proc/self/fd"))
     positions = {one: _position(one, one > 2 and one in datasets_own) for one in descriptors}

@@ -9,10 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import numbers
+import math
 import pickle
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+import numpy as np
+import torch
 
 from rollcage.workers.dataset_state import has_position, move_to, position_of
 
@@ -23,7 +26,8 @@ _LONGEST = 64
 _LARGEST_COUNT = 1 << 48
 """A larger number is a seed or a generator's state."""
 
-_Counts = dict[tuple[Any, ...], int]
+_Count = int | float | str | bytes
+_Counts = dict[tuple[Any, ...], _Count]
 
 
 class _Change(NamedTuple):
@@ -49,9 +53,21 @@ def _within(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any,
             yield from _within(part, (*path, key))
 
 
+def _as_count(value: Any) -> _Count | None:
+    """The number or the cursor that the value is, if it could be a position."""
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        value = value.item() if math.prod(value.shape) == 1 else None
+    if isinstance(value, int):
+        return value if abs(value) < _LARGEST_COUNT else None
+    return value if isinstance(value, float | str | bytes) else None
+
+
 def _counts_in(states: list[Any]) -> _Counts:
-    whole = ((path, int(value)) for path, value in _within(states) if isinstance(value, numbers.Integral))
-    return {path: count for path, count in whole if abs(count) < _LARGEST_COUNT}
+    return {path: count for path, value in _within(states) if (count := _as_count(value)) is not None}
+
+
+def _has_gone_back(now: _Count | None, then: _Count) -> bool:
+    return isinstance(now, int) and isinstance(then, int) and now < then
 
 
 def _with_inner_streams(thing: Any, depth: int = _DEEPEST) -> Iterator[Any]:
@@ -110,7 +126,7 @@ class LoadedPosition:
         moving = self._moving()
         # A number that also stands elsewhere in the state may be the epoch or a seed.
         offsets = {self._loaded[path] for path in moving} - {n for at, n in self._loaded.items() if at not in moving}
-        kept_offsets = [one for one in self._changes if type(one.after) is int and one.after in offsets]
+        kept_offsets = [one for one in self._changes if type(one.after) is not bool and _as_count(one.after) in offsets]
         for change in (*self._kept_states, *kept_offsets):
             if change.attributes.get(change.name, _ABSENT) is change.after:
                 reported = _pickle(self._states())
@@ -129,7 +145,7 @@ class LoadedPosition:
             now, then = _counts_in(self._states() or []), self._after_first_batch
             # The other counts, such as that of the epochs, may have gone up.
             same = all(now.get(path) == then[path] for path in moving)
-            return same and all(now.get(path, count) >= count for path, count in then.items())
+            return same and not any(_has_gone_back(now.get(path), count) for path, count in then.items())
         return False
 
     def may_be_repeated_by_epoch(self) -> bool:

@@ -36,7 +36,7 @@ _WORK_PER_SAVE = 40
 
 
 class Diverged(BaseException):
-    """A replay gave other data than the original."""
+    """A replay gave other data than the original, or used other seeds."""
 
 
 def main(get_recipe: Callable[[Start], Recipe], ends: Ends, start: Start | None = None) -> None:
@@ -122,8 +122,8 @@ class _Life:
             source.initialise(self._id)
             if resume.checkpoint is None:
                 source.open()
-            else:
-                source.restore(resume.checkpoint, resume.remakes_generators)
+            elif not source.restore(resume.checkpoint, resume.remakes_generators):
+                raise Diverged
         except Exception:
             if resume.init_worked:
                 raise
@@ -133,9 +133,12 @@ class _Life:
         # The predecessor reported its generators before it called `iter(dataset)`.
         opening = [steps.pop()] if steps and steps[-1].task is None else []
         self._replay(steps)
-        if steps:  # The replay has moved the others on, but a generator that was made before it began is stale.
+        if steps and self._recipe.iterable:
+            # A generator that was made before the replay began is stale, and so is one that `__iter__` has seeded anew.
             older = (resume.checkpoint and resume.checkpoint.random[3]) or ()
-            source.generators.take_over(resume.private, stale=made_in_tasks(older))
+            source.generators.take_over(resume.random[3], stale=made_in_tasks(older))
+            source.generators.restore_matching(resume.random[3] or {})
+            randomness.restore(resume.random)
         self._replay(opening)
         self._crumbs[REPLAYED] = 0
         source.redraw(resume.redraw)
@@ -163,7 +166,7 @@ class _Life:
 
     def _note_new_generators(self, task: bytes | None, before: RandomState) -> None:
         if new_generators.made:
-            self._source.generators.note_task(None if self._recipe.iterable else task, before)
+            self._source.generators.note_task(None if self._recipe.iterable else task, before, self._source.position)
 
     def _tell_first_sample(self, digest: int) -> None:
         expected, self._first_sample = self._first_sample, None

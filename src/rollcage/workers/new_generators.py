@@ -1,8 +1,9 @@
-"""Notices each random generator that is made in a worker, wherever it is then kept.
+"""Notices each random generator that is made or seeded in a worker, wherever it is then kept.
 
 Searching the dataset again after each batch would cost every loader time, and would miss a generator in a cache or
-in a running generator function. So the worker wraps the four constructors, which costs nothing until one is called.
-Three of the classes are written in C and marked immutable, so that mark is lifted while the wrapper is put in.
+in a running generator function. So the worker wraps the four constructors and the three methods that seed, which
+costs nothing until one is called. Most of the classes are written in C and marked immutable, so that mark is lifted
+while a wrapper is put in.
 """
 
 from __future__ import annotations
@@ -23,17 +24,38 @@ _FLAGS_OFFSET = object.__basicsize__ + 19 * ctypes.sizeof(ctypes.c_void_p)
 """Of `tp_flags` in a type object."""
 _COPYING = ("random", "copy", "copyreg", "pickle", "numpy.random._pickle")
 """Modules that make a generator on behalf of their caller."""
+_NOT_THE_DATASETS = ("tempfile", "rollcage")
+"""`tempfile` makes up names with a generator."""
 _MOST_UNCHECKED = 1024
+_FROM_THE_SYSTEM = 1 << 96
+"""NumPy takes 128 bits of entropy when it is given no seed."""
 
 
 class Made(NamedTuple):
     generator: Any
     place: str
     """Such as "__getitem__ of data.py". It has no line number, as the file may be edited before a job resumes."""
+    arguments: tuple[Any, ...]
+    """Those with which it was last seeded."""
+
+    @property
+    def seed(self) -> str:
+        """This is the same for all generators that the operating system has seeded."""
+        return repr(list(map(_plain_seed, self.arguments)))
 
 
-made: list[Made] = []
-"""Those that nobody has taken yet. Many are temporary, and are kept alive by this list alone."""
+def _plain_seed(seed: Any) -> object:
+    seed = getattr(seed, "_seed_seq", seed)
+    if isinstance(seed, np.random.SeedSequence):
+        is_unseeded = isinstance(seed.entropy, int) and seed.entropy >= _FROM_THE_SYSTEM
+        return None if is_unseeded else (_plain_seed(seed.entropy), seed.spawn_key)
+    if isinstance(seed, list | tuple | np.ndarray):
+        return np.asarray(seed, object).tolist()
+    return seed if isinstance(seed, int | float | str | bytes | np.integer) else None
+
+
+made: dict[int, Made] = {}
+"""Those that nobody has taken yet, by their ids. Many are temporary, and are kept alive by this alone."""
 
 
 def references(holder: Any) -> int:
@@ -42,48 +64,50 @@ def references(holder: Any) -> int:
 
 
 def in_use() -> list[Made]:
-    """Forget those that only the list refers to, and return the others."""
-    made[:] = filter(references, made)
-    return made
+    """Forget those that nothing else refers to, and return the others."""
+    for key, one in list(made.items()):
+        if not references(one):
+            made.pop(key, None)
+    return list(made.values())
 
 
 @functools.cache
 def watch() -> bool:
-    """Wrap the constructors for the rest of this process's life. Returns whether all four wrappers work."""
-    kinds = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
-    for kind in kinds:
-        _wrap_constructor(kind)
-    bits = np.random.PCG64(0)
-    examples = [random.Random(0), np.random.Generator(bits), np.random.RandomState(bits), torch.Generator()]
-    noticed = [one.generator for one in made] == examples
-    made.clear()
-    return noticed
+    """Put the wrappers in for the rest of this process's life. Returns whether they are all in place."""
+    constructors = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
+    # The functions of `random` are bound to their methods already, but they call that of the base class.
+    seeders = (random.Random.__base__, "seed"), (np.random.RandomState, "seed"), (torch.Generator, "manual_seed")
+    wrapped = [_wrap(kind, "__init__") for kind in constructors] + [_wrap(kind, name) for kind, name in seeders]
+    return all(wrapped)
 
 
-def _wrap_constructor(kind: Any) -> None:
-    original = kind.__init__
+def _wrap(kind: Any, name: str) -> bool:
+    original = getattr(kind, name)
 
     @functools.wraps(original)
-    def __init__(self: Any, /, *arguments: Any, **options: Any) -> None:
-        if original is not object.__init__:
-            original(self, *arguments, **options)
+    def wrapper(self: Any, /, *arguments: Any, **options: Any) -> Any:
+        result = None if original is object.__init__ else original(self, *arguments, **options)
         if (place := _place(sys._getframe().f_back)) is not None:
-            made.append(Made(self, place))
+            earlier = made.get(id(self))
+            made[id(self)] = Made(self, earlier.place if earlier else place, (*arguments, *options.values()))
             if not len(made) % _MOST_UNCHECKED:
                 in_use()
+        return result
 
     flags = ctypes.c_ulong.from_address(id(kind) + _FLAGS_OFFSET)
-    if flags.value == kind.__flags__:
-        immutable = flags.value & _IMMUTABLE
-        flags.value &= ~_IMMUTABLE
-        kind.__init__ = __init__
-        flags.value |= immutable
+    if flags.value != kind.__flags__:
+        return False
+    immutable = flags.value & _IMMUTABLE
+    flags.value &= ~_IMMUTABLE
+    setattr(kind, name, wrapper)
+    flags.value |= immutable
+    return True
 
 
 def _place(frame: FrameType | None) -> str | None:
-    """Where the call came from. It is None for the generator with which `tempfile` makes up names."""
+    """Where the call came from, or None if that has nothing to do with the data."""
     while frame is not None and frame.f_globals.get("__name__") in _COPYING:
         frame = frame.f_back
-    if frame is None or frame.f_globals.get("__name__") == "tempfile":
+    if frame is None or str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_DATASETS:
         return None
     return f"{frame.f_code.co_name} of {os.path.basename(frame.f_code.co_filename)}"

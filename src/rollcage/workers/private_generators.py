@@ -4,12 +4,16 @@ One that existed before the worker is known by where the dataset holds it. One t
 function that made it, and by its turn among the living ones from that function. A successor lacks a generator that
 was made during a batch, so it loads that batch again and throws the result away. Putting a generator into the
 attribute instead would skip whatever else the dataset sets up on first use, or be overwritten by that.
+
+A dataset that seeds an existing generator on first use would do so again in a successor, after the state has been
+restored. So the last batch that seeded one is loaded again too, unless the next batch seeded it as well.
 """
 
 from __future__ import annotations
 
 import gc
 import itertools
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -23,7 +27,7 @@ _MOST_TASKS = 64
 """How many batches a successor may have to load again."""
 _SET_UP = 0
 """In place of a task's number, for a generator that was made before the first."""
-_TASK, _GAP = "task ", "gap"
+_TASK, _SEEDS, _RESEEDING, _GAP = "task ", "seeds ", "reseeding", "gap"
 _MADE = " made in "
 
 
@@ -69,6 +73,14 @@ class PrivateGenerators:
         self._made: dict[str, _Tracked] = {}
         self._tasks: dict[int, Leg] = {}
         """Those that made a generator which is still in use, by their numbers."""
+        self._seeds: dict[int, str] = {}
+        """A checksum of the seeds that each of those tasks used."""
+        self._reseeding: int | None = None
+        """The number of the task that is kept for having seeded an existing generator."""
+        self._seeded_once: set[int] = set()
+        """The ids of the generators that it seeded, and the task after it did not."""
+        self._last_seeded: tuple[int, set[int]] = 0, set()
+        """The place in its epoch of the last task that seeded existing generators, and their ids."""
         self._last_number = _SET_UP
         self._turns = itertools.count()
         self._states: PrivateStates | None = None
@@ -79,25 +91,52 @@ class PrivateGenerators:
 
     def note_set_up(self) -> None:
         """Take on the generators that have been made so far, which every successor makes by itself."""
-        self._adopt(_SET_UP)
+        self._adopt(_SET_UP, self._take_noticed()[0])
 
-    def note_task(self, task: bytes | None, before: RandomState) -> None:
-        """Take on the generators that a task has made. `task` is None for a stream's, which a replay makes again."""
-        if not self._adopt(number := self._last_number + 1):
-            return
-        self._last_number = number
-        if task is not None:
-            states: PrivateStates = {name: one for name, one in (before[3] or {}).items() if isinstance(one, bytes)}
-            self._tasks[number] = Leg((task,), (*before[:3], states))
-        if len(self._tasks) > _MOST_TASKS:
-            self._give_up(number, f"more than {_MOST_TASKS} batches have made new ones")
+    def note_task(self, task: bytes | None, before: RandomState, position: int = 0) -> str:
+        """Take on the generators that a task has made, and return a checksum of the seeds that it used.
 
-    def _adopt(self, number: int) -> bool:
-        """Returns whether there were any."""
-        if new_generators.in_use() and gc.isenabled():
+        `task` is None for a stream's, which a replay makes again. `position` is its place in the worker's epoch.
+        """
+        new, reseeded = self._take_noticed()
+        seeds, number = str(zlib.crc32(repr([one.seed for one in new + reseeded]).encode())), self._last_number + 1
+        is_reseeding = task is not None and self._note_reseeded(number, reseeded, position)
+        if self._adopt(number, new) or is_reseeding:
+            self._last_number = number
+            if task is not None:
+                states: PrivateStates = {name: one for name, one in (before[3] or {}).items() if isinstance(one, bytes)}
+                self._tasks[number], self._seeds[number] = Leg((task,), (*before[:3], states)), seeds
+            if new and len(self._tasks) > _MOST_TASKS:
+                self._give_up(number, f"more than {_MOST_TASKS} batches have made new ones")
+        return seeds
+
+    def _take_noticed(self) -> tuple[list[new_generators.Made], list[new_generators.Made]]:
+        """The new generators that are still in use, and the known ones that have been seeded."""
+        known = {id(one.generator) for one in (self._found | self._made).values()}
+
+        def is_new(one: new_generators.Made) -> bool:
+            return id(one.generator) not in known and randomness.is_private(one.generator)
+
+        if any(map(is_new, new_generators.in_use())) and gc.isenabled():
             gc.collect(1)  # A temporary one may be part of a cycle.
-        new = [one for one in new_generators.in_use() if randomness.is_private(one.generator)]
+        noticed = new_generators.in_use()
         new_generators.made.clear()
+        reseeded = [one for one in noticed if id(one.generator) in known or randomness.is_global(one.generator)]
+        return list(filter(is_new, noticed)), reseeded
+
+    def _note_reseeded(self, number: int, reseeded: list[new_generators.Made], position: int) -> bool:
+        """Returns whether the task has seeded a generator that the one before it did not."""
+        now, (earlier, before) = {id(one.generator) for one in reseeded}, self._last_seeded
+        self._last_seeded, repeated = (position, now), now & before if position == earlier + 1 else set()
+        self._seeded_once = now - repeated or self._seeded_once - repeated
+        if now - repeated:
+            self._reseeding = number
+        elif repeated and not self._seeded_once:
+            self._reseeding = None
+        return bool(now - repeated)
+
+    def _adopt(self, number: int, new: list[new_generators.Made]) -> bool:
+        """Returns whether there were any."""
         self._drop_unused()
         for one in new:
             name = f"{type(one.generator).__name__}{_MADE}{one.place} #{number}.{next(self._turns)}"
@@ -116,16 +155,19 @@ class PrivateGenerators:
 
     def _drop_unused(self) -> None:
         used = {name: one for name, one in self._made.items() if new_generators.references(one) > one.own_references}
-        if len(used) < len(self._made):
-            numbers = set(map(_task_of, used))
+        if len(used) < len(self._made) or self._tasks:
+            numbers = {*map(_task_of, used), self._reseeding}
             self._made, self._tasks = used, {number: leg for number, leg in self._tasks.items() if number in numbers}
+            self._seeds = {number: seeds for number, seeds in self._seeds.items() if number in self._tasks}
 
     def capture(self) -> PrivateStates | None:
         """It is None for as long as there have been no such generators."""
-        if self._found or self._made or self._states or self.gap:
+        if self._found or self._made or self._tasks or self._states or self.gap:
             self._drop_unused()
             states: PrivateStates = {name: one.read() for name, one in (self._found | self._made).items()}
             states |= {f"{_TASK}{number}": leg for number, leg in self._tasks.items()}
+            states |= {f"{_SEEDS}{number}": seeds for number, seeds in self._seeds.items()}
+            states |= {} if self._reseeding is None else {_RESEEDING: str(self._reseeding)}
             self._states = states | {_GAP: self.gap} if self.gap else states
         return self._states
 
@@ -141,23 +183,33 @@ class PrivateGenerators:
 
     def restore_set_up(self, states: PrivateStates | None) -> None:
         """Give a predecessor's states to the generators that exist before the first task."""
-        self._restore_matching(states or {}, without=made_in_tasks(states or ()))
+        self.restore_matching(states or {}, without=made_in_tasks(states or ()))
 
-    def _restore_matching(self, states: PrivateStates, without: Collection[str] = ()) -> None:
+    def restore_matching(self, states: PrivateStates, without: Collection[str] = ()) -> None:
+        """Give a predecessor's states to those generators that have a counterpart here."""
         for name, one in (self._found | self._counterparts(name for name in states if name not in without)).items():
             if isinstance(state := states.get(name), bytes):
                 randomness.set_state(one.generator, state)
 
-    def make_again(self, states: PrivateStates | None, load: Callable[[bytes], None]) -> None:
-        """Repeat the tasks in which a predecessor made its generators, unless this process has them all."""
+    def make_again(self, states: PrivateStates | None, load: Callable[[bytes], None]) -> bool:
+        """Repeat the tasks in which a predecessor made or seeded its generators, unless this process has done so.
+
+        Returns whether they used the same seeds. If not, the dataset may have moved on, as to another epoch, and
+        the predecessor's states would be the wrong ones for it.
+        """
         made = [name for group in _grouped(states or ()).values() for name in group]
-        if states is None or len(self._counterparts(made)) == len(made):
-            return
-        for leg in _tasks_in(states).values():
+        if states is None:
+            return True
+        if len(self._counterparts(made)) == len(made) and states.get(_RESEEDING) in (None, str(self._reseeding)):
+            return True
+        same = True
+        for number, leg in _tasks_in(states).items():
             randomness.restore(leg.random)
-            self._restore_matching(leg.random[3] or {})
+            self.restore_matching(leg.random[3] or {})
             load(leg.tasks[0])
-            self.note_task(None, leg.random)
+            seeds = self.note_task(None, leg.random)
+            same &= states.get(f"{_SEEDS}{number}", seeds) == seeds
+        return same
 
     def take_over(self, states: PrivateStates | None, stale: Collection[str] | None = None) -> None:
         """Continue with a predecessor's generators, and set `gap` if one of them has no counterpart here.
@@ -176,6 +228,8 @@ class PrivateGenerators:
             elif not any(other.read() == state for other in unmatched.values()):  # The dataset has restored it.
                 self.gap = f"the {name.partition(' #')[0]} has no counterpart in the new worker"
         self._tasks = _tasks_in(states)
+        self._seeds = {number: str(states[key]) for number in self._tasks if (key := f"{_SEEDS}{number}") in states}
+        self._reseeding = next((number for number in self._tasks if str(number) == states.get(_RESEEDING)), None)
         self._last_number = max([self._last_number, *map(_task_of, self._made), *self._tasks])
         self.gap = self.gap or str(states.get(_GAP) or "") or None
 

@@ -94,8 +94,8 @@ class Resume:
     """The digest of the next sample, if the predecessor took it and died before its first batch."""
     init_worked: bool = False
     """Whether the predecessor's `worker_init_fn` succeeded, so that an error from it now is a failure."""
-    private: PrivateStates | None = None
-    """For a stream, the predecessor's private generators as they were after the steps."""
+    random: RandomState = UNCHANGED
+    """For a stream, the predecessor's generators as they were after the steps."""
     remakes_generators: bool = True
     """Whether to load again the batches in which the predecessor made private generators."""
 

@@ -23,7 +23,14 @@ import torch
 from rollcage import _torch
 from rollcage.workers.protocol import UNCHANGED, PrivateStates, RandomState
 
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, torch.Generator)
+GENERATORS = (
+    random.Random,
+    np.random.Generator,
+    np.random.RandomState,
+    np.random.BitGenerator,
+    torch.Generator,
+    np.random.SeedSequence,
+)
 
 _RAW, PICKLED = b"r", b"p"
 _REPLACES_ALL = ""
@@ -146,14 +153,23 @@ _read_python, _read_torch = _python_reader_of(_GLOBAL_PYTHON), _choose_torch_rea
 _read_numpy = _public_numpy_reader(np.random) if _GLOBAL_NUMPY is None else _numpy_reader_of(_GLOBAL_NUMPY)
 
 
+def is_global(generator: Any) -> bool:
+    return generator is torch.default_generator or generator is _GLOBAL_PYTHON or generator is _GLOBAL_NUMPY
+
+
 def is_private(generator: Any) -> bool:
     """Whether it has a state that a worker can read, and is not one of the three global ones."""
+    if is_global(generator) or isinstance(generator, random.SystemRandom):
+        return False
     if isinstance(generator, torch.Generator):
-        return generator.device.type == "cpu" and generator is not torch.default_generator
+        return generator.device.type == "cpu"
     if isinstance(generator, random.Random):
-        is_seeded = hasattr(generator, "gauss_next") and not isinstance(generator, random.SystemRandom)
-        return is_seeded and generator is not _GLOBAL_PYTHON
-    return generator is not _GLOBAL_NUMPY
+        return hasattr(generator, "gauss_next") or _has_own_state(generator)
+    return isinstance(generator, GENERATORS)
+
+
+def _has_own_state(generator: random.Random) -> bool:
+    return type(generator).getstate is not random.Random.getstate
 
 
 def _bits_of(generator: Any) -> Any:
@@ -164,8 +180,12 @@ def reader_of(generator: Any) -> _Reader:
     """A function that returns the present state of any of the `GENERATORS`."""
     if isinstance(generator, torch.Generator):
         return lambda: _RAW + _torch_state(generator)
+    if isinstance(generator, random.Random) and _has_own_state(generator):
+        return lambda: PICKLED + pickle.dumps(generator.getstate())
     if isinstance(generator, random.Random):
         return _python_reader_of(generator)
+    if isinstance(generator, np.random.SeedSequence):
+        return lambda: _RAW + b"%d" % generator.n_children_spawned
     if isinstance(generator, np.random.RandomState):
         return _numpy_reader_of(generator)
     return _bits_reader(_bits_of(generator))
@@ -176,14 +196,22 @@ def set_state(generator: Any, state: bytes) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.frombuffer(bytearray(state[1:]), dtype=torch.uint8))
     elif isinstance(generator, random.Random):
-        random.Random.setstate(generator, _python_state(state))
+        generator.setstate(_python_state(state))
+    elif isinstance(generator, np.random.SeedSequence):
+        _set_children(generator, int(state[1:]))
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(_numpy_state(state))
     else:
         bits = _bits_of(generator)
         bits.state, children = pickle.loads(state[1:])
-        if (missing := children - getattr(bits._seed_seq, "n_children_spawned", children)) > 0:
-            bits._seed_seq.spawn(missing)
+        if type(bits._seed_seq) is np.random.SeedSequence and children > bits._seed_seq.n_children_spawned:
+            _set_children(bits._seed_seq, children)
+
+
+def _set_children(seeds: Any, count: int) -> None:
+    """The count cannot be assigned, and spawning that many children would take long."""
+    options: dict[str, Any] = {"spawn_key": seeds.spawn_key, "pool_size": seeds.pool_size, "n_children_spawned": count}
+    np.random.SeedSequence.__init__(seeds, seeds.entropy, **options)
 
 
 def capture(private: PrivateStates | None = None) -> RandomState:
@@ -224,6 +252,8 @@ def redraw_one(generator: Any, number: int) -> None:
         generator.manual_seed(seed)
     elif isinstance(generator, random.Random):
         random.Random.seed(generator, seed)
+    elif isinstance(generator, np.random.SeedSequence):
+        _set_children(generator, seed >> 1)
     else:
         bits = _bits_of(generator)
         bits.state = type(bits)(seed).state

@@ -120,15 +120,15 @@ class Source:
         most_bytes = math.inf if self._recipe.always_save else _LARGEST_UNASKED_STATE
         return pickled((*states, self._exhausted), most_bytes) if any(states) else b""
 
-    def restore(self, checkpoint: Checkpoint, remake_generators: bool = True) -> None:
-        """In place of `open`."""
+    def restore(self, checkpoint: Checkpoint, remake_generators: bool = True) -> bool:
+        """In place of `open`. Returns False if a generator that had to be made again has got another seed."""
         saved: Any = pickle.loads(checkpoint.saved) if checkpoint.saved else ([], [], False)
         if self._recipe.iterable:
             self._restore_stream(checkpoint, *saved[:3])
-            return
+            return True
         self.open(checkpoint.shared_seed)
-        if remake_generators:  # First, as loading a batch may change the dataset's state.
-            self.generators.make_again(checkpoint.random[3], self._load_again)
+        # First, as loading a batch may change the dataset's state.
+        same_seeds = not remake_generators or self.generators.make_again(checkpoint.random[3], self._load_again)
         # States of format 1 may hold the generators that were attributes of a worker replaced for its size.
         for part, generators in zip(parts_of(self.dataset), saved[3] if len(saved) > 3 else (), strict=False):
             vars(part).update(generators)
@@ -137,6 +137,7 @@ class Source:
         self.generators.note_set_up()
         self.generators.take_over(checkpoint.random[3])
         randomness.restore(checkpoint.random)
+        return same_seeds
 
     def _restore_stream(
         self, checkpoint: Checkpoint, of_dataset: list[Any], of_iterator: list[Any], exhausted: bool

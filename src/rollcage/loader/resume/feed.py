@@ -59,9 +59,7 @@ class SavableFeed(Feed):
         route = self._untried[lane].pop(0)
         # A worker reports an error in its set-up in place of its batches, and those of a past epoch are dropped.
         unseen = lane.exhausted or (self._saved is not None and self._saved.over)
-        resume = Resume(
-            checkpoint=route.checkpoint, steps=route.steps, init_worked=unseen, private=lane.history.random[3]
-        )
+        resume = Resume(checkpoint=route.checkpoint, steps=route.steps, init_worked=unseen, random=lane.history.random)
         self._resumers[lane] = lane.start(self._pool, resume)
         self._listen(lane)
 
@@ -75,6 +73,7 @@ class SavableFeed(Feed):
     def _recover(self) -> tuple[float | None, bool]:
         for lane in self._stalled:
             diverged = isinstance(lane.problem, Reply) and lane.problem.kind == protocol.DIVERGED
+            diverged &= not isinstance(lane.history, SavableMapHistory)  # There, recovery deals with other seeds.
             # A position that comes back in the following epoch is recovery's business, as the state has been reached.
             if diverged and not lane.problem.body and lane.worker is self._resumers.get(lane):  # type: ignore[union-attr]
                 lane.problem = None

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from rollcage.loader.resume.state import State
-from rollcage.loader.resume.surroundings import Surroundings
+from rollcage.loader.resume.surroundings import Surroundings, of_datasets
 from rollcage.records import journal, messages
 from rollcage.workers.source import sample_reader
 
@@ -22,8 +22,12 @@ def make_generators(loader: DataLoader[Any], saved: State) -> None:
         return
     if not Surroundings(loader).lacking(saved.dice[0]):
         return
+    surroundings = Surroundings(loader)
+    counters = of_datasets(surroundings.counters())
+    surroundings.set_counters(of_datasets(saved.epoch.counters))  # It may make a generator for each epoch.
     with contextlib.suppress(Exception):
         _load(loader, saved.epoch.last_good[0])
+    surroundings.set_counters(counters)
     if lacking := Surroundings(loader).lacking(saved.dice[0]):
         text = f"the state has a random generator that this loader lacks ({lacking[0]}), so its draws may repeat."
         journal.say_once(text, messages.printable(f"{text} Make it in the dataset's constructor."))
