@@ -49,6 +49,8 @@ def cases(draw, kinds, contexts):
     pairs = list(itertools.product(generators.KINDS, generators.PLACES))
     if options.get("multiprocessing_context", "fork") != "fork":
         pairs = [pair for pair in pairs if generators.can_be_pickled(*pair)]
+    if not options["num_workers"] and kind in ("omits its buffer", "hugging face, shuffled"):  # A resume is refused.
+        pairs = [pair for pair in pairs if pair[1] not in ("lazy", "cached")]
     stateful = draw(st.booleans())
     events = ["kill a worker", "kill all workers", "fetch-sigkill", "collate-sigkill", "init-sigkill"]
     events = events if options["num_workers"] else ["nothing"]

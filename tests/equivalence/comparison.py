@@ -23,6 +23,16 @@ def unchanged(samples):
     return samples
 
 
+def collate_or_leave(samples):
+    """Only the batch with key 0 may fail, as a stream's replay cannot tell one exception from another."""
+    try:
+        return default_collate(samples)
+    except (TypeError, RuntimeError, NotImplementedError):
+        if any(sample[0] == 0 for sample in samples):
+            raise
+        return samples
+
+
 class Loop:
     def __init__(self, case, kind, folder, events):
         self.case, self.kind, self.folder, self.events = case, kind, folder, events
@@ -32,7 +42,8 @@ class Loop:
 
     def build(self):
         case = self.case
-        collate = default_collate if case.collate == "default" and case.options["batch_size"] else unchanged
+        collate = default_collate if case.kind in MAPS else collate_or_leave
+        collate = collate if case.collate == "default" and case.options["batch_size"] else unchanged
         samples = Samples(case.plan, case.generators, self.folder, collate)
         dataset, seed = KINDS[case.kind](samples, case.size), case.options["generator"]
         dataset.is_reference = self.is_reference

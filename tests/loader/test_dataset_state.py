@@ -122,6 +122,15 @@ def test_a_replay_that_finds_the_end_where_there_was_an_exception_is_not_taken_f
     assert (list(batches), len(rollcage.incidents())) == ([[1], [2]], 1)
 
 
+@pytest.mark.parametrize("stream", WITH_POSITIONS)
+def test_a_state_from_the_first_batch_of_a_later_epoch_resumes_without_workers(stream):
+    first, second = (StatefulDataLoader(STREAMS[stream](int, 8), None) for _ in range(2))
+    list(first)
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert [*second, *second] == [*range(1, 8), *range(8)]
+
+
 class SeedsAsItStarts(STREAMS["with position"]):
     """Its draws seldom show, so redoing one batch would not tell that they have begun again."""
 

@@ -95,6 +95,11 @@ class OwnState(random.Random):
     setstate = seed
 
 
+def seed_the_next(held):
+    held[0] = random.Random(held[0].random())
+    return held[0].random()
+
+
 IDIOMS = {
     "random.seed": (lambda: None, lambda _: random.seed(5), lambda _: random.random()),
     "np.random.seed": (lambda: None, lambda _: np.random.seed(5), lambda _: np.random.rand()),
@@ -102,6 +107,7 @@ IDIOMS = {
     "Random.seed": (random.Random, lambda one: one.seed(5), lambda one: one.random()),
     "Generator.manual_seed": (torch.Generator, lambda one: one.manual_seed(5), draw),
     "seed sequence": (lambda: np.random.SeedSequence(5), id, lambda one: draw(np.random.default_rng(one.spawn(1)[0]))),
+    "chain": (lambda: [random.Random(5)], id, seed_the_next),
     "own state": (lambda: OwnState(5), id, lambda one: one.random()),
     "array of objects": (lambda: np.array([random.Random(5)]), id, lambda array: array[0].random()),
 }

@@ -3,7 +3,7 @@
 The search follows attributes, containers, closures and class attributes. In the user's own code it also follows
 each global that a function names. Following a library's code would lead through all of it, so there it looks only
 at the modules' globals. It runs none of the user's code, and it leaves a long container early unless that keeps
-turning up generators, so its cost does not grow with the number of samples.
+turning up generators or files, so its cost does not grow with the number of samples.
 """
 
 from __future__ import annotations
@@ -181,15 +181,15 @@ class _Search:
         return self._slots[kind]
 
     def _visit_items(self, items: Iterator[tuple[Any, Any]], path: str, depth: int) -> None:
-        generators, in_vain, objects = self.found.generators, 0, len(self._seen)
+        found, in_vain, objects = self.found, 0, len(self._seen)
         while in_vain < _MOST_ITEMS_IN_VAIN and (some := list(itertools.islice(items, _MOST_ITEMS_IN_VAIN))):
             for key, value in some:
                 in_vain += 1
                 if type(value) in _LEAVES:
                     continue
-                known = len(generators)
+                known = len(found.generators) + len(found.descriptors)
                 self._visit(value, f"{path}[{key!r}]" if type(key) in _ATOMS else f"{path}[...]", depth)
-                if len(generators) > known:
+                if len(found.generators) + len(found.descriptors) > known:
                     in_vain, objects = 0, len(self._seen)
                 is_record = not (callable(value) or torch.utils.data.Dataset in type(value).__mro__)
                 if is_record and in_vain >= _FEWEST_ITEMS and len(self._seen) - objects > _MOST_OBJECTS_IN_VAIN:

@@ -108,6 +108,11 @@ class LoadedPosition:
         ]
         self._kept_states = [one for one in self._changes if type(one.after) is dict and self._is_state(one.after)]
 
+    def undo(self) -> None:
+        """Give the attributes that loading changed their earlier values, as the states have proved to be wrong."""
+        for change in self._changes:
+            change.set(change.before)
+
     def _is_state(self, value: dict[Any, Any]) -> bool:
         return _pickle(value) in self._dicts
 

@@ -100,15 +100,22 @@ class PrivateGenerators:
         """
         new, reseeded = self._take_noticed()
         seeds, number = str(zlib.crc32(repr([one.seed for one in new + reseeded]).encode())), self._last_number + 1
+        is_repeatable = not self._has_drawn_from_a_dropped_one(before)
         is_reseeding = task is not None and self._note_reseeded(number, reseeded, position)
         if self._adopt(number, new) or is_reseeding:
             self._last_number = number
             if task is not None:
                 states: PrivateStates = {name: one for name, one in (before[3] or {}).items() if isinstance(one, bytes)}
-                self._tasks[number], self._seeds[number] = Leg((task,), (*before[:3], states)), seeds
+                self._tasks[number] = Leg((task,), (*before[:3], states))
+                self._seeds |= {number: seeds} if is_repeatable else {}
             if new and len(self._tasks) > _MOST_TASKS:
                 self._give_up(number, f"more than {_MOST_TASKS} batches have made new ones")
         return seeds
+
+    def _has_drawn_from_a_dropped_one(self, before: RandomState) -> bool:
+        """A successor will not have that generator, so any seed that came from it will be another."""
+        dropped = (item for item in self._made.items() if new_generators.references(item[1]) <= item[1].own_references)
+        return any(one.read() != (before[3] or {}).get(name) for name, one in dropped)
 
     def _take_noticed(self) -> tuple[list[new_generators.Made], list[new_generators.Made]]:
         """The new generators that are still in use, and the known ones that have been seeded."""

@@ -126,11 +126,15 @@ class StreamReel(Reel):
         self._settings = loader.batch_size is not None, loader.collate_fn, loader.drop_last
         self._task = None if loader.batch_size is None else [None] * loader.batch_size
         self._fetcher: Any = None
+        self._has_loaded = False
 
     def load(self, states: list[Any] | None, mid_epoch: bool) -> None:
-        if self.loaded is not None:  # What an earlier attempt has left in the dataset would spoil this one.
+        # What an earlier resume, or an earlier attempt at this one, has left in the dataset would spoil this one.
+        if self.loaded is not None and self._has_loaded:
+            self.loaded.undo()
+        elif self.loaded is not None:
             self.loaded.begin_epoch()
-            self.loaded = None
+        self.loaded, self._has_loaded = None, True
         if states is not None:
             _require_one_each(self.holders, states)
             self.loaded = LoadedPosition(self.holders, copy.deepcopy(states), mid_epoch)
