@@ -54,11 +54,11 @@ def cases(draw, kinds, contexts):
     stateful = draw(st.booleans())
     events = ["kill a worker", "kill all workers", "fetch-sigkill", "collate-sigkill", "init-sigkill"]
     events = events if options["num_workers"] else ["nothing"]
-    schedule = draw(st.dictionaries(st.integers(0, 30), st.sampled_from(events), min_size=1, max_size=3))
+    schedule = draw(st.dictionaries(st.integers(0, 60), st.sampled_from(events), min_size=1, max_size=3))
     # A second crash on one batch is met with other random draws on purpose, so there is at most one.
     if options["num_workers"] and draw(st.booleans()):
         schedule[min(schedule)] = draw(st.sampled_from(["fetch-segfault", "collate-segfault", "fetch-exit"]))
-    if resumes := stateful and draw(st.sets(st.integers(1, 30), max_size=2)):
+    if resumes := stateful and draw(st.sets(st.integers(1, 60), max_size=2)):
         schedule |= dict.fromkeys(resumes, "resume")
     # How far a stream's persistent workers have run ahead when an epoch is cut short is a race, in torch too.
     may_break = kind in MAPS or not options.get("persistent_workers")
@@ -67,7 +67,7 @@ def cases(draw, kinds, contexts):
     iterators = st.just(1) if resumes or options.get("persistent_workers") else st.sampled_from([1, 1, 2])
     return Case(
         kind=kind,
-        size=draw(st.integers(1, 23)),
+        size=draw(st.integers(1, 23) if kind in MAPS else st.integers(1, 40)),
         plan=draw(plans([leaf for leaf in LEAVES if leaf != "graph"])),
         generators=draw(st.lists(st.sampled_from(pairs), max_size=4, unique=True)),
         collate=draw(st.sampled_from(["list", "default"])),

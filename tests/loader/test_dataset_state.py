@@ -1,5 +1,6 @@
 """`state_dict` is called only where it means a position, and a loaded position holds for one epoch."""
 
+import itertools
 import multiprocessing
 import os
 import random
@@ -99,7 +100,7 @@ def test_the_epochs_after_a_resume_are_whole(stream, workers):
     options = {"batch_size": 2, "num_workers": workers, "persistent_workers": bool(workers)}
     first, second = (StatefulDataLoader(STREAMS[stream](Augmented().__getitem__, 20), **options) for _ in range(2))
     seed_everything(0)
-    next(batches := iter(first)), next(batches), next(batches)
+    list(itertools.islice(batches := iter(first), 6))
     state, expected = first.state_dict(), list(map(frozen, [*batches, *first, *first]))
     second.load_state_dict(state)
     assert list(map(frozen, [*second, *second, *second])) == expected
@@ -131,6 +132,30 @@ def test_a_state_from_the_first_batch_of_a_later_epoch_resumes_without_workers(s
     assert [*second, *second] == [*range(1, 8), *range(8)]
 
 
+class OmitsItsShuffleBuffer(STREAMS["with position"]):
+    """With so few different values, the one sample after a lost buffer is often the right one by chance."""
+
+    def rest(self):
+        held = []
+        for key in super().rest():
+            held.append(key)
+            if len(held) > 2:
+                yield held.pop(key % 2) % 5 // 3
+        yield from held
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_one_right_sample_does_not_prove_a_state_complete(workers):
+    def build():
+        return StatefulDataLoader(OmitsItsShuffleBuffer(int, 30), None, num_workers=workers)
+
+    first, expected = build(), list(OmitsItsShuffleBuffer(int, 30))
+    for taken, _ in enumerate(itertools.islice(first, 20), 1):
+        if taken > 12:
+            (second := build()).load_state_dict(first.state_dict())
+            assert list(second) == expected[taken:]
+
+
 class SeedsAsItStarts(STREAMS["with position"]):
     """Its draws seldom show, so redoing one batch would not tell that they have begun again."""
 
@@ -152,7 +177,7 @@ class KeepsItsCursor(stock.IterableDataset):
         self.kind, self.start, self.cursor = kind, kind(0), kind(0)
 
     def __iter__(self):
-        for key in range(int(self.start), 8):
+        for key in range(int(self.start), 16):
             self.cursor = self.kind(key + 1)
             yield key
 
@@ -168,9 +193,9 @@ class KeepsItsCursor(stock.IterableDataset):
 def test_a_position_of_any_kind_holds_for_one_epoch(kind, workers):
     options = {"batch_size": None, "num_workers": workers, "persistent_workers": bool(workers)}
     first, second = (StatefulDataLoader(KeepsItsCursor(kind), **options) for _ in range(2))
-    next(batches := iter(first)), next(batches), next(batches)
+    list(itertools.islice(first, 11))
     second.load_state_dict(first.state_dict())
-    assert [*second, *second] == [*range(3, 8), *range(8)]
+    assert [*second, *second] == [*range(11, 16), *range(16)]
 
 
 class HidesItsStart(stock.IterableDataset):
@@ -198,8 +223,8 @@ def test_a_worker_that_begins_an_epoch_at_the_loaded_position_is_replaced_by_a_r
 
 def test_without_workers_such_a_stream_raises_rather_than_lose_rows():
     first, second = (StatefulDataLoader(HidesItsStart(Augmented()), 2) for _ in range(2))
-    next(batches := iter(first)), next(batches), next(batches)
+    list(itertools.islice(first, 6))
     second.load_state_dict(first.state_dict())
-    assert len(list(second)) == 7
+    assert len(list(second)) == 4
     with pytest.raises(ValueError, match="has begun a new epoch at the position that was loaded"):
         list(second)

@@ -15,23 +15,24 @@ LIMIT = 100 << 20
 
 
 class Leaky(Augmented):
-    def __init__(self):
+    def __init__(self, leak=8 << 20):
         super().__init__(size=64)
+        self.leak = leak
         self.generator = np.random.default_rng(0)
         self.kept, self.most = [], LIMIT * 100
 
     def __getitem__(self, index):
-        self.kept.append(np.ones(8 << 20, np.uint8))
+        self.kept.append(np.ones(self.leak, np.uint8))
         assert unshared_bytes() < self.most
         return *super().__getitem__(index), self.generator.random()
 
 
 class LeakyStream(IterableDataset):
     def __init__(self):
-        self.samples, self.position = Leaky(), 0
+        self.samples, self.position = Leaky(4 << 20), 0
 
     def __iter__(self):
-        while self.position < 32:
+        while self.position < 48:
             self.position += 1
             yield self.samples[self.position]
         self.position = 0

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import pickle
 from collections import deque
 from dataclasses import dataclass, replace
 
@@ -16,6 +18,19 @@ _MOST_PAST_STEPS = 10_000
 _MOST_LEAD_INS = 8
 _MOST_LEGS = 64
 _LEG_TASKS, _LEG_BYTES, _LEG_SECONDS = 64, 16 << 10, 3.0
+_FEWEST_SAMPLES_CHECKED = 8
+"""A stream that has lost its shuffle buffer often gives one right sample by chance."""
+
+
+def batches_to_check(batch_size: int | None) -> int:
+    """How many a stream has to redo from a saved state, for that state to count as complete."""
+    return math.ceil(_FEWEST_SAMPLES_CHECKED / (batch_size or 1))
+
+
+@functools.lru_cache(16)
+def _batches_to_check(task: bytes) -> int:
+    """A stream's task is a list with a place for each sample, or None if there is no batching."""
+    return batches_to_check(len((task and pickle.loads(task)) or ()))
 
 
 @dataclass(frozen=True)
@@ -116,7 +131,7 @@ class StreamHistory:
         self._seconds = 0.0
         self._digests: dict[int, int] = {}
         self._digest = 0
-        self._marks: deque[tuple[Checkpoint, float]] = deque(maxlen=2)
+        self._marks: deque[tuple[Checkpoint, float]] = deque()
 
     @property
     def _seed(self) -> int | None:
@@ -160,7 +175,14 @@ class StreamHistory:
                 position=self.position,
                 digest=reply.digest,
             )
-            self._marks.append((mark, self._seconds))
+            self._add_mark(mark)
+
+    def _add_mark(self, mark: Checkpoint) -> None:
+        """Keep the marks back to the latest that is far enough behind to be checked."""
+        marks, gap = self._marks, _batches_to_check(self._task)
+        marks.append((mark, self._seconds))
+        while len(marks) > 2 and mark.position - marks[1][0].position >= gap:
+            marks.popleft()
 
     def lead_up(self, task: bytes | None) -> tuple[Checkpoint | None, list[Leg]]:
         """The epoch so far, and one more `task`."""
@@ -188,11 +210,12 @@ class StreamHistory:
         depends on them, so it may take at most `longest_precaution` seconds.
         """
         steps, start, routes = self._steps(), self._start, []
-        # A saved state is checked by redoing the last batch from it: many leave out a shuffle buffer.
-        for mark, at in list(self._marks)[::-1]:
-            if mark.position < self.position:
-                routes.append(Route(mark, self._steps(mark.position), self._seconds - at))
-                break
+        # A saved state is checked by redoing the last batches from it: many leave out a shuffle buffer.
+        gap = _batches_to_check(self._task)
+        earlier = [(mark, at) for mark, at in self._marks if mark.position < self.position]
+        if earlier and self.position > gap:  # Older saved states may have none that is far enough behind.
+            mark, at = next((one for one in earlier[::-1] if self.position - one[0].position >= gap), earlier[0])
+            routes.append(Route(mark, self._steps(mark.position), self._seconds - at))
         through = [
             replace(one, steps=(*one.steps, *steps), seconds=one.seconds + self._seconds) for one in self._lead_in
         ]

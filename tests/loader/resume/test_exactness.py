@@ -89,13 +89,13 @@ def test_samples_already_seen_are_not_loaded_again(workers, tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_stream_with_a_state_redoes_only_the_batch_that_checks_it(workers, tmp_path):
+def test_a_stream_with_a_state_redoes_only_the_batches_that_check_it(workers, tmp_path):
     def make(log):
         return rollcage.StatefulDataLoader(Counted(Noted(30, tmp_path / log)), 3, num_workers=workers)
 
     state, rest = interrupted(make("first"), 6)
     assert resumed(make("second"), state) == rest
-    assert list(map(int, (tmp_path / "second").read_text().split())) == list(range(15, 30))
+    assert list(map(int, (tmp_path / "second").read_text().split())) == list(range(9, 30))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

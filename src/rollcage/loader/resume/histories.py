@@ -122,6 +122,7 @@ class SavableStreamHistory(StreamHistory):
         return [route for route in self._routes_within_epoch(math.inf) if route.caveat is None]
 
     def write(self) -> state.Worker:
+        marks = list(self._marks)  # A resume needs only the first and the last.
         stream = state.Stream(
             task=_wrapped(self._task),
             start=_write_checkpoint(self._start) if self._start else None,
@@ -130,7 +131,7 @@ class SavableStreamHistory(StreamHistory):
             digest=self._digest,
             digests=self._digests,
             seconds=self._seconds,
-            marks=[(_write_checkpoint(mark), at) for mark, at in self._marks],
+            marks=[(_write_checkpoint(mark), at) for mark, at in (*marks[:1], *marks[1:][-1:])],
             past=None if self._past is None else [_write_step(step) for step in self._past],
             past_seconds=self._past_seconds,
             lead_in=[_write_route(route) for route in self._lead_in if route.caveat is None],

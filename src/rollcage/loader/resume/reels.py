@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader
 
 from rollcage import _torch
+from rollcage.loader.history import batches_to_check
 from rollcage.loader.resume.state import refusal
 from rollcage.records import journal
 from rollcage.workers.dataset_state import has_state_methods, move_to, position_of, state_holders
@@ -51,6 +52,8 @@ class Reel(abc.ABC):
     name: str
     holders: list[Any]
     """Its parts that have `state_dict`."""
+    steps_to_check = 1
+    """How many a resume has to redo from a saved state."""
 
     @abc.abstractmethod
     def open(self) -> None: ...
@@ -127,6 +130,7 @@ class StreamReel(Reel):
         self._task = None if loader.batch_size is None else [None] * loader.batch_size
         self._fetcher: Any = None
         self._has_loaded = False
+        self.steps_to_check = batches_to_check(loader.batch_size)
 
     def load(self, states: list[Any] | None, mid_epoch: bool) -> None:
         # What an earlier resume, or an earlier attempt at this one, has left in the dataset would spoil this one.

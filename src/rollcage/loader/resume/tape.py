@@ -1,7 +1,7 @@
 """Steps through a reel, noting what it takes to do so again.
 
 A `state_dict` is never taken on trust: many leave out a shuffle buffer, or count one item too few. The state
-kept is the one from before the latest step, so that a resume redoes that step and can compare. If it differs, or
+kept is the one from before the latest steps, so that a resume redoes them and can compare. If they differ, or
 there is no state, the reel is replayed from its opening.
 
 The generators are shared with the training loop, which a replay does not run. So whenever a step draws from one
@@ -78,6 +78,7 @@ class Tape:
         self.notes = notes
         self.spot = Spot()
         self._surroundings = surroundings
+        self._marks: deque[Mark] = deque(maxlen=reel.steps_to_check)
         self._left: Dice = {}
         """Each generator as the last step that drew from it left it."""
 
@@ -92,7 +93,7 @@ class Tape:
     def step(self) -> Any:
         step, digest, latest = self.spot
         before = self._surroundings.dice()
-        mark = self._mark(before) if step else None
+        mark = self._mark_to_resume_from(step, before)
         try:
             value = self.reel.step()
             digest, latest = fingerprint(value, digest), Draw(step, mark)
@@ -105,6 +106,14 @@ class Tape:
             self.spot = Spot(step + 1, digest, latest)
             if self.spot.steps.bit_count() == 1:  # So that a replay which has gone wrong gives up early.
                 self.notes.digests[step + 1] = digest
+
+    def _mark_to_resume_from(self, step: int, dice: Dice) -> Mark | None:
+        if step and (mark := self._mark(dice)) is not None:
+            self._marks.append(mark)
+        else:
+            self._marks.clear()
+        oldest = self._marks[0] if self._marks else None
+        return oldest if oldest and step + 1 - oldest.step >= self.reel.steps_to_check else None
 
     def _mark(self, dice: Dice) -> Mark | None:
         with contextlib.suppress(Exception):  # Then the replay starts from the opening.
@@ -172,6 +181,7 @@ class Tape:
                 return None
             if step in wanted:
                 values[step] = value
+        self._marks.extend([mark] if mark.step else [])
         self.spot = Spot(steps, digest, Draw(mark.step, mark if mark.step else None))
         return values
 
