@@ -22,8 +22,12 @@ import torch
 _IMMUTABLE = 1 << 8
 _FLAGS_OFFSET = object.__basicsize__ + 19 * ctypes.sizeof(ctypes.c_void_p)
 """Of `tp_flags` in a type object."""
+_VECTORCALL_OFFSET = object.__basicsize__ + 48 * ctypes.sizeof(ctypes.c_void_p)
+"""Of `tp_vectorcall`, a shortcut past `__init__` that the classes of NumPy 2.5 have."""
 _COPYING = ("random", "copy", "copyreg", "pickle", "numpy.random._pickle")
 """Modules that make a generator on behalf of their caller."""
+_INLINED = ("<listcomp>", "<dictcomp>", "<setcomp>")
+"""From Python 3.12 on these have no frames, and a saved state has to fit every version."""
 _NOT_THE_DATASETS = ("tempfile", "rollcage")
 """`tempfile` makes up names with a generator."""
 _MOST_UNCHECKED = 1024
@@ -73,12 +77,15 @@ def in_use() -> list[Made]:
 
 @functools.cache
 def watch() -> bool:
-    """Put the wrappers in for the rest of this process's life. Returns whether they are all in place."""
+    """Put the wrappers in for the rest of this process's life. Returns whether they work."""
     constructors = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
     # The functions of `random` are bound to their methods already, but they call that of the base class.
     seeders = (random.Random.__base__, "seed"), (np.random.RandomState, "seed"), (torch.Generator, "manual_seed")
     wrapped = [_wrap(kind, "__init__") for kind in constructors] + [_wrap(kind, name) for kind, name in seeders]
-    return all(wrapped)
+    bits = np.random.PCG64(0)
+    examples = [random.Random(0), np.random.Generator(bits), np.random.RandomState(bits), torch.Generator()]
+    noticed = [made.pop(id(one), None) for one in examples]
+    return all(wrapped) and None not in noticed
 
 
 def _wrap(kind: Any, name: str) -> bool:
@@ -101,13 +108,16 @@ def _wrap(kind: Any, name: str) -> bool:
     flags.value &= ~_IMMUTABLE
     setattr(kind, name, wrapper)
     flags.value |= immutable
+    if name == "__init__":
+        ctypes.c_void_p.from_address(id(kind) + _VECTORCALL_OFFSET).value = None
     return True
 
 
 def _place(frame: FrameType | None) -> str | None:
     """Where the call came from, or None if that has nothing to do with the data."""
-    while frame is not None and frame.f_globals.get("__name__") in _COPYING:
+    while frame is not None and (frame.f_globals.get("__name__") in _COPYING or frame.f_code.co_name in _INLINED):
         frame = frame.f_back
-    if frame is None or str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_DATASETS:
+    module = frame and str(frame.f_globals.get("__name__"))
+    if frame is None or (module != __name__ and str(module).partition(".")[0] in _NOT_THE_DATASETS):
         return None
     return f"{frame.f_code.co_name} of {os.path.basename(frame.f_code.co_filename)}"
