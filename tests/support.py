@@ -1,4 +1,5 @@
 import dataclasses
+import io
 import random
 import shutil
 import subprocess
@@ -85,6 +86,12 @@ def frozen(thing):
 def epochs(loader, count=1, seed=0):
     seed_everything(seed)
     return [[frozen(batch) for batch in loader] for _ in range(count)]
+
+
+def reloaded(state):
+    """The state as it comes back from a checkpoint, under torch's safe loading."""
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def keys_in(loader):

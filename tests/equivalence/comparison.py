@@ -1,7 +1,6 @@
 """Runs one case twice: undisturbed with torch's loader, and with its events with rollcage's."""
 
 import contextlib
-import io
 import itertools
 import os
 import signal
@@ -16,7 +15,7 @@ import rollcage
 from tests.datasets import draws
 from tests.equivalence.data import KINDS, MAPS, Samples
 from tests.equivalence.habits import HABITS
-from tests.support import frozen, generator_states, seed_everything
+from tests.support import frozen, generator_states, reloaded, seed_everything
 
 
 def unchanged(samples):
@@ -104,11 +103,11 @@ class Loop:
             (self.folder / event).touch()
 
     def resume(self, in_epoch):
-        torch.save(self.loader.state_dict(), file := io.BytesIO())
+        state = reloaded(self.loader.state_dict())
         self.iterators = []
         seed_everything(1234)
         self.build()
-        self.loader.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+        self.loader.load_state_dict(state)
         self.iterators = [iter(self.loader)] if in_epoch else []
         self.counts["resumes"] += 1
 

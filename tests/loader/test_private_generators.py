@@ -1,6 +1,5 @@
 """Generators other than the three global ones go on where they were. `tests/equivalence` draws further cases."""
 
-import io
 import itertools
 import multiprocessing
 import random
@@ -15,7 +14,7 @@ import rollcage
 from rollcage import DataLoader, Policy, StatefulDataLoader
 from tests.datasets import Passing, segfault, sigkill
 from tests.generators import KINDS, PLACES, Noise, can_be_pickled, draw
-from tests.support import epochs, frozen, seed_everything
+from tests.support import epochs, frozen, reloaded, seed_everything
 
 EVERYWHERE = list(itertools.product(KINDS, PLACES))
 SAMPLE = Path(__file__).parents[1] / "samples" / "loader-state-with-generators-v1.pt"
@@ -65,10 +64,10 @@ def test_every_kind_in_every_place_goes_on_after_a_resume(data, workers):
     first = build(StatefulDataLoader, data(EVERYWHERE), num_workers=workers)
     list(first)
     next(batches := iter(first)), next(batches), next(batches)
-    torch.save(first.state_dict(), file := io.BytesIO())
+    state = reloaded(first.state_dict())
     expected = list(map(frozen, [*batches, *first]))
     second = build(StatefulDataLoader, data(EVERYWHERE), num_workers=workers)
-    second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    second.load_state_dict(state)
     assert list(map(frozen, [*second, *second])) == expected
 
 

@@ -136,8 +136,7 @@ class _Life:
         if steps and self._recipe.iterable:
             # A generator that was made before the replay began is stale, and so is one that `__iter__` has seeded anew.
             older = (resume.checkpoint and resume.checkpoint.random[3]) or ()
-            source.generators.take_over(resume.random[3], stale=made_in_tasks(older))
-            source.generators.restore_matching(resume.random[3] or {})
+            source.generators.take_over(resume.random[3], needed=made_in_tasks(older))
             randomness.restore(resume.random)
         self._replay(opening)
         self._crumbs[REPLAYED] = 0
@@ -153,7 +152,7 @@ class _Life:
             source.digest = digests.to_compare_with(step.digest, source.digest)
             for _ in range(step.times):
                 self._crumbs[REPLAYED] += 1
-                before = randomness.capture(None if self._recipe.iterable else source.generators.capture())
+                before = UNCHANGED if self._recipe.iterable else self._random_state()
                 with contextlib.suppress(Exception, Exhausted):  # The loop has had these already.
                     if step.task is None:
                         source.open(step.shared_seed)
@@ -283,7 +282,7 @@ class _Life:
         return randomness.capture(self._source.generators.capture())
 
     def _random_changes(self) -> RandomState:
-        before, self._reported = self._reported, randomness.capture(self._source.generators.capture())
+        before, self._reported = self._reported, self._random_state()
         return randomness.changes(before, self._reported)
 
     def _wrap_error(self) -> bytes:

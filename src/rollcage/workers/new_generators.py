@@ -117,7 +117,9 @@ def _place(frame: FrameType | None) -> str | None:
     """Where the call came from, or None if that has nothing to do with the data."""
     while frame is not None and (frame.f_globals.get("__name__") in _COPYING or frame.f_code.co_name in _INLINED):
         frame = frame.f_back
-    module = frame and str(frame.f_globals.get("__name__"))
-    if frame is None or (module != __name__ and str(module).partition(".")[0] in _NOT_THE_DATASETS):
+    if frame is None:
+        return None
+    module = str(frame.f_globals.get("__name__"))
+    if module != __name__ and module.partition(".")[0] in _NOT_THE_DATASETS:  # `watch` makes examples here.
         return None
     return f"{frame.f_code.co_name} of {os.path.basename(frame.f_code.co_filename)}"

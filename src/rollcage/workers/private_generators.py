@@ -190,9 +190,9 @@ class PrivateGenerators:
 
     def restore_set_up(self, states: PrivateStates | None) -> None:
         """Give a predecessor's states to the generators that exist before the first task."""
-        self.restore_matching(states or {}, without=made_in_tasks(states or ()))
+        self._restore_matching(states or {}, without=made_in_tasks(states or ()))
 
-    def restore_matching(self, states: PrivateStates, without: Collection[str] = ()) -> None:
+    def _restore_matching(self, states: PrivateStates, without: Collection[str] = ()) -> None:
         """Give a predecessor's states to those generators that have a counterpart here."""
         for name, one in (self._found | self._counterparts(name for name in states if name not in without)).items():
             if isinstance(state := states.get(name), bytes):
@@ -204,34 +204,34 @@ class PrivateGenerators:
         Returns whether they used the same seeds. If not, the dataset may have moved on, as to another epoch, and
         the predecessor's states would be the wrong ones for it.
         """
-        made = [name for group in _grouped(states or ()).values() for name in group]
         if states is None:
             return True
+        made = [name for group in _grouped(states).values() for name in group]
         if len(self._counterparts(made)) == len(made) and states.get(_RESEEDING) in (None, str(self._reseeding)):
             return True
         same = True
         for number, leg in _tasks_in(states).items():
             randomness.restore(leg.random)
-            self.restore_matching(leg.random[3] or {})
+            self._restore_matching(leg.random[3] or {})
             load(leg.tasks[0])
             seeds = self.note_task(None, leg.random)
             same &= states.get(f"{_SEEDS}{number}", seeds) == seeds
         return same
 
-    def take_over(self, states: PrivateStates | None, stale: Collection[str] | None = None) -> None:
+    def take_over(self, states: PrivateStates | None, needed: Collection[str] | None = None) -> None:
         """Continue with a predecessor's generators, and set `gap` if one of them has no counterpart here.
 
-        Only those with the `stale` names are given their states, or with None, all of them.
+        Only the lack of those with the `needed` names counts, or with None, of any.
         """
         if states is None:
             return
         own = {name: state for name, state in states.items() if isinstance(state, bytes)}
         unmatched, self._made = self._made, self._counterparts(own)
         for name, state in own.items():
-            if stale is not None and name not in stale:
-                continue
             if one := self._found.get(name) or self._made.get(name):
                 randomness.set_state(one.generator, state)
+            elif needed is not None and name not in needed:
+                continue
             elif not any(other.read() == state for other in unmatched.values()):  # The dataset has restored it.
                 self.gap = f"the {name.partition(' #')[0]} has no counterpart in the new worker"
         self._tasks = _tasks_in(states)

@@ -1,6 +1,5 @@
 """State that lies elsewhere than in a worker's dataset or the global generators."""
 
-import io
 import os
 import random
 import time
@@ -13,13 +12,7 @@ from torch.utils.data import Dataset, IterableDataset
 import rollcage
 from rollcage import StatefulDataLoader
 from rollcage.loader.resume import plain
-
-
-def stored(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
+from tests.support import reloaded
 
 
 class Levelled:
@@ -52,7 +45,7 @@ def test_later_workers_start_from_the_dataset_as_the_loop_had_changed_it(mid_epo
     first.dataset.level = 3
     if mid_epoch:
         next(iter(first))
-    second.load_state_dict(stored(first.state_dict()))
+    second.load_state_dict(reloaded(first.state_dict()))
     assert [*second, *second] == [30, 31, 30, 31][mid_epoch:]
 
 
@@ -88,7 +81,7 @@ class Transformed(Dataset):
 def test_the_generators_of_a_transform_and_a_collator_are_restored(workers, caplog):
     first, second = (StatefulDataLoader(Transformed(), collate_fn=Jitter(), num_workers=workers) for _ in range(2))
     next(batches := iter(first))
-    second.load_state_dict(stored(first.state_dict()))
+    second.load_state_dict(reloaded(first.state_dict()))
     assert list(second) == list(batches)
     assert caplog.text == ""
 
@@ -101,7 +94,7 @@ def test_generators_pass_torchs_safe_loading():
 
     generators = [random.Random(1), np.random.RandomState(2), np.random.default_rng(3), torch.Generator()]
     draw(*generators)
-    assert draw(*plain.decode(stored(plain.encode(generators)))) == draw(*generators)
+    assert draw(*plain.decode(reloaded(plain.encode(generators)))) == draw(*generators)
 
 
 class Unrepeatable(IterableDataset):

@@ -20,9 +20,9 @@ def make_generators(loader: DataLoader[Any], saved: State) -> None:
     """
     if loader.num_workers or isinstance(loader.dataset, IterableDataset) or saved.epoch is None:
         return
-    if not Surroundings(loader).lacking(saved.dice[0]):
-        return
     surroundings = Surroundings(loader)
+    if not surroundings.lacking(saved.dice[0]):
+        return
     counters = of_datasets(surroundings.counters())
     surroundings.set_counters(of_datasets(saved.epoch.counters))  # It may make a generator for each epoch.
     with contextlib.suppress(Exception):
