@@ -3,12 +3,16 @@
 import collections
 import types
 
+import msgspec
 import numpy as np
 import pytest
 import torch
 
+import rollcage
+from rollcage.loader.resume import state
 from rollcage.transport import digests
 from rollcage.transport.encoding import Packer
+from tests.datasets import unreadable
 from tests.support import run_program
 from tests.transport.test_special_tensors import Labelled
 
@@ -82,6 +86,28 @@ def test_an_old_digest_covers_the_whole_storage_of_a_subclass():
     before = digest_of(table[0], 1), digest_of(table[0])
     table[99] = 1
     assert (digest_of(table[0], 1) == before[0], digest_of(table[0]) == before[1]) == (False, True)
+
+
+class Keys(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(4))
+
+
+def test_an_old_state_from_a_stream_that_had_only_raised_goes_on():
+    def collate(key):
+        return key if key > 1 else unreadable()
+
+    first, second = (rollcage.StatefulDataLoader(Keys(), None, num_workers=1, collate_fn=collate) for _ in range(2))
+    with pytest.raises(OSError, match="truncated"):
+        next(iter(first))
+    saved = state.read(first.state_dict())
+    stream = saved.epoch.workers[0].stream
+    msgspec.structs.force_setattr(stream, "digest", 0)  # The old kind took no note of exceptions.
+    stream.digests[1] = 0
+    second.load_state_dict(state.write(saved))
+    with pytest.raises(OSError, match="truncated"):
+        next(batches := iter(second))
+    assert (list(batches), rollcage.incidents()) == ([2, 3], [])
 
 
 def test_a_stream_of_sets_resumes_under_another_hash_seed(tmp_path, monkeypatch):

@@ -44,8 +44,13 @@ def to_compare_with(expected: int | None, digest: int) -> int:
     return _OLD_START if not digest and expected is not None and expected < _PRESENT else digest
 
 
+def reported(digest: int) -> int:
+    """The digest as the training process knows it. One of the old kind is 0 until there has been a batch."""
+    return max(digest, 0)
+
+
 def matches(expected: int | None, digest: int) -> bool:
-    return expected is None or max(expected, 0) == max(digest, 0)
+    return expected in (None, reported(digest))
 
 
 def without_batch(is_end: bool, previous: int) -> int:

@@ -266,7 +266,7 @@ class _Life:
             saved = self._save()
         if new_generators.made:
             self._note_new_generators(task, before)
-        self._replies.send(kind, serial, body, self._random_changes(), saved, source.digest, seconds)
+        self._replies.send(kind, serial, body, self._random_changes(), saved, digests.reported(source.digest), seconds)
         return protocol.OUTGROWN if outgrown and saved is not None else kind
 
     def _save(self, with_iterator: bool = True) -> bytes | None:
