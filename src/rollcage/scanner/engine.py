@@ -180,8 +180,10 @@ class Engine:
                 ruling = self.judge.rule(suspects, failure, hand.id)
             except Outage:
                 self._wait_out(failure)
-            # Another of its samples may raise, which hides this failure from the trials.
-            if suspects and len(suspects) > 1 and ruling.part.unsteady.count and self._plan.keys is not None:
+            # Another of its samples may raise, which hides this failure from the trials. And a long span with random
+            # crashes would be redone until one position had had enough of them to be reported.
+            is_unconfirmed = ruling.part.unsteady.count and self._plan.keys is not None
+            if suspects and is_unconfirmed and (len(suspects) > 1 or self.judge.fails_at_random_in(spans[0])):
                 middle = (suspects.start + suspects.stop) // 2
                 spans[:1] = range(spans[0].start, middle), range(middle, spans[0].stop)
         for start, stop in ruling.part.done:

@@ -138,6 +138,10 @@ class Judge:
             span[finding.culprit], failure, name.text, finding.text, alone=False, companions=companions
         )
 
+    def fails_at_random_in(self, span: range) -> bool:
+        """Whether there have been failures at several of these positions that no trial confirmed."""
+        return sum(position in span for position in self._deaths) > 1
+
     def _outcome(self, keys: Keys) -> Failure | None:
         return run_trials(self._pool, [self._trial(keys)], None)[0].failure
 
