@@ -1,8 +1,10 @@
 """Each private name of torch's that we use still means what we take it to mean."""
 
 import datetime
+import linecache
 import pickle
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -45,6 +47,18 @@ def test_seeding_and_worker_info_match_a_torch_workers():
         return theirs == (random.random(), np.random.rand(), torch.rand(1).item()), get_worker_info().id
 
     assert in_a_torch_worker(compare) == (True, 7)
+
+
+@pytest.mark.parametrize("limit", [None, 5])
+def test_seeding_reads_no_source_file_and_leaves_the_traceback_limit_as_it_was(limit):
+    def seed():
+        if limit is not None:
+            sys.tracebacklimit = limit
+        linecache.clearcache()
+        _torch.seed_worker(1, 0)
+        return list(linecache.cache), getattr(sys, "tracebacklimit", None)
+
+    assert in_a_torch_worker(seed) == ([], limit)
 
 
 def test_default_collate_is_these_rules_and_its_shared_memory_can_be_turned_off():

@@ -13,7 +13,7 @@ import operator
 import random
 import sys
 import threading
-from collections.abc import Callable, Collection, Container
+from collections.abc import Callable, Collection, Container, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -142,8 +142,24 @@ def seed_worker(base_seed: int, worker_id: int) -> None:
         name_thread("pt_data_worker")
     torch.set_num_threads(1)
     random.seed(base_seed + worker_id)
-    torch.manual_seed(base_seed + worker_id)
+    with _empty_stacks():
+        torch.manual_seed(base_seed + worker_id)
     np.random.seed(worker._generate_state(base_seed, worker_id))
+
+
+@contextlib.contextmanager
+def _empty_stacks() -> Iterator[None]:
+    """Keep torch from formatting the stack for each accelerator whose seeding it puts off.
+
+    That reads the source file of every frame, which would be the slowest step of a worker's start.
+    """
+    users_limit = {name: value for name, value in vars(sys).items() if name == "tracebacklimit"}
+    sys.tracebacklimit = 0
+    try:
+        yield
+    finally:
+        del sys.tracebacklimit
+        vars(sys).update(users_limit)
 
 
 def address_of(generator: torch.Generator) -> int:
