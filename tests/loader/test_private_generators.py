@@ -196,6 +196,38 @@ def test_a_generator_that_is_made_for_each_epoch_does_not_get_the_last_epochs_st
     assert [draws for draws, _ in with_epochs_set(StatefulDataLoader, SeedsEachEpoch(), 1, state)] == expected[1:]
 
 
+class SeedsOnFirstUse(stock.Dataset):
+    def __init__(self, each_epoch):
+        self.each_epoch, self.epoch, self.seed = each_epoch, 0, None
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        if self.seed != (seed := self.epoch * self.each_epoch):
+            self.seed, self.generator = seed, random.Random(seed)
+        return self.generator.random()
+
+
+@pytest.mark.parametrize("each_epoch", [False, True])
+@pytest.mark.parametrize("empty_epochs", [0, 2])
+def test_without_workers_a_lazy_generator_is_resumed_before_an_epochs_first_batch(each_epoch, empty_epochs, caplog):
+    first, second, third = (StatefulDataLoader(SeedsOnFirstUse(each_epoch), None) for _ in range(3))
+    list(first)
+    for first.dataset.epoch in range(1, empty_epochs + 2):
+        batches = iter(first)
+    second.load_state_dict(reloaded(first.state_dict()))
+    iter(second)
+    third.load_state_dict(reloaded(second.state_dict()))
+    assert (list(third), caplog.text) == (list(batches), "")
+
+
+def test_the_saved_sample_from_before_an_epochs_first_batch_still_resumes():
+    loader, undisturbed = StatefulDataLoader(SeedsOnFirstUse(False), None), random.Random(0)
+    loader.load_state_dict(torch.load(SAMPLE.with_name("loader-state-with-earlier-batch-v1.pt"), weights_only=True))
+    assert list(loader) == [undisturbed.random() for _ in range(8)][4:]
+
+
 class Unseeded(Noisy):
     def __getitem__(self, index):
         if not hasattr(self, "generators"):

@@ -16,7 +16,7 @@ from rollcage.loader.resume.iterators import Rewound, SavableInProcessIterator, 
 from rollcage.loader.resume.late_start import LateStart
 from rollcage.loader.resume.progress import Progress
 from rollcage.loader.resume.reels import SamplerReel, StreamReel, load_states
-from rollcage.loader.resume.state import State
+from rollcage.loader.resume.state import LastBatch, State
 from rollcage.loader.resume.surroundings import Surroundings, changed, of_datasets
 from rollcage.loader.resume.tape import Tape
 from rollcage.records import settings
@@ -34,6 +34,8 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     _position: LoadedPosition | None = None
     """What was last loaded into a stream that is read in this process."""
+    _earlier_batch: LastBatch | None = None
+    """The last batch of the epochs before the latest, if there are no workers."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_late": None, "_position": None}
@@ -54,7 +56,9 @@ class StatefulDataLoader(DataLoader[T_co]):
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator is, after the last batch that it gave. This has no effect on the batches."""
         self._require_our_iterator()
-        saved = self._loaded or taking.take(self, self._rollcage, self._progress, self._as_built, self._epochs)
+        saved = self._loaded or taking.take(
+            self, self._rollcage, self._progress, self._as_built, self._epochs, self._earlier_batch
+        )
         return state.write(saved)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
@@ -72,12 +76,17 @@ class StatefulDataLoader(DataLoader[T_co]):
             fit.check(saved, self)
         if self._iterator is not None:
             self._iterator._shutdown_workers()  # type: ignore[attr-defined]
-        self._iterator = self._progress = self._loaded = self._late = None
+        self._leave_epoch()
+        self._iterator = self._loaded = self._late = None
         if saved is not None:
             self._load(saved)
         self._loaded, self._epochs, self._touched = saved, self._rollcage.epochs, True
 
+    def _leave_epoch(self) -> None:
+        self._earlier_batch, self._progress = first_use.last_batch_of(self._progress) or self._earlier_batch, None
+
     def _load(self, saved: State) -> None:
+        self._earlier_batch = first_use.last_batch_in(saved)
         first_use.make_generators(self, saved)
         surroundings, epoch = Surroundings(self), saved.epoch
         if epoch is None or epoch.over:
@@ -134,6 +143,7 @@ class StatefulDataLoader(DataLoader[T_co]):
                 iterator = self._resume(saved, saved.epoch)
         if iterator is None or (saved and saved.epoch and saved.epoch.over):
             iterator = super().__iter__()
+        self._leave_epoch()
         self._progress = getattr(iterator, "progress", None)
         self._loaded, self._owed, self._epochs, self._touched = None, [], self._rollcage.epochs, True
         return iterator

@@ -7,10 +7,27 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from rollcage.loader.resume.state import State
+from rollcage.loader.resume.plain import is_plain
+from rollcage.loader.resume.progress import Progress
+from rollcage.loader.resume.state import LastBatch, State
 from rollcage.loader.resume.surroundings import Surroundings, of_datasets
 from rollcage.records import journal, messages
 from rollcage.workers.source import sample_reader
+
+
+def last_batch_of(progress: Progress | None) -> LastBatch | None:
+    """That epoch's last batch, or None if it had none, had workers, or had keys that a state cannot hold."""
+    if progress is None or (place := progress.latest.place).histories:
+        return None
+    keys = list(place.last_good)
+    return LastBatch(keys=keys, counters=of_datasets(progress.counters)) if keys and is_plain(keys) else None
+
+
+def last_batch_in(saved: State) -> LastBatch | None:
+    """The last batch before the state was taken, in whichever epoch that was."""
+    if (epoch := saved.epoch) is not None and not epoch.workers and any(epoch.last_good):
+        return LastBatch(keys=epoch.last_good[0], counters=of_datasets(epoch.counters))
+    return saved.earlier_batch
 
 
 def make_generators(loader: DataLoader[Any], saved: State) -> None:
@@ -23,11 +40,12 @@ def make_generators(loader: DataLoader[Any], saved: State) -> None:
     surroundings = Surroundings(loader)
     if not surroundings.lacking(saved.dice[0]):
         return
-    counters = of_datasets(surroundings.counters())
-    surroundings.set_counters(of_datasets(saved.epoch.counters))  # It may make a generator for each epoch.
-    with contextlib.suppress(Exception):
-        _load(loader, saved.epoch.last_good[0])
-    surroundings.set_counters(counters)
+    if (batch := last_batch_in(saved)) is not None:
+        counters = of_datasets(surroundings.counters())
+        surroundings.set_counters(batch.counters)  # It may make a generator for each epoch.
+        with contextlib.suppress(Exception):
+            _load(loader, batch.keys)
+        surroundings.set_counters(counters)
     if lacking := Surroundings(loader).lacking(saved.dice[0]):
         text = f"the state has a random generator that this loader lacks ({lacking[0]}), so its draws may repeat."
         journal.say_once(text, messages.printable(f"{text} Make it in the dataset's constructor."))

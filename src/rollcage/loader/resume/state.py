@@ -139,6 +139,14 @@ class Epoch(msgspec.Struct, frozen=True, kw_only=True):
     miscounted: int = 0
 
 
+class LastBatch(msgspec.Struct, frozen=True, kw_only=True):
+    """The last batch that a map-style dataset has loaded in the training process."""
+
+    keys: list[Any]
+    counters: Counters
+    """The dataset's, in the epoch of that batch."""
+
+
 class State(msgspec.Struct, frozen=True, kw_only=True):
     rank: int
     fit: dict[str, Any]
@@ -152,6 +160,8 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     sampler: list[Any] = []
     """Only before the first epoch."""
     epoch: Epoch | None = None
+    earlier_batch: LastBatch | None = None
+    """The last one of the epochs before, for an epoch that has had no batch of its own."""
     bad_samples: list[BadSample] = []
     spare_keys: list[Any] = []
     early_iter: bool = False

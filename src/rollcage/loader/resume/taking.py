@@ -14,7 +14,7 @@ from rollcage.loader.resume.histories import SavableMapHistory
 from rollcage.loader.resume.plain import is_plain
 from rollcage.loader.resume.progress import Latest, Place, Progress
 from rollcage.loader.resume.reels import SamplerReel, states_of, states_or_error
-from rollcage.loader.resume.state import Counters, Epoch, State
+from rollcage.loader.resume.state import Counters, Epoch, LastBatch, State
 from rollcage.loader.resume.surroundings import Surroundings, changed
 from rollcage.records import journal
 from rollcage.workers.dataset_state import has_position, state_holders
@@ -39,7 +39,14 @@ def holders_in_process(loader: DataLoader[Any]) -> list[Any]:
     return [] if loader.num_workers or isinstance(loader.dataset, IterableDataset) else state_holders(loader.dataset)
 
 
-def take(loader: DataLoader[Any], ledger: Ledger, progress: Progress | None, as_built: Counters, epochs: int) -> State:
+def take(
+    loader: DataLoader[Any],
+    ledger: Ledger,
+    progress: Progress | None,
+    as_built: Counters,
+    epochs: int,
+    earlier_batch: LastBatch | None,
+) -> State:
     """`epochs` is what the ledger's count should be."""
     surroundings = Surroundings(loader)
     dice, dataset = [surroundings.dice()], states_or_error(holders_in_process(loader))
@@ -74,6 +81,7 @@ def take(loader: DataLoader[Any], ledger: Ledger, progress: Progress | None, as_
         original=original.write(loader, between_epochs=epoch is None or epoch.over),
         sampler=sampler,
         epoch=epoch,
+        earlier_batch=None if epoch and any(epoch.last_good) else earlier_batch,
         bad_samples=convictions.write(ledger, progress.bad_samples if progress else None),
         spare_keys=ledger.spare_keys if is_plain(ledger.spare_keys) else [],
         early_iter=view is not None,
