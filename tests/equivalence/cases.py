@@ -58,7 +58,7 @@ def cases(draw, kinds, contexts):
     # A second crash on one batch is met with other random draws on purpose, so there is at most one.
     if options["num_workers"] and draw(st.booleans()):
         schedule[min(schedule)] = draw(st.sampled_from(["fetch-segfault", "collate-segfault", "fetch-exit"]))
-    if resumes := stateful and draw(st.sets(st.integers(1, 60), max_size=2)):
+    if resumes := stateful and draw(st.sets(st.integers(1, 60), max_size=6)):
         schedule |= dict.fromkeys(resumes, "resume")
     # How far a stream's persistent workers have run ahead when an epoch is cut short is a race, in torch too.
     may_break = kind in MAPS or not options.get("persistent_workers")

@@ -13,6 +13,7 @@ import torch.utils.data as stock
 import rollcage
 from rollcage import DataLoader, Policy, StatefulDataLoader
 from tests.datasets import Passing, segfault, sigkill
+from tests.equivalence.data import WithPosition
 from tests.generators import KINDS, PLACES, Noise, can_be_pickled, draw
 from tests.support import epochs, frozen, reloaded, seed_everything
 
@@ -226,6 +227,31 @@ def test_the_saved_sample_from_before_an_epochs_first_batch_still_resumes():
     loader, undisturbed = StatefulDataLoader(SeedsOnFirstUse(False), None), random.Random(0)
     loader.load_state_dict(torch.load(SAMPLE.with_name("loader-state-with-earlier-batch-v1.pt"), weights_only=True))
     assert list(loader) == [undisturbed.random() for _ in range(8)][4:]
+
+
+class RaisesAtFirst(SeedsOnFirstUse):
+    def __getitem__(self, index):
+        return super().__getitem__(index) / index
+
+
+def test_without_workers_a_generator_that_a_raising_batch_has_made_is_resumed(caplog):
+    first, second = (StatefulDataLoader(RaisesAtFirst(False), None) for _ in range(2))
+    with pytest.raises(ZeroDivisionError):
+        next(batches := iter(first))
+    second.load_state_dict(reloaded(first.state_dict()))
+    assert (list(second), caplog.text) == (list(batches), "")
+
+
+def test_without_workers_a_stream_with_a_lazy_generator_is_resumed_again_and_again():
+    def stream():
+        return StatefulDataLoader(WithPosition(SeedsOnFirstUse(False).__getitem__, 30), None)
+
+    seen, loader = [], stream()
+    for count in (2, 12, 1, 15):
+        seen += itertools.islice(loader, count)
+        state, loader = reloaded(loader.state_dict()), stream()
+        loader.load_state_dict(state)
+    assert seen == list(stream())
 
 
 class Unseeded(Noisy):

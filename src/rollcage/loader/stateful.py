@@ -83,7 +83,9 @@ class StatefulDataLoader(DataLoader[T_co]):
         self._loaded, self._epochs, self._touched = saved, self._rollcage.epochs, True
 
     def _leave_epoch(self) -> None:
-        self._earlier_batch, self._progress = first_use.last_batch_of(self._progress) or self._earlier_batch, None
+        if (progress := self._progress) is not None:
+            self._earlier_batch = first_use.last_batch_at(progress.latest.place, progress) or self._earlier_batch
+        self._progress = None
 
     def _load(self, saved: State) -> None:
         self._earlier_batch = first_use.last_batch_in(saved)

@@ -8,18 +8,16 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from rollcage.loader.resume.plain import is_plain
-from rollcage.loader.resume.progress import Progress
+from rollcage.loader.resume.progress import Place, Progress
 from rollcage.loader.resume.state import LastBatch, State
 from rollcage.loader.resume.surroundings import Surroundings, of_datasets
 from rollcage.records import journal, messages
 from rollcage.workers.source import sample_reader
 
 
-def last_batch_of(progress: Progress | None) -> LastBatch | None:
-    """That epoch's last batch, or None if it had none, had workers, or had keys that a state cannot hold."""
-    if progress is None or (place := progress.latest.place).histories:
-        return None
-    keys = list(place.last_good)
+def last_batch_at(place: Place, progress: Progress) -> LastBatch | None:
+    """The epoch's last batch up to that place, or None if there is none whose keys a state can hold."""
+    keys = [] if place.histories else list(place.last_good or place.last_tried)
     return LastBatch(keys=keys, counters=of_datasets(progress.counters)) if keys and is_plain(keys) else None
 
 

@@ -133,6 +133,8 @@ class SavableWorkerIterator(_Calls, SurvivingIterator):
         saved, feed = rewound.state.epoch, self._feed
         assert saved is not None and feed is not None
         self._tape, self._counters = rewound.tape, saved.counters
+        if self._tape is not None:
+            self._tape.surroundings = self._surroundings
         iterable = isinstance(self._dataset, IterableDataset)
         if not iterable:
             self._index_sampler = self._surroundings.samplers[0]
@@ -188,6 +190,7 @@ class SavableInProcessIterator(_Calls, InProcessIterator):
         self._owed: deque[tuple[Draw, Any]] = deque()
         self._drawn: deque[Draw] = deque(maxlen=8)
         """The last few, of which some may be waiting in `_ahead`."""
+        self._last_tried: list[Any] = []
         if rewound is None:
             counters = surroundings.counters()
             reel = StreamReel(loader, loaded=loaded) if iterable else SamplerReel(surroundings.samplers)
@@ -209,6 +212,7 @@ class SavableInProcessIterator(_Calls, InProcessIterator):
         saved = rewound.state.epoch
         assert saved is not None and rewound.tape is not None
         self._tape, self._shared_seed, self._num_yielded = rewound.tape, saved.shared_seed, saved.batches
+        self._tape.surroundings = self._surroundings
         self._dataset_kind, self._index_sampler = loader._dataset_kind, loader._index_sampler
         self._bad_samples = BadSamples(self._policy, self._index_sampler, self._auto_collation, self._dataset)
         self._bad_samples.quarantined = self._ledger.quarantined
@@ -225,8 +229,13 @@ class SavableInProcessIterator(_Calls, InProcessIterator):
         else:
             task, draw = self._tape.step(), self._tape.spot.latest
         self._drawn.append(draw)
-        self._task = task
+        if not self._is_filtering() and (not self._auto_collation or isinstance(task, Sized)):
+            self._last_tried = keys_in(task, self._auto_collation)
         return task
+
+    def _is_filtering(self) -> bool:
+        """Whether samples may be left out, in which case the base class notes the keys of each good batch."""
+        return bool(self._policy.skip_exceptions or self._bad_samples.quarantined)
 
     @_torch.uncompiled
     def _next_data(self) -> Any:
@@ -234,17 +243,22 @@ class SavableInProcessIterator(_Calls, InProcessIterator):
 
     def _next_noting_keys(self) -> Any:
         batch = super()._next_data()
-        if self._iterable or self._policy.skip_exceptions or self._bad_samples.quarantined:
-            return batch  # A stream has no keys, and in the other cases the base class notes them.
-        if not self._auto_collation or isinstance(self._task, Sized):
-            self._last_good = keys_in(self._task, self._auto_collation)
+        if self._last_tried and not self._is_filtering():
+            self._last_good = self._last_tried
         return batch
 
     def _place(self, over: bool) -> Place:
         ahead = list(self._drawn)[-len(self._ahead) :] if self._ahead else []
         owed = tuple(map(Order, [*ahead, *(draw for draw, _ in self._owed)]))
-        numbered, last_good = self._bad_samples.tasks_seen, tuple(self._last_good)
-        return Place(self._batches, over, self._tape.spot, owed, numbered=numbered, last_good=last_good)
+        return Place(
+            self._batches,
+            over,
+            self._tape.spot,
+            owed,
+            numbered=self._bad_samples.tasks_seen,
+            last_good=tuple(self._last_good),
+            last_tried=tuple(self._last_tried),
+        )
 
 
 class _TapedFetcher:

@@ -40,6 +40,8 @@ class Place(NamedTuple):
     numbered: int = 0
     last_good: tuple[Any, ...] = ()
     """With workers, the pickled task of the last batch of each. Without, the keys of the last batch."""
+    last_tried: tuple[Any, ...] = ()
+    """Without workers, the keys that were loaded last, even if that raised. It is empty if samples may be left out."""
 
 
 class Call(NamedTuple):

@@ -161,7 +161,7 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     """Only before the first epoch."""
     epoch: Epoch | None = None
     earlier_batch: LastBatch | None = None
-    """The last one of the epochs before, for an epoch that has had no batch of its own."""
+    """For an epoch that has given no batch yet: the last that raised in it, or else the last of an earlier epoch."""
     bad_samples: list[BadSample] = []
     spare_keys: list[Any] = []
     early_iter: bool = False

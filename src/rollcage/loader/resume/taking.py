@@ -9,7 +9,7 @@ import msgspec
 from torch.utils.data import DataLoader, IterableDataset
 
 from rollcage.loader.ledger import Ledger
-from rollcage.loader.resume import convictions, fit, lightning, original, tape
+from rollcage.loader.resume import convictions, first_use, fit, lightning, original, tape
 from rollcage.loader.resume.histories import SavableMapHistory
 from rollcage.loader.resume.plain import is_plain
 from rollcage.loader.resume.progress import Latest, Place, Progress
@@ -69,6 +69,7 @@ def take(
             dice = [call.dice for call in latest.calls[first:]] + ([] if cut_short else dice)
         over = place.over if view is None else view.over
         epoch = progress.write(place, over, as_built, convictions.count_left_out(ledger, progress.bad_samples))
+        earlier_batch = first_use.last_batch_at(place, progress) or earlier_batch
         obstacle = obstacle or _obstacle_in(loader, place, epoch)
     if isinstance(dataset, Exception):
         obstacle, dataset = obstacle or _NO_DATASET_STATE.format(how=f" with {dataset!r}"), []

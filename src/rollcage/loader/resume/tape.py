@@ -77,7 +77,8 @@ class Tape:
         self.reel = reel
         self.notes = notes
         self.spot = Spot()
-        self._surroundings = surroundings
+        self.surroundings = surroundings
+        """The iterator's own, which repeats the search for generators as the epoch goes on."""
         self._marks: deque[Mark] = deque(maxlen=reel.steps_to_check)
         self._left: Dice = {}
         """Each generator as the last step that drew from it left it."""
@@ -92,7 +93,7 @@ class Tape:
 
     def step(self) -> Any:
         step, digest, latest = self.spot
-        before = self._surroundings.dice()
+        before = self.surroundings.dice()
         mark = self._mark_to_resume_from(step, before)
         try:
             value = self.reel.step()
@@ -124,7 +125,7 @@ class Tape:
         return None
 
     def _note_throws(self, step: int, before: Dice) -> None:
-        if (after := self._surroundings.dice()) == before:
+        if (after := self.surroundings.dice()) == before:
             return
         used = [name for name, state in before.items() if after.get(name) != state]
         if throw := {name: before[name] for name in used if self._left.get(name) != before[name]}:
@@ -160,18 +161,18 @@ class Tape:
 
     def _wind_to(self, mark: Mark, with_states: bool) -> None:
         self.reel.load(mark.states if with_states else None, mid_epoch=bool(mark.step))
-        self._surroundings.set_dice(self.notes.opening.dice)
+        self.surroundings.set_dice(self.notes.opening.dice)
         self.reel.open()
         if mark.step:
             load_states(self.reel.iterators(), mark.of_iterator)
-            self._surroundings.set_dice(mark.dice)
+            self.surroundings.set_dice(mark.dice)
 
     def _replay(self, recording: Recording, mark: Mark, wanted: Collection[int]) -> dict[int, Any] | None:
         throws, digest, values = dict(recording.throws), mark.digest, {}
         steps = max(recording.digests)
         for step in range(mark.step, steps):
             if step in throws:
-                self._surroundings.set_dice(throws[step])
+                self.surroundings.set_dice(throws[step])
             try:
                 value = self.reel.step()
             except Exception as error:
