@@ -65,9 +65,11 @@ def cases(draw, kinds, contexts):
     steps = st.sampled_from([WHOLE, WHOLE, 0, 1, 4] if may_break else [WHOLE])
     # A persistent loader has one iterator, and a state describes only the latest.
     iterators = st.just(1) if resumes or options.get("persistent_workers") else st.sampled_from([1, 1, 2])
+    # Only a batch can check a stream's state, so without workers each epoch has one.
+    fewest = 1 if options["num_workers"] else options["batch_size"] or 1
     return Case(
         kind=kind,
-        size=draw(st.integers(1, 23) if kind in MAPS else st.integers(1, 40)),
+        size=draw(st.integers(1, 23) if kind in MAPS else st.integers(fewest, 40)),
         plan=draw(plans([leaf for leaf in LEAVES if leaf != "graph"])),
         generators=draw(st.lists(st.sampled_from(pairs), max_size=4, unique=True)),
         collate=draw(st.sampled_from(["list", "default"])),

@@ -26,7 +26,7 @@ def collate_or_leave(samples):
     """Only the batch with key 0 may fail, as a stream's replay cannot tell one exception from another."""
     try:
         return default_collate(samples)
-    except (TypeError, RuntimeError, NotImplementedError):
+    except (TypeError, ValueError, RuntimeError, NotImplementedError):
         if any(sample[0] == 0 for sample in samples):
             raise
         return samples

@@ -228,3 +228,30 @@ def test_without_workers_such_a_stream_raises_rather_than_lose_rows():
     assert len(list(second)) == 4
     with pytest.raises(ValueError, match="has begun a new epoch at the position that was loaded"):
         list(second)
+
+
+def unless_first(key):
+    return key // key * key
+
+
+def outcomes(batches, most=None):
+    """Each batch, or None where it raised."""
+    seen = []
+    while len(seen) != most:
+        try:
+            seen.append(next(batches))
+        except ZeroDivisionError:
+            seen.append(None)
+        except StopIteration:
+            break
+    return seen
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_epoch_whose_first_batch_raises_is_not_taken_for_one_that_begins_at_the_loaded_position(workers, caplog):
+    options = {"num_workers": workers, "persistent_workers": bool(workers), "collate_fn": unless_first}
+    first, second = (StatefulDataLoader(STREAMS["with position"](int, 20), None, **options) for _ in range(2))
+    outcomes(iter(first), 9)  # The resume redoes 8 samples, so it loads the position after the one that raises.
+    second.load_state_dict(first.state_dict())
+    assert (outcomes(iter(second)), outcomes(iter(second))) == ([*range(9, 20)], [None, *range(1, 20)])
+    assert (rollcage.incidents(), caplog.text) == ([], "")

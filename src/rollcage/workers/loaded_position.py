@@ -95,6 +95,9 @@ class LoadedPosition:
         self._after_first_batch: _Counts = {}
         self._batches = [0]
         """How many have been made since, in each epoch."""
+        self._errors = [0]
+        """How many have raised since, in each epoch."""
+        self._errors_before_first_batch = 0
         self._rest_of_epoch: int | None = None
         owners = [part for holder in filter(has_position, holders) for part in _with_inner_streams(holder)]
         before = [(vars(part), dict(vars(part))) for part in owners if hasattr(part, "__dict__")]
@@ -128,6 +131,7 @@ class LoadedPosition:
     def begin_epoch(self) -> bool:
         """Call this before each further `iter(dataset)`. Returns whether there is still something to check."""
         self._batches.append(0)
+        self._errors.append(0)
         moving = self._moving()
         # A number that also stands elsewhere in the state may be the epoch or a seed.
         offsets = {self._loaded[path] for path in moving} - {n for at, n in self._loaded.items() if at not in moving}
@@ -141,20 +145,27 @@ class LoadedPosition:
         self._changes = self._kept_states = []
         return self._mid_epoch and len(self._batches) == 2
 
+    def note_error(self) -> None:
+        """Call this after each batch that has raised, which moves the stream on as a good one does."""
+        self._errors[-1] += 1
+
     def is_repeated_by_batch(self) -> bool:
         """Call this after each batch. Returns whether a new epoch has begun where the loaded one went on."""
         self._batches[-1] += 1
         if self._batches == [1]:
             self._after_first_batch = _counts_in(self._states() or [])
-        elif self._batches[1:] == [1] and (moving := self._moving()):
+            self._errors_before_first_batch = self._errors[0]
+        elif self._batches[1:] == [1] and self._errors[1] == self._errors_before_first_batch:
+            moving = self._moving()
             now, then = _counts_in(self._states() or []), self._after_first_batch
             # The other counts, such as that of the epochs, may have gone up.
-            same = all(now.get(path) == then[path] for path in moving)
+            same = bool(moving) and all(now.get(path) == then[path] for path in moving)
             return same and not any(_has_gone_back(now.get(path), count) for path, count in then.items())
         return False
 
     def may_be_repeated_by_epoch(self) -> bool:
         """Call this at the end of an epoch. Returns whether it was just as short as the rest of the loaded one."""
+        steps = self._batches[-1] + self._errors[-1]
         if len(self._batches) == 1:
-            self._rest_of_epoch = self._batches[0]
-        return self._batches[1:] == [self._rest_of_epoch]
+            self._rest_of_epoch = steps
+        return len(self._batches) == 2 and steps == self._rest_of_epoch

@@ -215,6 +215,10 @@ class Source:
             if self._loaded is not None and self._loaded.may_be_repeated_by_epoch():
                 raise PositionRepeated from None
             raise Exhausted from None
+        except Exception:
+            if self._loaded is not None:
+                self._loaded.note_error()
+            raise
         if self._loaded is not None and self._loaded.is_repeated_by_batch():
             raise PositionRepeated
         self._crumbs[STAGE] = SEND

@@ -158,6 +158,10 @@ class StreamReel(Reel):
             if self.loaded is not None and self.loaded.may_be_repeated_by_epoch():
                 journal.say_once(_MAYBE_REPEATED, _MAYBE_REPEATED)
             raise
+        except Exception:
+            if self.loaded is not None:
+                self.loaded.note_error()
+            raise
         if self.loaded is not None and self.loaded.is_repeated_by_batch():
             raise refusal(_REPEATED)
         return batch
