@@ -255,3 +255,30 @@ def test_an_epoch_whose_first_batch_raises_is_not_taken_for_one_that_begins_at_t
     second.load_state_dict(first.state_dict())
     assert (outcomes(iter(second)), outcomes(iter(second))) == ([*range(9, 20)], [None, *range(1, 20)])
     assert (rollcage.incidents(), caplog.text) == ([], "")
+
+
+class CountsItsEpochs(stock.IterableDataset):
+    """Each epoch begins with 0, and goes on with keys that depend on how many epochs there have been."""
+
+    epoch = 0
+
+    def __init__(self, fault=lambda: None):
+        self.fault = fault
+
+    def __iter__(self):
+        self.epoch += 1
+        yield 0
+        if self.epoch == 2:
+            self.fault()
+        yield from [self.epoch] * 2
+
+
+def test_an_exception_does_not_prove_that_a_replay_is_in_the_right_epoch(tmp_path):
+    options = {"batch_size": None, "num_workers": 1, "persistent_workers": True, "collate_fn": unless_first}
+    first, second = (StatefulDataLoader(CountsItsEpochs(), **options) for _ in range(2))
+    outcomes(iter(first)), outcomes(iter(first), 1)
+    second.load_state_dict(first.state_dict())
+    assert outcomes(iter(second)) == [2, 2]
+    dying = DataLoader(CountsItsEpochs(Passing(sigkill, tmp_path)), **options)
+    assert [outcomes(iter(dying)) for _ in range(3)] == [[None, epoch, epoch] for epoch in (1, 2, 3)]
+    assert len(rollcage.incidents()) == 1

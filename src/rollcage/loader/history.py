@@ -9,7 +9,7 @@ from collections import deque
 from dataclasses import dataclass, replace
 
 from rollcage.workers import randomness
-from rollcage.workers.protocol import BATCH, END, READY, UNCHANGED, Checkpoint, Leg, RandomState, Reply, Step
+from rollcage.workers.protocol import BATCH, END, ERROR, READY, UNCHANGED, Checkpoint, Leg, RandomState, Reply, Step
 
 LONGEST_REPLAY = 3600.0
 """Seconds, when no process group sets a shorter deadline."""
@@ -131,11 +131,17 @@ class StreamHistory:
         self._seconds = 0.0
         self._digests: dict[int, int] = {}
         self._digest = 0
+        self._only_errors = False
+        """Whether this epoch has raised and given no batch. A replay from a wrong place may raise just the same."""
         self._marks: deque[tuple[Checkpoint, float]] = deque()
 
     @property
     def _seed(self) -> int | None:
         return self._start.shared_seed if self._start else None
+
+    @property
+    def _has_batch_to_check(self) -> bool:
+        return bool(self.position) and not self._only_errors
 
     def record(self, reply: Reply, payload: bytes | int | None) -> None:
         if reply.random != UNCHANGED:
@@ -155,8 +161,9 @@ class StreamHistory:
             return
         assert isinstance(payload, bytes)
         self._task = payload
-        if self.position:
+        if self._has_batch_to_check:
             self._lead_in = []
+        self._only_errors = reply.kind != BATCH and (self._only_errors if self.position else reply.kind == ERROR)
         self.position += 1
         self._seconds += reply.seconds
         self._digest = reply.digest
@@ -222,7 +229,7 @@ class StreamHistory:
         checked = [one for one in through if one.caveat is None and one.checkpoint is not None]
         whole_life = [Route(None, (*self._past, *steps), self._past_seconds + self._seconds)] if self._past else []
         without_state = start and replace(start, saved=b"")
-        if self._first_epoch or self.position:
+        if self._first_epoch or self._has_batch_to_check:
             routes += [Route(start, steps, self._seconds), *checked]
             # The state from before `iter()` may be that of the end of the epoch before, and so skip all of this one.
             routes += [Route(without_state, steps, self._seconds)] if without_state != start else []
@@ -232,7 +239,7 @@ class StreamHistory:
             replays = [*whole_life, *(one for one in checked if one not in from_marks)]
             routes += [*from_marks, *(one for one in replays if one.seconds <= longest_precaution)]
             routes += [one for one in through if one.caveat is not None]
-            routes.append(Route(without_state, caveat=_FORGETS_EPOCHS))
+            routes.append(Route(without_state, steps, self._seconds, _FORGETS_EPOCHS))
         if self._marks:
             mark, at = self._marks[-1]
             unchecked = (Step(self._task, self.position - mark.position),)

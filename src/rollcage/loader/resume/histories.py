@@ -106,6 +106,7 @@ class SavableStreamHistory(StreamHistory):
             self._marks.extend((_read_checkpoint(mark), at) for mark, at in stream.marks)
             self._past = None if stream.past is None else [_read_step(step) for step in stream.past]
             self._lead_in, self.exhausted = [_read_route(route) for route in stream.lead_in], stream.exhausted
+            self._only_errors = stream.only_errors
 
     def record(self, reply: Reply, payload: bytes | int | None) -> None:
         super().record(reply, payload)
@@ -136,6 +137,7 @@ class SavableStreamHistory(StreamHistory):
             past_seconds=self._past_seconds,
             lead_in=[_write_route(route) for route in self._lead_in if route.caveat is None],
             exhausted=self.exhausted,
+            only_errors=self._only_errors,
         )
         return state.Worker(dice=as_dice(self.random), stream=stream)
 

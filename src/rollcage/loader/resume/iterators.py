@@ -62,6 +62,7 @@ class _Calls:
     _surroundings: Surroundings
     _holders: list[Any]
     _batches: int
+    _calls: int
     _coming_dice: deque[Dice]
 
     def _place(self, over: bool) -> Place | None:
@@ -70,6 +71,7 @@ class _Calls:
     def _start_at(self, progress: Progress, saved: State | None) -> None:
         self.progress = progress
         self._batches = saved.epoch.batches if saved and saved.epoch else 0
+        self._calls = 0
         progress.miscounted = saved.epoch.miscounted if saved and saved.epoch else 0
         self._coming_dice = deque([{}, *saved.dice[1:]] if saved else [])
 
@@ -84,9 +86,11 @@ class _Calls:
         except Exception as error:  # As in torch, that batch is gone and the iterator goes on.
             self._publish(over=isinstance(error, StopIteration))
             raise
+        finally:
+            self._calls += 1
+            if self._calls.bit_count() == 1:  # A dataset may make a generator when it first needs one.
+                self._surroundings.search_again()
         self._batches += 1
-        if self._batches.bit_count() == 1:  # A dataset may make a generator when it first needs one.
-            self._surroundings.search_again()
         self._publish(over=False)
         return batch
 

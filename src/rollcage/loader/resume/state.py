@@ -79,6 +79,7 @@ class Stream(msgspec.Struct, frozen=True, kw_only=True):
     past_seconds: float
     lead_in: list[Route]
     exhausted: bool
+    only_errors: bool = False
 
 
 class Worker(msgspec.Struct, frozen=True, kw_only=True):
