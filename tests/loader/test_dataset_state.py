@@ -273,12 +273,13 @@ class CountsItsEpochs(stock.IterableDataset):
         yield from [self.epoch] * 2
 
 
-def test_an_exception_does_not_prove_that_a_replay_is_in_the_right_epoch(tmp_path):
-    options = {"batch_size": None, "num_workers": 1, "persistent_workers": True, "collate_fn": unless_first}
+@pytest.mark.parametrize(("collate", "opening"), [(unless_first, None), (int, 0)])
+def test_an_exception_or_one_sample_does_not_prove_that_a_replay_is_in_the_right_epoch(collate, opening, tmp_path):
+    options = {"batch_size": None, "num_workers": 1, "persistent_workers": True, "collate_fn": collate}
     first, second = (StatefulDataLoader(CountsItsEpochs(), **options) for _ in range(2))
     outcomes(iter(first)), outcomes(iter(first), 1)
     second.load_state_dict(first.state_dict())
     assert outcomes(iter(second)) == [2, 2]
     dying = DataLoader(CountsItsEpochs(Passing(sigkill, tmp_path)), **options)
-    assert [outcomes(iter(dying)) for _ in range(3)] == [[None, epoch, epoch] for epoch in (1, 2, 3)]
+    assert [outcomes(iter(dying)) for _ in range(3)] == [[opening, epoch, epoch] for epoch in (1, 2, 3)]
     assert len(rollcage.incidents()) == 1

@@ -131,6 +131,7 @@ class StreamHistory:
         self._seconds = 0.0
         self._digests: dict[int, int] = {}
         self._digest = 0
+        self.exhausted = False
         self._only_errors = False
         """Whether this epoch has raised and given no batch. A replay from a wrong place may raise just the same."""
         self._marks: deque[tuple[Checkpoint, float]] = deque()
@@ -142,6 +143,12 @@ class StreamHistory:
     @property
     def _has_batch_to_check(self) -> bool:
         return bool(self.position) and not self._only_errors
+
+    @property
+    def _has_enough_to_check(self) -> bool:
+        """Whether this epoch has given so many samples that another epoch would not match them by chance."""
+        full_batches = self.position - 2 if self.exhausted else self.position  # The one before the end may be short.
+        return full_batches >= _batches_to_check(self._task)
 
     def record(self, reply: Reply, payload: bytes | int | None) -> None:
         if reply.random != UNCHANGED:
@@ -163,6 +170,7 @@ class StreamHistory:
         self._task = payload
         if self._has_batch_to_check:
             self._lead_in = []
+        self.exhausted = reply.kind == END
         self._only_errors = reply.kind != BATCH and (self._only_errors if self.position else reply.kind == ERROR)
         self.position += 1
         self._seconds += reply.seconds
@@ -214,7 +222,8 @@ class StreamHistory:
         """Every route to the present position, best first.
 
         With no batch in this epoch yet, replaying earlier epochs is only a precaution against a dataset that
-        depends on them, so it may take at most `longest_precaution` seconds.
+        depends on them, so it may take at most `longest_precaution` seconds. The same precaution comes first, for
+        up to a minute, while this epoch has so few samples that a wrong replay could match them.
         """
         steps, start, routes = self._steps(), self._start, []
         # A saved state is checked by redoing the last batches from it: many leave out a shuffle buffer.
@@ -230,10 +239,12 @@ class StreamHistory:
         whole_life = [Route(None, (*self._past, *steps), self._past_seconds + self._seconds)] if self._past else []
         without_state = start and replace(start, saved=b"")
         if self._first_epoch or self._has_batch_to_check:
+            if not self._has_enough_to_check:
+                routes += [one for one in whole_life if one.seconds <= _LONGEST_PRECAUTION]
             routes += [Route(start, steps, self._seconds), *checked]
             # The state from before `iter()` may be that of the end of the epoch before, and so skip all of this one.
             routes += [Route(without_state, steps, self._seconds)] if without_state != start else []
-            routes += whole_life
+            routes += [one for one in whole_life if one not in routes]
         else:
             from_marks = [one for one in checked if one.checkpoint and one.checkpoint.position]
             replays = [*whole_life, *(one for one in checked if one not in from_marks)]

@@ -14,7 +14,7 @@ from rollcage.loader.resume import state
 from rollcage.loader.resume.plain import Pickled
 from rollcage.loader.resume.state import refusal
 from rollcage.loader.resume.surroundings import as_dice, as_random_state
-from rollcage.workers.protocol import END, Checkpoint, Reply, Step
+from rollcage.workers.protocol import Checkpoint, Reply, Step
 
 
 def _wrapped(data: bytes | None) -> Pickled | None:
@@ -96,7 +96,6 @@ class SavableStreamHistory(StreamHistory):
     def __init__(self, saved: state.Worker | None) -> None:
         super().__init__()
         self.copies: dict[int, SavableStreamHistory] = {}
-        self.exhausted = False
         if saved is not None and (stream := saved.stream) is not None:
             self.random = as_random_state(saved.dice)
             self._task, self._first_epoch = _unwrapped(stream.task), stream.first_epoch
@@ -110,7 +109,6 @@ class SavableStreamHistory(StreamHistory):
 
     def record(self, reply: Reply, payload: bytes | int | None) -> None:
         super().record(reply, payload)
-        self.exhausted = reply.kind == END
         self.copies[reply.serial] = self.frozen()
 
     def frozen(self) -> SavableStreamHistory:
