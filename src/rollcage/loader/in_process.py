@@ -70,7 +70,7 @@ class InProcessIterator(_torch.InProcessIterator):
         try:
             if self._iterable:
                 batch = self._pinned(self._dataset_fetcher.fetch(self._noted(self._next_index())))
-            elif self._policy.skip_exceptions or self._bad_samples.quarantined:
+            elif self._is_filtering():
                 batch = self._next_filtered()
             else:
                 batch = self._pinned(self._load(self._next_index()))
@@ -79,6 +79,10 @@ class InProcessIterator(_torch.InProcessIterator):
             self._ledger.seconds_waited += time.perf_counter() - began
         self._ledger.batches += 1
         return batch
+
+    def _is_filtering(self) -> bool:
+        """Whether samples may be left out, in which case `_next_filtered` notes the keys of each good batch."""
+        return bool(self._policy.skip_exceptions or self._bad_samples.quarantined)
 
     def _next_filtered(self) -> Any:
         while True:

@@ -45,6 +45,10 @@ class _Tracked:
         own = new_generators.references(holder) - before
         return cls(holder.generator, read, own)
 
+    def is_used(self) -> bool:
+        """Whether anything besides this object refers to the generator."""
+        return new_generators.references(self) > self.own_references
+
 
 def _task_of(name: str) -> int:
     """The number of the task that made the generator with a name such as "Random made in f of data.py #3.0"."""
@@ -114,8 +118,8 @@ class PrivateGenerators:
 
     def _has_drawn_from_a_dropped_one(self, before: RandomState) -> bool:
         """A successor will not have that generator, so any seed that came from it will be another."""
-        dropped = (item for item in self._made.items() if new_generators.references(item[1]) <= item[1].own_references)
-        return any(one.read() != (before[3] or {}).get(name) for name, one in dropped)
+        states = before[3] or {}
+        return any(not one.is_used() and one.read() != states.get(name) for name, one in self._made.items())
 
     def _take_noticed(self) -> tuple[list[new_generators.Made], list[new_generators.Made]]:
         """The new generators that are still in use, and the known ones that have been seeded."""
@@ -161,7 +165,7 @@ class PrivateGenerators:
         self._tasks.pop(number, None)
 
     def _drop_unused(self) -> None:
-        used = {name: one for name, one in self._made.items() if new_generators.references(one) > one.own_references}
+        used = {name: one for name, one in self._made.items() if one.is_used()}
         if len(used) < len(self._made) or self._tasks:
             numbers = {*map(_task_of, used), self._reseeding}
             self._made, self._tasks = used, {number: leg for number, leg in self._tasks.items() if number in numbers}

@@ -237,10 +237,6 @@ class SavableInProcessIterator(_Calls, InProcessIterator):
             self._last_tried = keys_in(task, self._auto_collation)
         return task
 
-    def _is_filtering(self) -> bool:
-        """Whether samples may be left out, in which case the base class notes the keys of each good batch."""
-        return bool(self._policy.skip_exceptions or self._bad_samples.quarantined)
-
     @_torch.uncompiled
     def _next_data(self) -> Any:
         return self._tracked(self._next_noting_keys)
