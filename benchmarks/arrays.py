@@ -88,11 +88,11 @@ def write_clips() -> None:
 
     for number, path in enumerate(_clip_paths()):
         coarse = np.random.default_rng(number).integers(0, 255, (30, 48, 3), dtype=np.uint8)
-        scene = coarse.repeat(8, axis=0).repeat(8, axis=1)
+        context = coarse.repeat(8, axis=0).repeat(8, axis=1)
         with av.open(path, "w") as file:
             stream = file.add_stream("libx264", rate=30, width=320, height=240, pix_fmt="yuv420p")
             for step in range(CLIP_FRAMES):
-                view = np.ascontiguousarray(scene[:, 3 * step : 3 * step + 320])
+                view = np.ascontiguousarray(context[:, 3 * step : 3 * step + 320])
                 file.mux(stream.encode(av.VideoFrame.from_ndarray(view, format="rgb24")))
             file.mux(stream.encode())
 

@@ -13,9 +13,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rollcage.loader.ledger import Ledger
-from rollcage.records import journal
-from rollcage.workers.breadcrumbs import MOST_KNOWN
+from rollcage.loader.record import LoaderRecord
+from rollcage.records import log
+from rollcage.worker.status_page import MOST_KNOWN
 from tests.support import ISOLATED, eventually
 
 THOROUGH = re.compile(
@@ -44,7 +44,7 @@ def helpers_of_multiprocessing():
     signal.signal(signal.SIGQUIT, signal.SIG_DFL)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
-    multiprocessing.set_forkserver_preload(["rollcage.workers.spawner", "tests.datasets"])
+    multiprocessing.set_forkserver_preload(["rollcage.supervisor.spawn_launcher", "tests.datasets"])
     multiprocessing.resource_tracker.ensure_running()
     multiprocessing.forkserver.ensure_running()
     multiprocessing.Value("i")  # The first opens the shared heap's file.
@@ -69,10 +69,10 @@ def holdings():
 def store(tmp_path, monkeypatch, helpers_of_multiprocessing):
     """Each test has its own incidents, and must leave no process, descriptor, mapping or thread."""
     monkeypatch.setenv("ROLLCAGE_DIR", str(tmp_path / "store"))
-    journal.forget()
+    log.forget()
     before = holdings()
     yield tmp_path / "store"
-    journal.forget()
+    log.forget()
 
     def leaks():
         gc.collect()
@@ -93,7 +93,9 @@ def no_snapshots(monkeypatch):
     """Reading the locals of a fork of pytest takes seconds, so these loaders start with their quota used up."""
     used_up = list(range(1, MOST_KNOWN + 1))
     for module in ("dataloader", "why"):
-        monkeypatch.setattr(f"rollcage.loader.{module}.Ledger", lambda line: Ledger(line, snapshotted=used_up))
+        monkeypatch.setattr(
+            f"rollcage.loader.{module}.LoaderRecord", lambda line: LoaderRecord(line, snapshotted=used_up)
+        )
 
 
 @pytest.fixture(scope="session")

@@ -122,7 +122,9 @@ def new_notebook():
 def kernel():
     with new_notebook() as notebook:
         # These stay for the kernel's life. With torch loaded in the server, a worker starts at once.
-        notebook.value("import multiprocessing.forkserver as f; f.set_forkserver_preload(['rollcage.workers.spawner'])")
+        notebook.value(
+            "import multiprocessing.forkserver as f; f.set_forkserver_preload(['rollcage.supervisor.spawn_launcher'])"
+        )
         notebook.value("import gc; f.ensure_running(); gc.freeze()")
         yield notebook
 

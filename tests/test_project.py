@@ -1,6 +1,7 @@
 """The shape of the package, its public surface, and the demo."""
 
 import ast
+import graphlib
 import inspect
 import json
 import operator
@@ -16,7 +17,7 @@ from click.testing import CliRunner
 
 import rollcage
 from rollcage.cli import main
-from rollcage.records.incident import Frame, Tally, Thread, Verdict
+from rollcage.records.incident import Frame, Thread, TrialCount, Verdict
 from rollcage.records.profile import read as read_profile
 from rollcage.records.store import Store
 from tests.datasets import Augmented, unreadable
@@ -24,20 +25,29 @@ from tests.manual.pages import PAGES, ROOT, blocks, missing_from, text_of
 from tests.records.test_store import incident
 
 PACKAGE = ROOT / "src" / "rollcage"
-LAYERS = [
-    {"records"},
-    {"_torch"},
-    {"machine"},
-    {"capture", "transport"},
-    {"workers"},
-    {"diagnose"},
-    {"loader", "scanner", "stress"},
-    {"inject"},
-    {"report"},
-    {"cli"},
-    {"__init__", "__main__"},
-]
-DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
+EVERYWHERE = {"records", "_stdlib"}
+FOR_CHILDREN = {"machine", "capture", "transport", "dataset", "_torch"}
+BELOW_THE_LOADER = FOR_CHILDREN | {"recovery", "worker", "supervisor", "diagnose"}
+MAY_IMPORT = {
+    "records": set(),
+    "_stdlib": set(),
+    "_torch": set(),
+    "recovery": set(),
+    "machine": set(),
+    "capture": {"machine", "_torch"},
+    "transport": {"_torch"},
+    "dataset": {"_torch"},
+    "worker": FOR_CHILDREN,
+    "supervisor": FOR_CHILDREN | {"worker"},
+    "diagnose": BELOW_THE_LOADER,
+    "loader": BELOW_THE_LOADER,
+    "scanner": BELOW_THE_LOADER,
+    "inject": {"machine", "capture", "loader"},
+    "cli": BELOW_THE_LOADER | {"loader", "scanner", "inject"},
+    "__init__": {"loader", "scanner", "inject"},
+    "__main__": {"cli"},
+}
+"""What each part of the package may import, besides itself and those in EVERYWHERE."""
 MODULES = sorted(PACKAGE.rglob("*.py"))
 
 
@@ -54,15 +64,40 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_each_layer_imports_only_those_above_it():
+def test_each_package_imports_only_those_that_it_may():
     uses = {
         (part_of(path), name.split(".")[1])
         for path in MODULES
         for name in imports(path)
         if name.startswith("rollcage.")
     }
-    assert ("loader", "workers") in uses
-    assert [(user, used) for user, used in uses if user != used and DEPTH[used] >= DEPTH[user]] == []
+    assert ("loader", "supervisor") in uses
+    assert [(user, used) for user, used in uses if used not in {user, *EVERYWHERE, *MAY_IMPORT[user]}] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions count too, and so do those that only the type checker sees."""
+    paths = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in MODULES}
+    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+    graph = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imports(path)} & paths.keys()
+        for module, path in paths.items()
+    }
+    assert "rollcage.records.keys" in graph["rollcage.records.incident"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+@pytest.mark.parametrize("part", ["records", "recovery", "machine"])
+def test_the_lowest_packages_need_no_torch(part):
+    used = {name.partition(".")[0] for path in MODULES if part_of(path) == part for name in imports(path)}
+    assert "rollcage" in used and "torch" not in used
+
+
+def test_recovery_uses_no_process_file_clock_or_log():
+    used = {name for path in MODULES if part_of(path) == "recovery" for name in imports(path)}
+    modules = {name.split(".")[2] if name.startswith("rollcage.records.") else name.partition(".")[0] for name in used}
+    assert "failure" in modules
+    assert not modules & {"os", "sys", "time", "subprocess", "threading", "random", "log", "store", "events", "files"}
 
 
 def test_torchs_private_modules_are_used_in_one_place():
@@ -160,7 +195,7 @@ def test_the_fields_of_the_json_are_these(store, tmp_path):
     def printed(*words):
         return json.loads(CliRunner().invoke(main, [*map(str, words), "--json"], catch_exceptions=False).stdout)
 
-    verdict = Verdict(cause="", culprits=[], confidence=None, evidence=[], fix="", trials=[Tally("", 1, 1)])
+    verdict = Verdict(cause="", culprits=[], confidence=None, evidence=[], fix="", trials=[TrialCount("", 1, 1)])
     Store(store).save(incident(python_stack=[Frame("")], threads=[Thread()], verdict=verdict))
     (shown,) = printed("show")
     scan = printed("scan", f"{__name__}:one_unreadable", "--workers", 1)

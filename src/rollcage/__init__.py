@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from rollcage.loader.stateful import StatefulDataLoader
     from rollcage.loader.why import why
     from rollcage.records.incident import Incident, Verdict, WorkerError
-    from rollcage.records.journal import incidents
+    from rollcage.records.log import incidents
     from rollcage.records.policy import Policy
     from rollcage.scanner.scan import scan
 del TYPE_CHECKING
@@ -36,7 +36,7 @@ _HOMES = {
     "StatefulDataLoader": "loader.stateful",
     "Verdict": "records.incident",
     "WorkerError": "records.incident",
-    "incidents": "records.journal",
+    "incidents": "records.log",
     "install": "inject.install",
     "scan": "scanner.scan",
     "why": "loader.why",
@@ -48,7 +48,7 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'rollcage' has no attribute {name!r}")
     import sys
 
-    home = "loader.elsewhere" if sys.platform != "linux" and name in ("StatefulDataLoader", "why") else _HOMES[name]
+    home = "loader.non_linux" if sys.platform != "linux" and name in ("StatefulDataLoader", "why") else _HOMES[name]
     value = globals()[name] = getattr(__import__(f"rollcage.{home}", fromlist=[name]), name)
     return value
 

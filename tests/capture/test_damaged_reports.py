@@ -11,10 +11,10 @@ import pytest
 
 from rollcage.capture import evidence, stacks
 from rollcage.capture.report import Report
+from rollcage.cli.views import terminal
 from rollcage.records import messages
 from rollcage.records.failure import Failure
 from rollcage.records.store import Store
-from rollcage.report import terminal
 from tests.support import PROGRAMS, functions, stored
 
 ROUNDS = 300

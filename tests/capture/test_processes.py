@@ -144,7 +144,7 @@ def test_without_a_compiler_the_install_works_and_says_what_is_missing(tmp_path,
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", target, source]
     subprocess.run(install, env={**os.environ, "CC": "/bin/false"}, check=True, capture_output=True)
     assert (target / "rollcage.pth").exists()
-    assert (target / "rollcage/report/page.html").exists()
+    assert (target / "rollcage/cli/views/page.html").exists()
     job = run_program("two_bad_samples.py", env={**os.environ, "PYTHONPATH": f"{target}:{root}"})
     assert job.stdout == "14 samples\n"
     assert "in segfault   ctypes.string_at(8)\n  (rollcage was installed without a C compiler" in job.stderr

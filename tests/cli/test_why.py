@@ -7,7 +7,7 @@ import pytest
 
 import rollcage
 from rollcage import DataLoader, Policy
-from rollcage.records import journal
+from rollcage.records import log
 from tests.datasets import Augmented, FailsToCollate, Passing, segfault
 from tests.diagnose.test_investigating import Spooled
 from tests.quality.cases import Calls, Native
@@ -22,7 +22,7 @@ QUIETLY = Policy(investigate="never", on_bad_sample="skip", max_retries=0)
 def dies(loader):
     with pytest.raises(rollcage.WorkerError):
         list(loader)
-    journal.forget()  # Only the store is left, as in a later process.
+    log.forget()  # Only the store is left, as in a later process.
 
 
 def test_a_crash_of_the_main_process_is_explained_later_and_shown(store, tmp_path):
@@ -97,8 +97,8 @@ def test_a_saved_replay_of_each_version_is_still_used(store, monkeypatch):
         (Augmented(), {"incident": "zz"}, "no incident 'zz'"),
     ],
 )
-def test_bad_input_is_refused_with_the_remedy(target, options, complaint):
-    with pytest.raises((ValueError, LookupError), match=complaint):
+def test_bad_input_is_refused_with_the_remedy(target, options, last_error):
+    with pytest.raises((ValueError, LookupError), match=last_error):
         rollcage.why(target, **options)
 
 

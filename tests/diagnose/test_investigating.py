@@ -120,7 +120,7 @@ def test_no_trial_consumes_a_stream_that_cannot_be_replayed(tmp_path):
 
 
 def test_a_budget_that_runs_out_gives_what_is_known(monkeypatch):
-    monkeypatch.setattr("rollcage.loader.inquest.BUDGET", 0.5)
+    monkeypatch.setattr("rollcage.loader.auto_diagnosis.BUDGET", 0.5)
     with pytest.raises(WorkerError, match=r"Not tested: .*the budget ran out(?s:.*)rollcage why .* --budget"):
         keys_in(DataLoader(Stream(bad=[6]), 2, num_workers=1))
 

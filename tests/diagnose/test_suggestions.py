@@ -1,7 +1,7 @@
 import pytest
 
 from rollcage.diagnose.causes import shared_memory
-from rollcage.diagnose.scene import Scene
+from rollcage.diagnose.context import FailureContext
 from rollcage.records.failure import Failure
 
 
@@ -15,4 +15,4 @@ from rollcage.records.failure import Failure
 )
 def test_each_torchs_words_for_a_full_dev_shm_are_known(error, suggested):
     failure = Failure(kind="exception", stage="send", message=f"RuntimeError: {error}")
-    assert shared_memory.suggests(Scene(incident=failure.incident(), failure=failure)) == suggested
+    assert shared_memory.suggests(FailureContext(incident=failure.incident(), failure=failure)) == suggested

@@ -15,7 +15,7 @@ from collections import Counter
 import torch  # noqa: F401  A case may name one of its dtypes.
 from hypothesis import given, seed, settings
 
-from rollcage.records import journal
+from rollcage.records import log
 from tests.equivalence.cases import Case, cases  # noqa: F401
 from tests.equivalence.comparison import compare
 from tests.equivalence.data import KINDS
@@ -26,7 +26,7 @@ HUNG_AFTER = 300
 
 
 def check(case, totals):
-    journal.forget()
+    log.forget()
     faulthandler.dump_traceback_later(HUNG_AFTER, exit=True)
     try:
         totals.update(compare(case))
@@ -42,7 +42,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1, help="the first of a series (%(default)s)")
     parser.add_argument("--case", help="run only this one, as a failure printed it, and show the incidents")
     options, totals = parser.parse_args(), Counter()
-    multiprocessing.set_forkserver_preload(["rollcage.workers.spawner", "tests.equivalence.data", "datasets"])
+    multiprocessing.set_forkserver_preload(["rollcage.supervisor.spawn_launcher", "tests.equivalence.data", "datasets"])
     warnings.simplefilter("ignore")
     if options.case:
         check(eval(options.case), totals)

@@ -78,7 +78,7 @@ def test_a_loader_in_a_cycle_through_its_own_collate_fn_is_collected():
 
 
 def test_a_worker_stuck_in_native_code_does_not_hold_up_the_close(monkeypatch, tmp_path):
-    monkeypatch.setattr("rollcage.workers.pool.GRACE_SECONDS", 0.2)
+    monkeypatch.setattr("rollcage.supervisor.pool.GRACE_SECONDS", 0.2)
     before = holdings()
     batches = iter(
         rollcage.DataLoader(

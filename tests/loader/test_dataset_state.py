@@ -12,7 +12,7 @@ import torch.utils.data as stock
 
 import rollcage
 from rollcage import DataLoader, StatefulDataLoader
-from rollcage.workers.dataset_state import has_position
+from rollcage.dataset.parts import has_position
 from tests.datasets import Augmented, Passing, sigkill, unreadable
 from tests.equivalence.data import STREAMS
 from tests.support import epochs, frozen, seed_everything

@@ -14,7 +14,6 @@ import rollcage
 from rollcage import Policy, WorkerError
 from rollcage.capture.handler import REPORT_SIGNAL
 from rollcage.transport.channel import Channel, Garbled, framed, socket_pair
-from rollcage.workers import breadcrumbs
 from tests.datasets import Augmented, Passing, Pids, Stream, hang, hard_exit, sigkill
 from tests.soak import family, traps
 from tests.soak.one_round import unprivileged
@@ -67,8 +66,10 @@ def test_wiped_breadcrumbs_do_not_hide_a_hang(tmp_path):
 
 def test_a_stray_number_in_the_breadcrumbs_withdraws_no_task():
     def stray():
-        notes = next(number for number, target in family.descriptors("self").items() if "rollcage-notes" in target)
-        os.pwrite(notes, struct.pack("q", 1 << 40), 8 * breadcrumbs.WITHDRAWN)
+        status_page = next(
+            number for number, target in family.descriptors("self").items() if "rollcage-notes" in target
+        )
+        os.pwrite(status_page, struct.pack("q", 1 << 40), 8 * status_page.WITHDRAWN)
 
     assert len(list(rollcage.DataLoader(Stream(8, [2], stray), num_workers=1, timeout=30))) == 8
 
@@ -98,7 +99,7 @@ def line_of(batches):
 
 
 def test_a_spare_takes_over_from_each_template_that_is_killed(monkeypatch):
-    monkeypatch.setattr("rollcage.workers.succession.SPARE_AFTER_SECONDS", 0)
+    monkeypatch.setattr("rollcage.supervisor.fork_launcher.SPARE_AFTER_SECONDS", 0)
     (expected,) = epochs(stock.DataLoader(Augmented(), num_workers=1))
     seed_everything(0)
     batches, seen = iter(rollcage.DataLoader(dataset := Augmented(), num_workers=1)), []
@@ -117,7 +118,7 @@ def test_a_spare_takes_over_from_each_template_that_is_killed(monkeypatch):
 
 
 def test_without_a_spare_workers_outlive_their_template_but_are_not_replaced_from_a_changed_process(monkeypatch):
-    monkeypatch.setattr("rollcage.workers.succession.SPARE_AFTER_SECONDS", 1e9)
+    monkeypatch.setattr("rollcage.supervisor.fork_launcher.SPARE_AFTER_SECONDS", 1e9)
     batches = iter(rollcage.DataLoader(Pids(), num_workers=1))
     worker = psutil.Process(next(batches)[1].item())
     worker.parent().kill()
@@ -178,7 +179,7 @@ def test_the_spare_takes_over_cleanly(case, tmp_path):
 
 
 def test_a_worker_whose_status_went_with_its_template_is_not_said_to_have_been_killed(monkeypatch, tmp_path, caplog):
-    monkeypatch.setattr("rollcage.workers.succession.SPARE_AFTER_SECONDS", 0)
+    monkeypatch.setattr("rollcage.supervisor.fork_launcher.SPARE_AFTER_SECONDS", 0)
     dataset = Augmented(8, [6], Passing(hard_exit, tmp_path))
     batches = iter(rollcage.DataLoader(dataset, num_workers=1, policy=Policy(investigate="always")))
     assert eventually(lambda: len(line_of(batches)) == 2)

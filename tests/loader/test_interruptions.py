@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rollcage
-from rollcage.loader.iterator import SurvivingIterator
+from rollcage.loader.iterator import MultiprocessIterator
 from tests.support import eventually
 
 SIZE = 6
@@ -25,7 +25,7 @@ def next_with_a_signal(batches, step, number):
 
     def at_step(frame, event, _):
         in_the_loop = frame.f_code is next_with_a_signal.__code__
-        leaving = event == "return" and frame.f_code is SurvivingIterator.__next__.__code__
+        leaving = event == "return" and frame.f_code is MultiprocessIterator.__next__.__code__
         if not in_the_loop and not leaving and next(steps) == step:
             signal.raise_signal(number)
 

@@ -297,7 +297,7 @@ def test_a_key_that_cannot_be_pickled_raises():
 
 
 def test_timeout_keeps_torchs_meaning(monkeypatch):
-    monkeypatch.setattr("rollcage.workers.pool.GRACE_SECONDS", 0.1)
+    monkeypatch.setattr("rollcage.supervisor.pool.GRACE_SECONDS", 0.1)
     with pytest.raises(RuntimeError, match=r"DataLoader timed out after 0.3 seconds"):
         list(rollcage.DataLoader(Augmented(4, [1], hang), num_workers=1, timeout=0.3))
 

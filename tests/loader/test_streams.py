@@ -136,7 +136,7 @@ def test_a_stream_that_ended_on_a_short_batch_is_not_started_again(tmp_path, mon
                 sys.setprofile(lambda frame, *_: frame.f_code.co_name == "load" and Passing(sigkill, tmp_path)())
             return super().state_dict()
 
-    monkeypatch.setattr("rollcage.workers.loop._CHEAP_SAVE", 100)
+    monkeypatch.setattr("rollcage.worker.serve._CHEAP_SAVE", 100)
     assert [key for batch in keys_in(DataLoader(DiesAtTheEnd(), 7, num_workers=1)) for key in batch] == list(range(60))
     assert len(rollcage.incidents()) == 1
 

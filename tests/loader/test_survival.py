@@ -22,8 +22,8 @@ import torch.utils.data as stock
 
 import rollcage
 from rollcage import Policy, WorkerError
-from rollcage.workers import breadcrumbs
-from rollcage.workers.hangs import HangLimits
+from rollcage.supervisor.hangs import HangLimits
+from rollcage.worker import status_page
 from tests.datasets import (
     FAULTS,
     Augmented,
@@ -54,7 +54,7 @@ def workers_of(batches):
 
 
 def wait_until_idle(worker, serial):
-    assert eventually(lambda: worker._notes.fields()[:2] == (breadcrumbs.IDLE, serial))
+    assert eventually(lambda: worker._status_page.fields()[:2] == (status_page.IDLE, serial))
 
 
 @pytest.mark.parametrize(
@@ -297,7 +297,7 @@ def test_a_lock_held_at_the_fork_is_escaped_with_a_new_template():
 
 def test_a_worker_that_cannot_be_started_is_retried_and_then_explained(no_pauses, monkeypatch):
     batches = iter(rollcage.DataLoader(Augmented(40, [20], sigkill), num_workers=1))
-    assert eventually(lambda: workers_of(batches)[0]._notes.fields()[1] == 2)
+    assert eventually(lambda: workers_of(batches)[0]._status_page.fields()[1] == 2)
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
     try:

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from rollcage.machine import cgroups, checks, clusters, installed, known, libraries, probe, sources
+from rollcage.machine import cgroups, checks, crash_patterns, installed, known, libraries, probe, sources
 from rollcage.machine.comparison import compare
 from rollcage.records.profile import Library, NotAProfile
 from tests.machine.environments import Environment
@@ -212,23 +212,23 @@ def crashes(cpus, allowed=16, **fields):
 
 
 def test_crashes_on_one_cpu_are_pointed_out_unless_something_else_explains_them():
-    (lead,) = clusters.leads(crashes([5] * 7 + [1, 9]))
+    (lead,) = crash_patterns.leads(crashes([5] * 7 + [1, 9]))
     assert lead.startswith("7 of 9 unexplained crashes on h were on CPU 5")
     for explained in ({"allowed": 1}, {"allowed": 2}, {"batch": 3}, {"bad_samples": [1]}, {"kind": "killed"}):
-        assert clusters.leads(crashes([5] * 7, **explained)) == []
+        assert crash_patterns.leads(crashes([5] * 7, **explained)) == []
 
 
 def test_crashes_at_random_are_almost_never_pointed_out():
     draws = random.Random(0)
     stores = [crashes(draws.choices(range(8), k=draws.randint(4, 30)), allowed=8) for _ in range(1000)]
-    assert sum(bool(clusters.leads(store)) for store in stores) <= 2
+    assert sum(bool(crash_patterns.leads(store)) for store in stores) <= 2
 
 
 def test_one_host_is_pointed_out_only_among_others_of_the_same_job():
     ours = crashes([None] * 12, environment={"WORLD_SIZE": "32", "LOCAL_WORLD_SIZE": "8"})
-    assert "on h, one of 4 hosts" in (lead := clusters.leads(ours)[0])
+    assert "on h, one of 4 hosts" in (lead := crash_patterns.leads(ours)[0])
     assert "all write to this store" in lead
-    assert clusters.leads([*crashes([None] * 30), incident(99, host="other", job="b")]) == []
+    assert crash_patterns.leads([*crashes([None] * 30), incident(99, host="other", job="b")]) == []
 
 
 def test_a_working_directory_that_is_gone_is_not_taken_for_a_broken_torch(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ import torch
 import rollcage
 from rollcage.capture import resources
 from rollcage.diagnose import causes
-from rollcage.loader.resume import state
+from rollcage.loader.resume import state_format
 from rollcage.machine import facts
 from rollcage.records import incident, profile, quarantine, replay, scan
 from tests.manual.pages import PAGES, ROOT, prose_of, text_of
@@ -100,7 +100,7 @@ def test_every_variable_cause_and_format_version_is_documented():
     variables = {name for path in MODULES for name in re.findall(r"ROLLCAGE_[A-Z]+", path.read_text())}
     assert variables == set(re.findall(r"ROLLCAGE_[A-Z]+", section("docs/commands.md#environment-variables")))
     assert list(sections("docs/causes.md"))[1:] == [*(cause.NAME for cause in causes.in_order()), "unknown"]
-    versions = [str(module.FORMAT_VERSION) for module in (incident, replay, quarantine, state, scan, profile)]
+    versions = [str(module.FORMAT_VERSION) for module in (incident, replay, quarantine, state_format, scan, profile)]
     assert re.findall(r"\| (\d+) \|", section("docs/formats.md#file-formats")) == versions
 
 

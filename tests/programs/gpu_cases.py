@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from rollcage import DataLoader, _torch
-from rollcage.transport.in_place import InPlacePinner
+from rollcage.transport.pinning.in_place import InPlacePinner
 from tests.datasets import Images
 
 

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import resource
 
-from rollcage.workers.template import _without_stray_pipes
+from rollcage.supervisor.template import _without_stray_pipes
 
 resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))
 child, before = multiprocessing.get_context("fork").Process(), len(os.listdir("/proc/self/fd"))

@@ -16,7 +16,7 @@ def announce_and_hang(pipe):
 if __name__ == "__main__":
     method, end = sys.argv[1:]
     multiprocessing.set_start_method(method)
-    multiprocessing.set_forkserver_preload(["rollcage.workers.spawner"])
+    multiprocessing.set_forkserver_preload(["rollcage.supervisor.spawn_launcher"])
     ours, theirs = multiprocessing.Pipe()
     dataset = Augmented(100, [2] if end == "sigkill" else [], functools.partial(announce_and_hang, theirs))
     first = iter(rollcage.DataLoader(dataset, num_workers=2))

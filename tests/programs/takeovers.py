@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import rollcage
-from rollcage.workers import succession
+from rollcage.supervisor import fork_launcher
 from tests.support import eventually
 
 
@@ -28,7 +28,7 @@ def die_after_forking():
 
 
 Path("data").write_bytes(bytes(range(20)))
-succession.SPARE_AFTER_SECONDS, dataset = 0, Bytes()
+fork_launcher.SPARE_AFTER_SECONDS, dataset = 0, Bytes()
 os.register_at_fork(after_in_child=dataset.reopen, after_in_parent=die_after_forking)
 batches = iter(rollcage.DataLoader(dataset, None, num_workers=1, timeout=60))
 line = batches._feed._pool._launcher._line

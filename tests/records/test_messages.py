@@ -16,5 +16,5 @@ from rollcage.records.failure import suggests_heap_damage
         ("Corrupt JPEG data: premature end of data segment", False),
     ],
 )
-def test_glibcs_complaints_about_the_heap_are_told_from_others(last_words, damage):
-    assert suggests_heap_damage(last_words) == damage
+def test_glibcs_complaints_about_the_heap_are_told_from_others(stderr_tail, damage):
+    assert suggests_heap_damage(stderr_tail) == damage

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 import rollcage
-import rollcage.scanner.engine
+import rollcage.scanner.local
 from rollcage.records import scan as records
 from rollcage.scanner.plan import plan_for
 from tests.datasets import Augmented, FailsToCollate, InBulk, Passing, Stream, segfault, unreadable
@@ -26,10 +26,10 @@ from tests.support import ROLLCAGE, eventually, generator_states, run_rollcage, 
 @pytest.fixture(autouse=True)
 def no_snapshots_or_pauses(monkeypatch, tmp_path):
     monkeypatch.setenv("SCAN_FOLDER", str(tmp_path))
-    monkeypatch.setattr("rollcage.scanner.engine._PAUSES", (0, 0))
-    engine = rollcage.scanner.engine.Engine
+    monkeypatch.setattr("rollcage.scanner.local._PAUSES", (0, 0))
+    engine = rollcage.scanner.local.LocalScan
     monkeypatch.setattr(
-        "rollcage.scanner.engine.Engine", lambda plan, workers: engine(plan, workers, list(range(1, 65)))
+        "rollcage.scanner.local.LocalScan", lambda plan, workers: engine(plan, workers, list(range(1, 65)))
     )
 
 
@@ -159,7 +159,7 @@ class Endless(IterableDataset):
 
 
 def test_a_stream_may_end_with_a_second_answer_waiting(monkeypatch):
-    engine = rollcage.scanner.engine.Engine(plan_for(Stream(0), None, "auto", None), 1)
+    engine = rollcage.scanner.local.LocalScan(plan_for(Stream(0), None, "auto", None), 1)
     supply = engine._supply
     monkeypatch.setattr(engine, "_supply", lambda hand: (supply(hand), time.sleep(0.3)))
     with contextlib.closing(engine):
@@ -229,8 +229,8 @@ def test_the_status_tells_clean_from_could_not_run():
         (Stream(), {"ray": "local"}, "Leave out --ray"),
     ],
 )
-def test_bad_input_is_refused_before_any_work(target, options, complaint):
-    with pytest.raises((ValueError, RuntimeError), match=complaint):
+def test_bad_input_is_refused_before_any_work(target, options, last_error):
+    with pytest.raises((ValueError, RuntimeError), match=last_error):
         rollcage.scan(target, **options)
 
 

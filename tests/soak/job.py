@@ -154,7 +154,9 @@ def run_epoch(consumers, epoch, threads):
 
 def train(plan, folder):
     if plan.method != "fork":  # What multiprocessing then keeps for good is no leak.
-        multiprocessing.set_forkserver_preload(["tests.soak.data", "tests.support", "rollcage.workers.spawner"])
+        multiprocessing.set_forkserver_preload(
+            ["tests.soak.data", "tests.support", "rollcage.supervisor.spawn_launcher"]
+        )
         (first := multiprocessing.get_context(plan.method).Process()).start()
         first.join()
         first.close()

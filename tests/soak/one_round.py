@@ -98,14 +98,14 @@ def _play(plan, folder):
     finally:
         job.close()
     result.problems += _differences(plan, job) + _unsound(job)
-    result.growth = _growth(job.gauges)
+    result.growth = _growth(job.resource_use)
     most = _MOST_GROWTH | {"KiB": _KIB_BESIDES + _KIB_PER_DEATH * result.growth.get("deaths", 0)}
     result.problems += [
-        f"{name} grew by {result.growth[name]}. At each epoch's end: {[gauge[name] for gauge in job.gauges]}"
+        f"{name} grew by {result.growth[name]}. At each epoch's end: {[gauge[name] for gauge in job.resource_use]}"
         for name in most
         if result.growth.get(name, 0) > most[name]
     ]
-    result.batches, result.epochs = sum(map(len, job.batches.values())), len(job.gauges)
+    result.batches, result.epochs = sum(map(len, job.batches.values())), len(job.resource_use)
     result.deaths, result.stages = (Counter(death[field] for death in job.events["death"]) for field in (0, 1))
     result.landed, result.seconds = chaos.landed, time.monotonic() - began
     return result
@@ -127,12 +127,12 @@ def _survivors(job):
 
 
 def _differences(plan, job):
-    calm = Watch(plan, "--torch", str(len(job.gauges)))
+    calm = Watch(plan, "--torch", str(len(job.resource_use)))
     status = calm.finish()
     calm.close()
     problems = [f"torch's run failed: {_error(calm)}"] if status else []
     for loader in range(len(plan.datasets)):
-        expected, seen = calm.batches[loader], [one for one in job.batches[loader] if one[0] < len(job.gauges)]
+        expected, seen = calm.batches[loader], [one for one in job.batches[loader] if one[0] < len(job.resource_use)]
         if seen != expected:
             at = next((at for at, pair in enumerate(zip(seen, expected, strict=False)) if pair[0] != pair[1]), "end")
             problems.append(f"Loader {loader} gave {len(seen)} batches and torch {len(expected)}; they part at {at}.")
@@ -151,14 +151,14 @@ def _unsound(job):
     return problems
 
 
-def _growth(gauges):
+def _growth(resource_use):
     """Nothing for a round that is too short to tell."""
-    if (quarter := len(gauges) // 4) < 2:
+    if (quarter := len(resource_use) // 4) < 2:
         return {}
-    early, late = gauges[quarter : 2 * quarter], gauges[-quarter:]
+    early, late = resource_use[quarter : 2 * quarter], resource_use[-quarter:]
     return {
         name: round(statistics.median(one[name] for one in late) - statistics.median(one[name] for one in early))
-        for name in gauges[0]
+        for name in resource_use[0]
     }
 
 

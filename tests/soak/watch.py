@@ -23,7 +23,7 @@ class Watch:
     def __init__(self, plan, *arguments, folder=None, **options):
         self.batches = defaultdict(list)
         self.events = defaultdict(list)
-        self.gauges = []
+        self.resource_use = []
         """What the job held at the end of each epoch."""
         self._folder, self._count = folder, 0
         self._news = threading.Condition()
@@ -41,7 +41,7 @@ class Watch:
                         self.batches[fields[0]].append(fields[1:])
                         self._count += 1
                     elif kind == "epoch":
-                        self.gauges.append(fields[0] | {"deaths": len(self.events["death"])})
+                        self.resource_use.append(fields[0] | {"deaths": len(self.events["death"])})
                     else:
                         self.events[kind].append(fields)
                     self._news.notify_all()

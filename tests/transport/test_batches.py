@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import default_collate
 
 import rollcage
-from rollcage.loader.iterator import SurvivingIterator
+from rollcage.loader.iterator import MultiprocessIterator
 from rollcage.transport import leases
 from tests.datasets import Images, Passing, sigkill
 from tests.support import can_mount, run_program
@@ -266,7 +266,7 @@ class Pinnable:
 
 
 def test_pinning_by_copy_happens_off_the_main_thread_in_order_and_reports_errors():
-    class Pinning(SurvivingIterator):
+    class Pinning(MultiprocessIterator):
         """Takes the pinning path without an accelerator, as the batch's own `pin_memory` needs none."""
 
         _pin_memory = property(lambda self: True, lambda self, value: None)

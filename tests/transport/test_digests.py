@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rollcage
-from rollcage.loader.resume import state
+from rollcage.loader.resume import state_format
 from rollcage.transport import digests
 from rollcage.transport.encoding import Packer
 from tests.datasets import unreadable
@@ -100,11 +100,11 @@ def test_an_old_state_from_a_stream_that_had_only_raised_goes_on():
     first, second = (rollcage.StatefulDataLoader(Keys(), None, num_workers=1, collate_fn=collate) for _ in range(2))
     with pytest.raises(OSError, match="truncated"):
         next(iter(first))
-    saved = state.read(first.state_dict())
+    saved = state_format.read(first.state_dict())
     stream = saved.epoch.workers[0].stream
     msgspec.structs.force_setattr(stream, "digest", 0)  # The old kind took no note of exceptions.
     stream.digests[1] = 0
-    second.load_state_dict(state.write(saved))
+    second.load_state_dict(state_format.write(saved))
     with pytest.raises(OSError, match="truncated"):
         next(batches := iter(second))
     assert (list(batches), rollcage.incidents()) == ([2, 3], [])

@@ -86,6 +86,8 @@ def _buffer(name: str) -> memoryview:
 
 
 _KEYS, _RANDOM = _buffer("keys"), _buffer("random")
+POSITION = _buffer("position").cast("i")
+"""Its one element says which sample of the batch a loader without workers is fetching, or is -1."""
 
 
 def batches_noted(report: Report) -> list[list[Any]]:

@@ -12,6 +12,7 @@ from rollcage.capture import cores, handler, instructions, native, packages, res
 from rollcage.capture.report import Report
 from rollcage.capture.snapshot import PythonFrame, SeenThread, Snapshot
 from rollcage.records import messages
+from rollcage.records.descriptions import Sender
 from rollcage.records.incident import SELF, Evidence, Frame, Thread
 
 SECRET = re.compile(r"secret|passw|token$|^token_(?!ids?)|api_?key|access_?key|credential|auth|cookie", re.IGNORECASE)
@@ -53,7 +54,7 @@ def gather(report: Report, whole_stack: bool) -> Evidence:
         library_function=culprit.function if culprit else None,
         package=packages.package_of(culprit.module) if culprit and culprit.module else None,
         fault_address=None if address is None else f"{address:#x}",
-        fault_region=None if address is None else native.describe_address(report, address),
+        fault_region=None if address is None else native.describe_address(report, address).text(),
         fault_file=region.path if region and region.path.startswith("/") else None,
         instruction=instruction,
         cpu_lacks=cpu_lacks,
@@ -76,7 +77,7 @@ def _sender(report: Report) -> str | None:
     if pid == numbers.get("receiver"):
         return SELF
     name = report.text("sender_name").strip()[:64] or "a process that has since ended"
-    return f"{name} (pid {pid})" if pid else "a process outside this container"
+    return Sender(name, pid).text() if pid else "a process outside this container"
 
 
 def _python_groups(frames: list[PythonFrame]) -> list[list[Frame]]:

@@ -37,7 +37,7 @@
 #define MOST_FRAMES 400
 #define STACK_SIZE (256 * 1024)
 #define PARK_SIGNAL (SIGRTMAX - 4)
-/* In a worker's notes; workers/breadcrumbs.py has the same offsets. */
+/* In a worker's notes; worker/status_page.py has the same offsets. */
 #define CRASHING_OFFSET 48
 #define KNOWN_OFFSET 256
 #define MOST_KNOWN 64

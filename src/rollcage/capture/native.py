@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from rollcage.capture import symbols
 from rollcage.capture.report import Report
+from rollcage.records.descriptions import NOT_MAPPED, NULL_POINTER, STACK_OVERFLOW, FaultRegion
 from rollcage.records.incident import Frame
 
 _RUNTIME = re.compile(r"(libc|libm|libdl|librt|libpthread|libstdc\+\+|libc\+\+(abi)?|libgcc_s|ld|_handler)[.-]|\[vdso")
@@ -101,20 +102,19 @@ def fault_address(report: Report, relayed: bool) -> int | None:
     return numbers.get("address") if numbers.get("code") != 0x80 else None
 
 
-def describe_address(report: Report, address: int) -> str:
+def describe_address(report: Report, address: int) -> FaultRegion:
     region = report.region_at(address)
     forbidden = region is None or region.permissions.startswith("---")
     if address < 1 << 16:
-        return "a null pointer"
+        return NULL_POINTER
     if forbidden and abs(address - report.numbers.get("sp", 0)) < 1 << 16:
-        return "just past the end of the stack: a stack overflow"
+        return STACK_OVERFLOW
     if region is None:
-        return "not mapped"
+        return NOT_MAPPED
     if not region.path.startswith("/"):
-        return f"{region.path.strip('[]') or 'anonymous memory'} ({region.permissions})"
+        return FaultRegion(region.path.strip("[]") or "anonymous memory", region.permissions)
     offset = address - region.start + region.offset
-    text = f"{region.path} at offset {offset:,} ({region.permissions})"
     with contextlib.suppress(OSError):
         if (size := os.stat(region.path).st_size) <= offset:
-            text += f", beyond its end: the file has {size:,} bytes"
-    return text
+            return FaultRegion(region.path, region.permissions, offset, size)
+    return FaultRegion(region.path, region.permissions, offset)

@@ -18,7 +18,7 @@ from rollcage.capture.report import Report
 from rollcage.capture.snapshot import Snapshot
 from rollcage.records import events, messages, replay
 from rollcage.records.incident import Evidence, Incident, new_incident
-from rollcage.records.replay import Replay, StoredLeg
+from rollcage.records.replay import Replay, StoredTaskRun
 from rollcage.records.store import Store
 
 _FETCHER = "/torch/utils/data/_utils/fetch.py"
@@ -99,11 +99,11 @@ def _replay(report: Report, context: Context, batch: int) -> Replay:
     sources = [", ".join(key[0] if isinstance(key, list) else repr(key) for key in keys) for keys in batches]
     tasks = [f"[{source}]" if context.batched else source for source in sources]
     if context.iterable:
-        legs = [StoredLeg(tasks=tasks[-1:], times=batch + 1)]
+        task_runs = [StoredTaskRun(tasks=tasks[-1:], times=batch + 1)]
     else:
-        legs = [StoredLeg(tasks=tasks[:-1]), StoredLeg(tasks=tasks[-1:], random=random_noted(report))]
+        task_runs = [StoredTaskRun(tasks=tasks[:-1]), StoredTaskRun(tasks=tasks[-1:], random=random_noted(report))]
     return Replay(
-        legs=[leg for leg in legs if leg.tasks],
+        task_runs=[task_run for task_run in task_runs if task_run.tasks],
         position=position if batches and position < len(batches[-1]) else None,
         batched=context.batched,
         default_collate=context.default_collate,

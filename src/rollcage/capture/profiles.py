@@ -23,7 +23,7 @@ _SECONDS = 4
 def with_profile(incident: Incident, store: Path) -> Incident:
     output = b""
     with contextlib.suppress(OSError):
-        command = [*handler.inspector_command("rollcage.machine.keeping"), str(store)]
+        command = [*handler.inspector_command("rollcage.machine.stored_profile"), str(store)]
         try:
             text = json.dumps(to_plain(incident)).encode()
             output = subprocess.run(command, input=text, capture_output=True, timeout=_SECONDS).stdout

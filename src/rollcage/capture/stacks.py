@@ -44,7 +44,7 @@ def trimmed(frames: Iterable[Frame], whole: bool) -> list[Frame]:
 
 
 def _is_workers(level: Frame) -> bool:
-    return (level.file or "").startswith(PACKAGE + "workers")
+    return (level.file or "").startswith((PACKAGE + "worker/", PACKAGE + "supervisor/"))
 
 
 def of_traceback(traceback: TracebackType | None) -> list[Frame]:

@@ -13,7 +13,7 @@ import msgspec
 
 from rollcage import _torch
 from rollcage.capture import profiles, resources, stacks
-from rollcage.records import journal
+from rollcage.records import log
 from rollcage.records.incident import WorkerError
 from rollcage.records.store import default_directory
 
@@ -70,5 +70,5 @@ def _record(error: BaseException | None) -> None:
         with contextlib.suppress(Exception):
             incident = stacks.failure_of(error, "main", None).incident(rank=_torch.rank())
             incident = msgspec.structs.replace(incident, resources=resources.of_this_process())
-            if journal.keep(incident):
-                journal.annotate(profiles.with_profile(incident, default_directory()))
+            if log.keep(incident):
+                log.annotate(profiles.with_profile(incident, default_directory()))

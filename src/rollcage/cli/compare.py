@@ -26,8 +26,8 @@ def compare(bad: tuple[str, ...], good: tuple[str, ...], as_json: bool) -> None:
     \b
     rollcage compare --bad node3.json --good node1.json --good node2.json
     """
+    from rollcage.cli.views import machines
     from rollcage.machine import comparison, sources
-    from rollcage.report import machines
 
     if twice := [name for name in bad if os.path.realpath(name) in map(os.path.realpath, good)]:
         raise click.UsageError(f"{printable(twice[0])} is given as both bad and good. Give each machine's own profile.")

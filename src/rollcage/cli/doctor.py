@@ -32,9 +32,9 @@ def doctor(seconds: float | None, as_json: bool) -> None:
     if seconds is not None and not 0 < seconds <= _LONGEST_STRESS:
         raise click.UsageError(f"--stress takes seconds, above 0 and up to 30 days, such as 600; got {seconds:g}.")
     from rollcage.capture import readiness
-    from rollcage.machine.examination import examine
-    from rollcage.report import machines
-    from rollcage.stress.run import stress
+    from rollcage.cli.views import machines
+    from rollcage.machine.full_profile import examine
+    from rollcage.machine.stress.run import stress
 
     incidents: list[Incident] = []
     with contextlib.suppress(OSError):

@@ -32,8 +32,8 @@ def run(command: tuple[str, ...], watch_only: bool, core: bool, drill: bool, **f
     if sys.platform != "linux":
         _say("rollcage: run needs Linux. The command runs unprotected.")
         os.execvp(command[0], command)
+    from rollcage.cli.views.summary import summary
     from rollcage.inject import environment, job_log, launch
-    from rollcage.report.summary import summary
 
     name = job.name_from_environment() or secrets.token_hex(4)
     variables = launch.inherited_environment()

@@ -39,8 +39,8 @@ def scan(target: str, as_json: bool, hang_timeout: Any, start_method: Any, **opt
     rollcage scan train.py:make_loader --out bad.csv
     rollcage run --quarantine bad.csv -- python train.py
     """
-    from rollcage.diagnose.target import TargetError
-    from rollcage.scanner.judge import CannotScan
+    from rollcage.dataset.target import TargetError
+    from rollcage.scanner.failures import CannotScan
     from rollcage.scanner.scan import run
 
     options |= {"hang_timeout": "auto", "start_method": None}

@@ -8,11 +8,12 @@ import json
 import click
 
 from rollcage.cli.streams import columns
+from rollcage.cli.views import terminal
 from rollcage.records import quarantine, scan
+from rollcage.records.descriptions import A_SCAN, LoaderDescription
 from rollcage.records.incident import Incident, to_plain
 from rollcage.records.messages import counted, printable
 from rollcage.records.store import Store, default_directory, find
-from rollcage.report import terminal
 
 
 @click.command()
@@ -82,7 +83,7 @@ def _write_quarantine(incidents: list[Incident], scans: list[scan.Scan], path: s
     rows = [
         row
         for incident in incidents
-        if not (scans and (incident.loader or "").endswith(scan.ORIGIN))
+        if not (scans and LoaderDescription.parse(incident.loader).built_at == A_SCAN)
         for row in incident.quarantine
     ]
     rows += [finding.entry for one in scans for finding in one.findings if finding.entry]
@@ -93,7 +94,7 @@ def _write_quarantine(incidents: list[Incident], scans: list[scan.Scan], path: s
 
 
 def _write_page(incidents: list[Incident], scans: list[scan.Scan], path: str, with_locals: bool) -> None:
-    from rollcage.report import page
+    from rollcage.cli.views import page
 
     text = page.render(incidents, with_locals, scans, default_directory())
     try:

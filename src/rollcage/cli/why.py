@@ -8,11 +8,11 @@ import sys
 import click
 
 from rollcage.cli.streams import columns, stdout_to_stderr
+from rollcage.cli.views import terminal
 from rollcage.records import messages
 from rollcage.records.incident import plain_verdict
 from rollcage.records.replay import Unreadable
 from rollcage.records.store import NotFound
-from rollcage.report import terminal
 
 
 @click.command()
@@ -32,7 +32,7 @@ def why(target: str, incident: str | None, budget: float, as_json: bool) -> None
     """
     if sys.platform != "linux":
         raise click.ClickException("why needs Linux. Run it on the machine where the job runs.")
-    from rollcage.diagnose.target import TargetError
+    from rollcage.dataset.target import TargetError
     from rollcage.loader.why import answer
 
     try:

@@ -7,11 +7,11 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from rollcage.diagnose.conviction import Case, Finding, Hearing, Keys, convict, repeats_needed
-from rollcage.diagnose.lab import Lab, Untested, once
+from rollcage.diagnose.runner import TrialRunner, Untested, once
 from rollcage.records.failure import Failure
-from rollcage.workers.protocol import Leg, Trial
-from rollcage.workers.trial import Outcome
+from rollcage.records.protocol import TaskRun, Trial
+from rollcage.recovery.blame import BlameRequest, BlameResult, Keys, blame, repeats_needed
+from rollcage.supervisor.trials import Outcome
 
 REPEATS = 3
 ENOUGH_FAILURES = 12
@@ -24,63 +24,57 @@ _GAUGED_GROWTH = 128 << 20
 _GAUGED_TASKS = 256
 
 
-def _require_history(lab: Lab) -> None:
-    if not lab.scene.legs:
+def _require_history(runner: TrialRunner) -> None:
+    if not runner.context.task_runs:
         raise Untested("what the process was loading was not recorded")
 
 
 @once
-def hearing(lab: Lab) -> Hearing:
-    """The samples in flight under the rule of conviction."""
-    scene = lab.scene
-    if scene.hearing is None and scene.in_flight:
-        heard = _hear(lab)
-        if heard.finding.everything_fails and not scene.workers:  # The job did not fork, and that may be all.
-            lab.birth = "configured"
-            heard = _hear(lab)
-        lab.require_working([failure for _, failure in heard.runs])
+def blame_in_flight(runner: TrialRunner) -> BlameResult:
+    """Test whether one of the samples that were in flight is to blame, unless recovery has done so already."""
+    context = runner.context
+    if context.blame_result is None and context.in_flight:
+        result = _blame(runner)
+        if result.everything_fails and not context.workers:  # The job did not fork, so the fork may be the cause.
+            runner.start_mode = "configured"
+            result = _blame(runner)
+        runner.require_working([failure for _, failure in result.trials])
     else:
-        heard = scene.hearing or Hearing(Finding(text="No sample is known to have been in flight."), [])
-    for row in heard.tallies():
-        lab.count(row)
-    return heard
+        result = context.blame_result or BlameResult(text="No sample is known to have been in flight.")
+    for row in result.trial_counts():
+        runner.count(row)
+    return result
 
 
-def _hear(lab: Lab) -> Hearing:
-    scene, runs = lab.scene, list[tuple[Keys, Failure | None]]()
-    suspects = scene.in_flight
+def _blame(runner: TrialRunner) -> BlameResult:
+    def run(batches: list[Keys]) -> list[Failure | None]:
+        return [outcome.failure for outcome in runner.run(None, [runner.loading(keys) for keys in batches])]
 
-    def run(probes: list[Keys]) -> list[Failure | None]:
-        failures = [outcome.failure for outcome in lab.run(None, [lab.loading(keys) for keys in probes])]
-        runs.extend(zip(probes, failures, strict=True))
-        return failures
-
-    spares, size = scene.keys_besides(suspects), len(suspects)
+    context, suspects = runner.context, runner.context.in_flight
+    spares, size = context.keys_besides(suspects), len(suspects)
     controls = [spares[start : start + size] for start in range(0, min(len(spares), 3 * size), size)]
-    attempts = max(100, scene.samples_loaded // size)
-    case = Case(
-        failure=scene.failure, suspects=suspects, controls=controls, repeats=repeats_needed(1, attempts, attempts)
-    )
-    return Hearing(convict(case, run), suspects, runs)
+    attempts = max(100, context.samples_loaded // size)
+    repeats = repeats_needed(1, attempts, attempts)
+    return blame(BlameRequest(failure=context.failure, suspects=suspects, controls=controls, repeats=repeats), run)
 
 
-def history(lab: Lab) -> list[Leg]:
-    _require_history(lab)
-    return lab.scene.recent(lab.budget / _REPLAYS_PER_BUDGET)
+def history(runner: TrialRunner) -> list[TaskRun]:
+    _require_history(runner)
+    return runner.context.recent(runner.budget / _REPLAYS_PER_BUDGET)
 
 
-def is_steady(lab: Lab, outcomes: Sequence[Outcome]) -> bool:
+def is_steady(runner: TrialRunner, outcomes: Sequence[Outcome]) -> bool:
     """Whether all failed as the incident did, and at one place. Failures that come by chance do not."""
-    return all(map(lab.repeats, outcomes)) and len({outcome.place for outcome in outcomes}) == 1
+    return all(map(runner.repeats, outcomes)) and len({outcome.place for outcome in outcomes}) == 1
 
 
-def repeated(lab: Lab, changed: str, trial: Trial) -> list[Outcome]:
+def repeated(runner: TrialRunner, changed: str, trial: Trial) -> list[Outcome]:
     """Up to the first that breaks the pattern. Those of a hang run side by side, as each takes the whole limit."""
-    if lab.scene.failure.kind == "hang":
-        return lab.run(changed, [trial] * REPEATS)
-    outcomes = [lab.one(changed, trial)]
-    while len(outcomes) < REPEATS and is_steady(lab, outcomes):
-        outcomes.append(lab.one(changed, trial))
+    if runner.context.failure.kind == "hang":
+        return runner.run(changed, [trial] * REPEATS)
+    outcomes = [runner.one(changed, trial)]
+    while len(outcomes) < REPEATS and is_steady(runner, outcomes):
+        outcomes.append(runner.one(changed, trial))
     return outcomes
 
 
@@ -88,43 +82,45 @@ REPLAY = "the same batches and random draws, in a fresh worker on its own"
 
 
 @once
-def replay(lab: Lab) -> list[Outcome]:
-    outcomes = repeated(lab, REPLAY, lab.trial(history(lab), most_seconds=lab.share(6)))
-    lab.require_working([outcome.failure if outcome.begun <= 1 else None for outcome in outcomes])
+def replay(runner: TrialRunner) -> list[Outcome]:
+    outcomes = repeated(runner, REPLAY, runner.trial(history(runner), most_seconds=runner.share(6)))
+    runner.require_working([outcome.failure if outcome.begun <= 1 else None for outcome in outcomes])
     return outcomes
 
 
 @once
-def gauged(lab: Lab) -> Outcome:
+def measure_growth(runner: TrialRunner) -> Outcome:
     """The start of the history, far short of exhausting anything."""
-    _require_history(lab)
-    legs = lab.scene.legs
-    tasks = min(_GAUGED_TASKS, sum(len(leg.tasks) * leg.times for leg in legs))
-    limits = {"rounds_until": tasks, "most_growth": _GAUGED_GROWTH, "most_seconds": lab.share(10)}
-    return lab.one("the worker's first batches, measuring what it holds", lab.trial(legs, gauge=True, **limits))
+    _require_history(runner)
+    task_runs = runner.context.task_runs
+    tasks = min(_GAUGED_TASKS, sum(len(task_run.tasks) * task_run.times for task_run in task_runs))
+    limits = {"rounds_until": tasks, "most_growth": _GAUGED_GROWTH, "most_seconds": runner.share(10)}
+    return runner.one(
+        "the worker's first batches, measuring what it holds", runner.trial(task_runs, measure=True, **limits)
+    )
 
 
-def patience(lab: Lab, keys: Keys) -> Outcome | None:
+def with_longer_limit(runner: TrialRunner, keys: Keys) -> Outcome | None:
     """Load what hung with a longer limit. None if there is no time for that."""
-    limit = lab.scene.hang_seconds or lab.budget
-    if (longer := min(3 * limit, lab.left / 2)) < 1.5 * limit:
+    limit = runner.context.hang_seconds or runner.budget
+    if (longer := min(3 * limit, runner.left / 2)) < 1.5 * limit:
         return None
-    return lab.one(f"the same, given {longer:.0f} s", lab.loading(keys, hang_seconds=longer))
+    return runner.one(f"the same, given {longer:.0f} s", runner.loading(keys, hang_seconds=longer))
 
 
-def exposure(lab: Lab) -> int:
+def tasks_needed(runner: TrialRunner) -> int:
     """The number of tasks that it takes to show that a failure does not come."""
-    return -(-max(_LEAST_SAMPLES, _MARGIN * lab.scene.samples_per_failure) // lab.scene.batch_size)
+    return -(-max(_LEAST_SAMPLES, _MARGIN * runner.context.samples_per_failure) // runner.context.batch_size)
 
 
-def laps(lab: Lab, tasks: Sequence[bytes], count: int, seconds: float, **changes: object) -> Trial:
+def repeat_tasks(runner: TrialRunner, tasks: Sequence[bytes], count: int, seconds: float, **changes: object) -> Trial:
     """Round and round the tasks, with new random draws."""
     limits = {"rounds_until": max(1, count), "most_seconds": seconds}
-    return lab.trial([Leg(tuple(tasks))], redraw=next(lab.redraws), **limits, **changes)
+    return runner.trial([TaskRun(tuple(tasks))], redraw=next(runner.redraws), **limits, **changes)
 
 
 @dataclass
-class Endurance:
+class RunsUntilFailure:
     tasks: list[bytes]
     """Without those that always fail."""
     begun: int = 0
@@ -136,31 +132,33 @@ class Endurance:
 
 
 @once
-def endurance(lab: Lab) -> Endurance:
+def run_until_failures(runner: TrialRunner) -> RunsUntilFailure:
     """One worker after another, each on its own, until enough have failed or it is clear that none will."""
-    _require_history(lab)
-    scene, began = lab.scene, time.monotonic()
-    found, tasks = Endurance([]), deque(scene.spare_tasks)
-    first_share, whole_share = lab.share(10), lab.share(3)
+    _require_history(runner)
+    context, began = runner.context, time.monotonic()
+    found, tasks = RunsUntilFailure([]), deque(context.spare_tasks)
+    first_share, whole_share = runner.share(10), runner.share(3)
     loaded: dict[bytes | int, float] = {}  # How far into each task some run has got.
     failed: dict[int, tuple[bytes | int, int | None]] = {}
     lifetimes: list[int] = []
     while tasks and len(found.failures) < ENOUGH_FAILURES:
         left = (whole_share if failed else first_share) - (time.monotonic() - began)
-        if left <= 0 or found.begun >= exposure(lab) * (1 + len(found.failures)):
+        if left <= 0 or found.begun >= tasks_needed(runner) * (1 + len(found.failures)):
             break
-        outcome = lab.one("other batches and draws, one worker at a time", laps(lab, tasks, exposure(lab), left))
+        outcome = runner.one(
+            "other batches and draws, one worker at a time", repeat_tasks(runner, tasks, tasks_needed(runner), left)
+        )
         found.begun, found.seconds = found.begun + outcome.begun, found.seconds + outcome.seconds
         done = max(0, outcome.begun - (outcome.failure is not None))
-        loaded |= dict.fromkeys(range(done) if scene.iterable else list(tasks)[:done], float("inf"))
+        loaded |= dict.fromkeys(range(done) if context.iterable else list(tasks)[:done], float("inf"))
         tasks.rotate(-done)  # The next begins with the task that this one failed in.
         position = outcome.failure.position if outcome.failure else None
-        lifetimes.append(done * scene.batch_size + (position or 0) + 1)
+        lifetimes.append(done * context.batch_size + (position or 0) + 1)
         if outcome.failure is not None:
-            task = done if scene.iterable else tasks[0]
+            task = done if context.iterable else tasks[0]
             loaded[task] = max(loaded.get(task, 0), position or 0)
             always = list(failed.values()).count((task, position)) > 1 and not _has_loaded(loaded, task, position)
-            if always or not lab.repeats(outcome):
+            if always or not runner.repeats(outcome):
                 tasks.popleft()
             else:
                 failed[len(lifetimes) - 1] = task, position

@@ -9,30 +9,30 @@ import sys
 from typing import NoReturn
 
 from rollcage.diagnose import script
-from rollcage.diagnose.conviction import Keys
-from rollcage.diagnose.lab import Lab
-from rollcage.records import journal, messages
+from rollcage.diagnose.runner import TrialRunner
+from rollcage.records import log, messages
 from rollcage.records.failure import Failure
-from rollcage.records.incident import Tally
-from rollcage.workers import clean
-from rollcage.workers.protocol import Recipe
+from rollcage.records.incident import TrialCount
+from rollcage.records.protocol import WorkerConfig
+from rollcage.recovery.blame import Keys
+from rollcage.worker import new_interpreter
 
 _DIFFERENT = "none failed the same way"
 _TERSELY = "import runpy, sys; sys.tracebacklimit = 0; runpy.run_path(sys.argv[1], run_name='__main__')"
 
 
-def write(lab: Lab, keys: Keys, evidence: list[str]) -> str | None:
+def write(runner: TrialRunner, keys: Keys, evidence: list[str]) -> str | None:
     """Returns the script's path. If there is none, or it could not be tried, `evidence` is told why."""
-    scene, incident = lab.scene, lab.scene.incident
-    title = f"Loading {messages.samples(keys)}: {messages.manner(incident)} in {scene.library or scene.line}."
+    context, incident = runner.context, runner.context.incident
+    title = f"Loading {messages.samples(keys)}: {messages.manner(incident)} in {context.library or context.line}."
     request = script.Request(
-        scene.task_of(keys), messages.printable(title), scene.collates and incident.stage != "fetch"
+        context.task_of(keys), messages.printable(title), context.collates and incident.stage != "fetch"
     )
     # A hang cannot be told from a slow start, and nothing is run again to exhaust memory.
     runnable = incident.kind in ("crash", "exit", "exception")
     why, tried = _DIFFERENT, set()
     for form in script.FORMS if runnable else script.FORMS[1:]:
-        made = lab.one(None, lab.trial([], errand=functools.partial(script.compose, request, form)))
+        made = runner.one(None, runner.trial([], call=functools.partial(script.compose, request, form)))
         if not made.answers:
             why = made.obstacles[0] if made.obstacles else made.failure.message if made.failure else why
             continue
@@ -40,17 +40,17 @@ def write(lab: Lab, keys: Keys, evidence: list[str]) -> str | None:
         if text in tried:
             continue
         tried.add(text)
-        if (path := journal.attach(incident, ".py", text)) is None:
+        if (path := log.attach(incident, ".py", text)) is None:
             return None
         if data:
-            journal.attach(incident, script.DATA_SUFFIX, data)
+            log.attach(incident, script.DATA_SUFFIX, data)
         if not runnable:
             evidence.append("The script below has not been run.")
             return str(path)
         run = functools.partial(_run, str(path), form == "pickle" and incident.kind == "crash")
-        ending, why = lab.one(None, lab.trial([], errand=run, hang_seconds=None)).failure, _DIFFERENT
-        if ending is not None and _is_same(scene.failure, ending):
-            lab.count(Tally("the script below, without rollcage", 1, 1))
+        ending, why = runner.one(None, runner.trial([], call=run, hang_seconds=None)).failure, _DIFFERENT
+        if ending is not None and _is_same(context.failure, ending):
+            runner.count(TrialCount("the script below, without rollcage", 1, 1))
             return str(path)
         path.unlink(missing_ok=True)
         path.with_suffix(script.DATA_SUFFIX).unlink(missing_ok=True)
@@ -58,10 +58,10 @@ def write(lab: Lab, keys: Keys, evidence: list[str]) -> str | None:
     return None
 
 
-def _run(path: str, tersely: bool, _: Recipe) -> NoReturn:
+def _run(path: str, tersely: bool, _: WorkerConfig) -> NoReturn:
     """torch may chain a second error to the one that names its worker's signal, and only the last lines are kept."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    os.execve(sys.executable, [sys.executable, *["-c", _TERSELY] * tersely, path], clean.plain_environment())
+    os.execve(sys.executable, [sys.executable, *["-c", _TERSELY] * tersely, path], new_interpreter.plain_environment())
 
 
 def _is_same(failure: Failure, ending: Failure) -> bool:

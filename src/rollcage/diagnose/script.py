@@ -26,11 +26,11 @@ import numpy as np
 import torch
 
 from rollcage.capture.evidence import SECRET
+from rollcage.dataset import pickling, sample_names
 from rollcage.records.incident import Frame
 from rollcage.records.messages import is_users
+from rollcage.records.protocol import WorkerConfig
 from rollcage.transport.tasks import is_batch
-from rollcage.workers import naming, portable
-from rollcage.workers.protocol import Recipe
 
 FORMS = ("rows", "tables", "pickle")
 """Shortest first: only these samples' rows of the dataset's tables; all of them; and all as one pickle."""
@@ -52,33 +52,33 @@ class Request:
     collate: bool
 
 
-def compose(request: Request, form: str, recipe: Recipe) -> tuple[str, bytes]:
+def compose(request: Request, form: str, config: WorkerConfig) -> tuple[str, bytes]:
     """The script, and the pickle that it needs, if any."""
-    task, dataset, writer = pickle.loads(request.task), recipe.dataset, _Writer()
-    batched = is_batch(task, recipe.batched)
+    task, dataset, writer = pickle.loads(request.task), config.dataset, _Writer()
+    batched = is_batch(task, config.batched)
     keys = (task.tolist() if hasattr(task, "tolist") else list(task)) if batched else [task]
     data = io.BytesIO()
     if form == "pickle":
-        cloudpickle.register_pickle_by_value(portable)
-        parts = {name: getattr(recipe, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
-        portable.dump({**parts, "task": task}, data, _MOST_DATA, may_import=False)
+        cloudpickle.register_pickle_by_value(pickling)
+        parts = {name: getattr(config, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+        pickling.dump({**parts, "task": task}, data, _MOST_DATA, may_import=False)
         sampling = (
-            'batch_sampler=[data.pop("task")]' if recipe.batched else 'batch_size=None, sampler=[data.pop("task")]'
+            'batch_sampler=[data.pop("task")]' if config.batched else 'batch_size=None, sampler=[data.pop("task")]'
         )
         writer.imports.add("import torch")
         work = [f"list(torch.utils.data.DataLoader({sampling}, num_workers=1, multiprocessing_context='fork', **data))"]
     else:
-        found = [naming.beneath(dataset, key) for key in keys]
+        found = [sample_names.beneath(dataset, key) for key in keys]
         if form == "rows" and len({id(inner) for inner, _ in found}) == 1:
             dataset, keys = found[0][0], [key for _, key in found]
             writer.sparse = dataset, keys
         work = [f"dataset = {writer.source(dataset)}", f"keys = {writer.source(keys)}"]
-        if recipe.worker_init_fn is not None and form != "rows":
-            work.append(f"{writer.source(recipe.worker_init_fn)}(0)")
+        if config.worker_init_fn is not None and form != "rows":
+            work.append(f"{writer.source(config.worker_init_fn)}(0)")
         in_bulk = batched and getattr(dataset, "__getitems__", None)
         work.append("samples = dataset.__getitems__(keys)" if in_bulk else "samples = [dataset[key] for key in keys]")
         if request.collate:
-            work.append(f"{writer.source(recipe.collate_fn)}({'samples' if batched else 'samples[0]'})")
+            work.append(f"{writer.source(config.collate_fn)}({'samples' if batched else 'samples[0]'})")
         writer.dump(data)
     return writer.text(request.title, work, needs_data=bool(data.tell())), data.getvalue()
 
@@ -116,8 +116,8 @@ class _Writer:
         class Pickler(pickle.Pickler):
             def reducer_override(self, thing: Any) -> Any:
                 if isinstance(thing, np.ndarray) and thing.nbytes > _MOST_DATA:
-                    raise portable.Obstacle("its data is too large")
-                if _is_definition(thing) and thing.__module__ in portable.scripts:
+                    raise pickling.NotPortable("its data is too large")
+                if _is_definition(thing) and thing.__module__ in pickling.scripts:
                     return pkgutil.resolve_name, (f"__main__:{writer.source(thing)}",)
                 return NotImplemented
 
@@ -127,7 +127,7 @@ class _Writer:
             file.seek(0)
             Pickler(file, 4).dump(list(self._data))
         if file.tell() > _MOST_DATA:
-            raise portable.Obstacle("its data is too large")
+            raise pickling.NotPortable("its data is too large")
 
     def source(self, thing: Any) -> str:
         """An expression for it."""
@@ -193,8 +193,8 @@ class _Writer:
     def _definition(self, thing: Any) -> str:
         name: str = thing.__qualname__
         if "<" in name:
-            raise portable.Obstacle(f"{name} has no name to be called by")
-        if thing.__module__ not in portable.scripts:
+            raise pickling.NotPortable(f"{name} has no name to be called by")
+        if thing.__module__ not in pickling.scripts:
             self._needs_path |= _is_users(thing)
             self.imports.add(f"from {thing.__module__} import {name.partition('.')[0]}")
         elif name not in self._begun:
@@ -220,12 +220,12 @@ class _Writer:
 
 
 def _is_definition(thing: Any) -> bool:
-    return isinstance(thing, type | types.FunctionType | portable.Memoised)
+    return isinstance(thing, type | types.FunctionType | pickling.Memoised)
 
 
 def _is_users(definition: Any) -> bool:
     module = definition.__module__
-    return module in portable.scripts or is_users(Frame("", getattr(sys.modules.get(module), "__file__", None)))
+    return module in pickling.scripts or is_users(Frame("", getattr(sys.modules.get(module), "__file__", None)))
 
 
 def _is_table_of(dataset: Any, value: Any, keys: list[Any]) -> bool:

@@ -1,4 +1,4 @@
-"""`install()`, and what happens in a process of a job once it has torch."""
+"""The public `install()`."""
 
 from __future__ import annotations
 
@@ -6,10 +6,8 @@ import os
 import sys
 
 from rollcage.inject import environment, startup
-from rollcage.records import events, job, journal, settings
+from rollcage.records import job, log, settings
 from rollcage.records.policy import Policy, require_policy
-
-_entered = False
 
 
 def install(policy: Policy | None = None) -> None:
@@ -20,21 +18,8 @@ def install(policy: Policy | None = None) -> None:
     """
     require_policy(policy)
     if sys.platform != "linux":
-        journal.say_once("platform", "install() needs Linux. Here loaders stay torch's own.")
+        log.say_once("platform", "install() needs Linux. Here loaders stay torch's own.")
         return
     settings.set_installed(policy)
     os.environ.update(environment.for_children(os.environ, job.job_id()))
     startup.start()
-
-
-def enter_torch() -> None:
-    global _entered
-    if _entered:
-        return
-    _entered = True
-    from rollcage.capture import uncaught
-    from rollcage.loader import takeover
-
-    takeover.hook_torch(every_loader=True)
-    if events.VARIABLE in os.environ:
-        uncaught.hook_interpreter()

@@ -12,8 +12,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from rollcage.machine.processes import ExitWatch
 from rollcage.records import nesting
-from rollcage.workers.lifeline import Vigil
 
 _SYS_PIDFD_OPEN = 434
 _MOST_EVENT_BYTES = 16 << 20
@@ -58,7 +58,7 @@ class JobLog:
         self.path = self._file.name
         self.events: list[dict[str, Any]] = []
         self._unread = b""
-        self._ranks: dict[int, tuple[Vigil, int]] = {}
+        self._ranks: dict[int, tuple[ExitWatch, int]] = {}
         self._ends = _Ends()
 
     def update(self) -> None:
@@ -86,7 +86,7 @@ class JobLog:
     def _take(self, event: dict[str, Any]) -> None:
         pid = int(event["pid"])
         if event["event"] == "loader" and event["rank"] is not None:
-            self._ranks[pid] = Vigil(pid), event["rank"]
+            self._ranks[pid] = ExitWatch(pid), event["rank"]
             self._ends.watch(pid)
         elif event["event"] == "exit":  # Not after an incident, which a rank may survive.
             self._ranks.pop(pid, None)

@@ -51,7 +51,7 @@ def inherited_environment() -> dict[str, str]:
     return environment
 
 
-class _Bystander:
+class _GroupSignalProbe:
     def __init__(self) -> None:
         self._seen: set[int] = set()
         self._process = self._start()
@@ -98,7 +98,7 @@ def run(command: Sequence[str], environment: dict[str, str], tick: Callable[[], 
             signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    with contextlib.closing(_Bystander()) as bystander:
+    with contextlib.closing(_GroupSignalProbe()) as bystander:
         start = functools.partial(subprocess.Popen, env=environment, close_fds=False, preexec_fn=prepare)
         try:
             child = start(command)

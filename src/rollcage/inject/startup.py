@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-_started = False
+_started = _entered = False
 
 
 def start() -> None:
@@ -34,9 +34,19 @@ def _arm() -> None:
 
 
 def _enter_torch() -> None:
-    from rollcage.inject import install
+    global _entered
+    if _entered:
+        return
+    _entered = True
+    import os
 
-    install.enter_torch()
+    from rollcage.capture import uncaught
+    from rollcage.loader import hooks
+    from rollcage.records import events
+
+    hooks.hook_torch(every_loader=True)
+    if events.VARIABLE in os.environ:
+        uncaught.hook_interpreter()
 
 
 def _guarded(action: Callable[[], None]) -> None:

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollcage import _torch
+from rollcage.dataset import samplers
 from rollcage.loader.amendment import Amendment
 from rollcage.records import messages
 from rollcage.records.incident import WorkerError
 from rollcage.records.keys import identity
 from rollcage.records.policy import Policy
 from rollcage.records.quarantine import key_cell
-from rollcage.workers import ordering
 
 _OPTIONS = (
     "To go on without it, use Policy(on_bad_sample='replace') or `rollcage run --on-bad-sample replace`, which "
@@ -53,11 +53,11 @@ class BadSamples:
     def mode(self) -> str:
         if not self.is_automatic:
             return self.policy.on_bad_sample
-        return "replace" if ordering.shuffles(self._sampling[0]) else "raise"
+        return "replace" if samplers.shuffles(self._sampling[0]) else "raise"
 
     @functools.cached_property
     def _known_size(self) -> int | None:
-        return ordering.samples_per_epoch(*self._sampling)
+        return samplers.samples_per_epoch(*self._sampling)
 
     def epoch_size(self, batch_size: int) -> int:
         """The number of samples or, if the sampler does not say, the number so far."""
@@ -83,7 +83,7 @@ class BadSamples:
         return bool(self.quarantined) and key_cell(key) in self.quarantined
 
     def any_good_keys(self) -> list[Any]:
-        keys = ordering.known_keys(self._sampling[0], self._sampling[2]) or ()
+        keys = samplers.known_keys(self._sampling[0], self._sampling[2]) or ()
         return list(itertools.islice(itertools.filterfalse(self.in_quarantine, keys), 8))
 
     def keep_out(self, batch: Amendment, spares: Sequence[Any]) -> WorkerError | None:

@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from rollcage import _torch
-from rollcage.loader import fallback, takeover
-from rollcage.loader.ledger import Ledger, callers_line
+from rollcage.loader import fallback, hooks
+from rollcage.loader.record import LoaderRecord, callers_line
 from rollcage.records import settings
 from rollcage.records.policy import Policy, require_policy
 from rollcage.records.statistics import Statistics
@@ -51,7 +51,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         **newer: Any,
     ) -> None:
         require_policy(policy)
-        takeover.hook_torch()
+        hooks.hook_torch()
         super().__init__(
             dataset,
             batch_size=batch_size,
@@ -73,7 +73,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         )
         self.in_order = in_order  # All that torch does with it, and before 2.6 it does not take the argument.
         self.policy = policy
-        self._rollcage = Ledger(callers_line())
+        self._rollcage = LoaderRecord(callers_line())
         self._after_construction()
 
     def _after_construction(self) -> None:
@@ -96,5 +96,5 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def _get_iterator(self) -> _torch.BaseIterator:
         if fallback.applies(self):
             return super()._get_iterator()
-        iterator: _torch.BaseIterator = takeover.make_iterator(self, self.policy, self._rollcage)
+        iterator: _torch.BaseIterator = hooks.make_iterator(self, self.policy, self._rollcage)
         return iterator

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollcage.loader.ledger import Ledger
-from rollcage.records import events, journal, messages
+from rollcage.loader.record import LoaderRecord
+from rollcage.records import events, log, messages, protocol
+from rollcage.records.protocol import Reply
+from rollcage.supervisor.process import WorkerProcess
 from rollcage.transport import encoding
-from rollcage.workers import protocol
-from rollcage.workers.process import WorkerProcess
-from rollcage.workers.protocol import Reply
 
 _WHY_DIFFERENT = (
     "A replacement gets the state of every random generator that was found, so this may come from a counter, a "
@@ -23,7 +22,7 @@ _WHY_DIFFERENT = (
 
 
 class Drill:
-    def __init__(self, ledger: Ledger, dataset: Any, head_start: int) -> None:
+    def __init__(self, ledger: LoaderRecord, dataset: Any, head_start: int) -> None:
         ledger.drilled = True
         self._ledger = ledger
         self.victim: WorkerProcess | None = None
@@ -49,7 +48,7 @@ class Drill:
                 self._made[reply.serial] = reply
             return True
         if reply.serial in self._made:
-            with journal.guarded("compare the drill's batches"):
+            with log.guarded("compare the drill's batches"):
                 self._compare(self._made.pop(reply.serial), reply)
         return False
 
@@ -86,11 +85,11 @@ class Drill:
 
 
 def announce(loader: str, text: str) -> None:
-    journal.say(line := f"drill on {loader}: {text}")
+    log.say(line := f"drill on {loader}: {text}")
     events.tell("drill", loader=loader, text=line)
 
 
-def _flat(delivery: encoding.Delivery) -> object:
+def _flat(delivery: encoding.ReceivedBatch) -> object:
     return delivery[0], delivery[1], [bytes(encoding.read(block)) for block in delivery[2]]
 
 

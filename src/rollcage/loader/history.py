@@ -8,8 +8,19 @@ import pickle
 from collections import deque
 from dataclasses import dataclass, replace
 
-from rollcage.workers import randomness
-from rollcage.workers.protocol import BATCH, END, ERROR, READY, UNCHANGED, Checkpoint, Leg, RandomState, Reply, Step
+from rollcage.records.protocol import (
+    BATCH,
+    END,
+    ERROR,
+    READY,
+    UNCHANGED,
+    Checkpoint,
+    RandomState,
+    Reply,
+    Step,
+    TaskRun,
+    updated,
+)
 
 LONGEST_REPLAY = 3600.0
 """Seconds, when no process group sets a shorter deadline."""
@@ -47,7 +58,7 @@ class Trail:
     """The latest tasks of one process, for an investigation. Only each leg's first has its random state kept."""
 
     def __init__(self) -> None:
-        self._legs: deque[Leg] = deque(maxlen=_MOST_LEGS)
+        self._task_runs: deque[TaskRun] = deque(maxlen=_MOST_LEGS)
         self._tasks: list[bytes] = []
         self._random = UNCHANGED
         self._seconds = 0.0
@@ -59,14 +70,17 @@ class Trail:
         tasks.append(task)
         self._seconds += seconds
         if len(tasks) >= _LEG_TASKS or len(tasks) * len(task) >= _LEG_BYTES or self._seconds >= _LEG_SECONDS:
-            self._legs.append(Leg(tuple(tasks), self._random, 1, self._seconds))
+            self._task_runs.append(TaskRun(tuple(tasks), self._random, 1, self._seconds))
             tasks.clear()
 
-    def legs(self) -> list[Leg]:
-        return [*self._legs, *([Leg(tuple(self._tasks), self._random, 1, self._seconds)] if self._tasks else [])]
+    def task_runs(self) -> list[TaskRun]:
+        return [
+            *self._task_runs,
+            *([TaskRun(tuple(self._tasks), self._random, 1, self._seconds)] if self._tasks else []),
+        ]
 
     def latest(self) -> list[bytes]:
-        return [*(self._legs[-1].tasks if self._legs else ()), *self._tasks][-_LEG_TASKS:]
+        return [*(self._task_runs[-1].tasks if self._task_runs else ()), *self._tasks][-_LEG_TASKS:]
 
 
 class MapHistory:
@@ -82,17 +96,17 @@ class MapHistory:
         if reply.kind == BATCH:
             self.trail.add(payload, self.random, reply.seconds)
         if reply.random != UNCHANGED:
-            self.random = randomness.updated(self.random, reply.random)
+            self.random = updated(self.random, reply.random)
         if reply.saved is None:
             self._since.append(payload)
         else:
             self._saved = self.random, reply.saved
             self._since.clear()
 
-    def lead_up(self, task: bytes | None) -> tuple[Checkpoint | None, list[Leg]]:
+    def lead_up(self, task: bytes | None) -> tuple[Checkpoint | None, list[TaskRun]]:
         """What the present process has done, ending with `task`, and the state to do that again from."""
         checkpoint = Checkpoint(random=UNCHANGED, saved=self.latest().saved)
-        return checkpoint, [*self.trail.legs(), *([] if task is None else [Leg((task,), self.random)])]
+        return checkpoint, [*self.trail.task_runs(), *([] if task is None else [TaskRun((task,), self.random)])]
 
     def latest(self) -> Checkpoint:
         """The state for a trial: the present generators, with the dataset's last saved state."""
@@ -152,7 +166,7 @@ class StreamHistory:
 
     def record(self, reply: Reply, payload: bytes | int | None) -> None:
         if reply.random != UNCHANGED:
-            self.random = randomness.updated(self.random, reply.random)
+            self.random = updated(self.random, reply.random)
         if reply.kind == READY:
             assert not isinstance(payload, bytes)
             turn = Step(None, shared_seed=payload)
@@ -199,9 +213,9 @@ class StreamHistory:
         while len(marks) > 2 and mark.position - marks[1][0].position >= gap:
             marks.popleft()
 
-    def lead_up(self, task: bytes | None) -> tuple[Checkpoint | None, list[Leg]]:
+    def lead_up(self, task: bytes | None) -> tuple[Checkpoint | None, list[TaskRun]]:
         """The epoch so far, and one more `task`."""
-        return self._start, [] if task is None else [Leg((task,), UNCHANGED, self.position + 1, self._seconds)]
+        return self._start, [] if task is None else [TaskRun((task,), UNCHANGED, self.position + 1, self._seconds)]
 
     def start_over(self) -> Route:
         """Take a fresh iterator, with the generators as they are now."""

@@ -17,33 +17,35 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, defau
 
 from rollcage import _torch
 from rollcage.capture import context, handler, stacks
-from rollcage.diagnose.conviction import Case, Finding, Keys, convict
-from rollcage.loader import briefing
+from rollcage.dataset import random_state, sample_names
+from rollcage.dataset.parts import sample_reader
+from rollcage.loader import epoch_start
 from rollcage.loader.amendment import Amendment
 from rollcage.loader.bad_samples import BadSamples
-from rollcage.loader.ledger import Conviction, Ledger
 from rollcage.loader.map_recovery import LISTED_EXCEPTION
+from rollcage.loader.record import KnownBadSample, LoaderRecord
 from rollcage.loader.reporter import Reporter
-from rollcage.records import journal
+from rollcage.records import log
 from rollcage.records.failure import Failure
 from rollcage.records.keys import identity
 from rollcage.records.policy import Policy
+from rollcage.recovery.blame import BlameRequest, BlameResult, Keys, blame
 from rollcage.transport.tasks import keys_in
-from rollcage.workers import naming, randomness
-from rollcage.workers.source import sample_reader
 
 
 class InProcessIterator(_torch.InProcessIterator):
-    def __init__(self, loader: DataLoader[Any], policy: Policy, ledger: Ledger) -> None:
+    def __init__(self, loader: DataLoader[Any], policy: Policy, ledger: LoaderRecord) -> None:
         super().__init__(loader)
         self._policy = policy
         self._ledger = ledger
         self._iterable = isinstance(self._dataset, IterableDataset)
         self._read = sample_reader(self._dataset)
-        self._crumbs: Any = None
+        self._status: Any = None
         self._reporter = Reporter(ledger, policy, self._dataset, iterable=False, batched=self._auto_collation)
         self._bad_samples = BadSamples(policy, self._index_sampler, self._auto_collation, self._dataset)
-        self._reporter.epoch = briefing.begin_epoch(ledger, self._dataset, self._bad_samples, self._iterable, workers=0)
+        self._reporter.epoch = epoch_start.begin_epoch(
+            ledger, self._dataset, self._bad_samples, self._iterable, workers=0
+        )
         plain = self._collate_fn in (default_collate, default_convert)
         context.watch_this_process(iterable=self._iterable, batched=self._auto_collation, default_collate=plain)
         self._context: bytes = handler.settings.context
@@ -64,9 +66,9 @@ class InProcessIterator(_torch.InProcessIterator):
         began = time.perf_counter()
         thread = threading.current_thread().native_id
         # One loader at a time leaves breadcrumbs: not one inside another's dataset, nor on a second thread.
-        self._crumbs = crumbs = types.SimpleNamespace() if handler.settings.loading_thread else handler.settings
-        crumbs.loading_thread = thread
-        crumbs.batch, crumbs.position, crumbs.context = self._num_yielded, -1, self._context
+        self._status = status = types.SimpleNamespace() if handler.settings.loading_thread else handler.settings
+        status.loading_thread = thread
+        status.batch, status.position, status.context = self._num_yielded, -1, self._context
         try:
             if self._iterable:
                 batch = self._pinned(self._dataset_fetcher.fetch(self._noted(self._next_index())))
@@ -75,7 +77,7 @@ class InProcessIterator(_torch.InProcessIterator):
             else:
                 batch = self._pinned(self._load(self._next_index()))
         finally:
-            crumbs.loading_thread = 0
+            status.loading_thread = 0
             self._ledger.seconds_waited += time.perf_counter() - began
         self._ledger.batches += 1
         return batch
@@ -98,7 +100,7 @@ class InProcessIterator(_torch.InProcessIterator):
             loaded = self._load_amended(batch, task) if batch.rows or not batch.bad else []
             if batch.bad:
                 self._ledger.samples_left_out += len(batch.bad)
-                journal.add_losses(samples=len(batch.bad))
+                log.add_losses(samples=len(batch.bad))
             if loaded:
                 self._last_good = [row.key for row in batch.rows]
                 return self._pinned(loaded[0])
@@ -124,14 +126,14 @@ class InProcessIterator(_torch.InProcessIterator):
             task = batch.task
 
     def _noted(self, task: Any) -> Any:
-        if self._crumbs is handler.settings:
+        if self._status is handler.settings:
             keys = [task] if not self._auto_collation else task if isinstance(task, Sized) else []
-            self._notes.add(keys, () if self._iterable else randomness.capture()[:3])
+            self._notes.add(keys, () if self._iterable else random_state.capture()[:3])
         return task
 
     def _load(self, task: Any) -> Any:
-        crumbs, read = self._crumbs, self._read
-        self._position, crumbs.position = None, -1
+        status, read = self._status, self._read
+        self._position, status.position = None, -1
         self._noted(task)
         if not self._auto_collation:
             self._position = 0
@@ -141,9 +143,9 @@ class InProcessIterator(_torch.InProcessIterator):
         else:
             samples = []
             for position, key in enumerate(task):
-                self._position = crumbs.position = position
+                self._position = status.position = position
                 samples.append(read(key))
-        self._position, crumbs.position = None, -1
+        self._position, status.position = None, -1
         return self._collate_fn(samples)
 
     def _spares(self) -> Keys:
@@ -169,13 +171,13 @@ class InProcessIterator(_torch.InProcessIterator):
         if failure.position is not None:
             if (position := batch.answerable_for(failure.position)) is None:
                 return False
-            finding, suspects = Finding(text=LISTED_EXCEPTION, alone=True), [batch.keys[position]]
+            finding, suspects = BlameResult(text=LISTED_EXCEPTION, alone=True), [batch.keys[position]]
         else:
             if not (rows := [row for row in batch.rows if not row.stand_in]):
                 return False
             suspects = [row.key for row in rows]
-            case = Case(failure=failure, suspects=suspects, controls=[self._spares()], repeats=1)
-            finding = convict(case, lambda probes: [self._attempt(batch, keys) for keys in probes])
+            case = BlameRequest(failure=failure, suspects=suspects, controls=[self._spares()], repeats=1)
+            finding = blame(case, lambda probes: [self._attempt(batch, keys) for keys in probes])
             if finding.culprit is None:
                 return False
             position = rows[finding.culprit].position
@@ -186,7 +188,7 @@ class InProcessIterator(_torch.InProcessIterator):
         conviction = self._ledger.reported.get(identity(key))
         if conviction is None or ruling.action == "raised":
             draft = self._reporter.draft(failure, None, self._bad_samples.tasks_seen - 1, suspects)
-            name = naming.look_up(self._dataset, key).text(naming.files_in(error))
+            name = sample_names.look_up(self._dataset, key).text(sample_names.files_in(error))
             stop = self._reporter.publish(
                 draft,
                 ruling.action,
@@ -197,7 +199,7 @@ class InProcessIterator(_torch.InProcessIterator):
                 quarantine=self._reporter.entries(draft, [key] * finding.alone, name),
             )
             assert stop.incident is not None
-            conviction = Conviction(key, failure, stop.incident)
+            conviction = KnownBadSample(key, failure, stop.incident)
         if finding.alone:
             self._ledger.convictions[identity(key)] = self._ledger.reported[identity(key)] = conviction
         if ruling.action == "raised":

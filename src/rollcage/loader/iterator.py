@@ -15,31 +15,30 @@ from typing import Any, NoReturn
 from torch.utils.data import DataLoader, IterableDataset
 
 from rollcage import _torch
-from rollcage.loader import briefing
+from rollcage.loader import epoch_start
 from rollcage.loader.bad_samples import BadSamples
+from rollcage.loader.dispatcher import Feed
 from rollcage.loader.drill import Drill
-from rollcage.loader.feed import Feed
 from rollcage.loader.lane import DROPPED, FAILED, PINNING, Item
-from rollcage.loader.ledger import Ledger
-from rollcage.records import journal, settings
+from rollcage.loader.record import LoaderRecord
+from rollcage.records import log, protocol, settings
 from rollcage.records.incident import WorkerError
 from rollcage.records.policy import Policy
+from rollcage.records.protocol import WorkerConfig
 from rollcage.transport import encoding
-from rollcage.transport.in_place import InPlacePinner
-from rollcage.transport.pinning import Pinner
-from rollcage.workers import protocol
-from rollcage.workers.protocol import Recipe
+from rollcage.transport.pinning.by_copy import Pinner
+from rollcage.transport.pinning.in_place import InPlacePinner
 
 # What an exception that leaves `next()` would cost: nothing, a batch, or a batch's own error.
 _NOTHING, _BATCH, _ERROR = range(3)
 
 
-class SurvivingIterator(_torch.WorkerIterator):
+class MultiprocessIterator(_torch.WorkerIterator):
     _feed: Feed | None = None
     _in_hand = _NOTHING
     _is_exiting = staticmethod(sys.is_finalizing)  # Kept here, because a module's globals are cleared at exit.
 
-    def __init__(self, loader: DataLoader[Any], policy: Policy, ledger: Ledger) -> None:
+    def __init__(self, loader: DataLoader[Any], policy: Policy, ledger: LoaderRecord) -> None:
         self._policy = policy
         self._ledger = ledger
         self._open(loader)
@@ -49,7 +48,7 @@ class SurvivingIterator(_torch.WorkerIterator):
         self._prefetch_factor = prefetch_factor = loader.prefetch_factor
         if prefetch_factor is None or prefetch_factor <= 0:
             raise AssertionError(f"prefetch_factor must be greater than 0 with workers; it is {prefetch_factor}")
-        recipe = Recipe(
+        config = WorkerConfig(
             dataset=self._dataset,
             collate_fn=self._collate_fn,
             worker_init_fn=_torch.with_sharding(self._dataset, loader.worker_init_fn, self._world_size, self._rank),
@@ -68,9 +67,9 @@ class SurvivingIterator(_torch.WorkerIterator):
             context = multiprocessing.get_context(self._policy.start_method)
         self._finished = self._interrupted = False
         self._in_place = InPlacePinner.if_possible(self._pin_memory_device) if self._pin_memory else None
-        briefing.before_forking()
+        epoch_start.before_forking()
         self._feed = self._make_feed(
-            recipe,
+            config,
             self._policy,
             self._ledger,
             context,
@@ -80,8 +79,8 @@ class SurvivingIterator(_torch.WorkerIterator):
         )
         self._reset(loader, first_iter=True)
 
-    def _make_feed(self, recipe: Recipe, *arguments: Any, **options: Any) -> Feed:
-        return Feed(recipe, *arguments, **options)
+    def _make_feed(self, config: WorkerConfig, *arguments: Any, **options: Any) -> Feed:
+        return Feed(config, *arguments, **options)
 
     @_torch.uncompiled
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
@@ -105,7 +104,7 @@ class SurvivingIterator(_torch.WorkerIterator):
     def _begin_epoch(self, feed: Feed) -> None:
         bad_samples = BadSamples(self._policy, self._index_sampler, self._auto_collation, self._dataset)
         iterable = isinstance(self._dataset, IterableDataset)
-        epoch = briefing.begin_epoch(self._ledger, self._dataset, bad_samples, iterable, self._num_workers)
+        epoch = epoch_start.begin_epoch(self._ledger, self._dataset, bad_samples, iterable, self._num_workers)
         feed.begin_epoch(epoch, bad_samples)
         if settings.of_job().drill and not self._ledger.drilled:
             feed.hold(Drill(self._ledger, self._dataset, head_start=self._has_two_rounds()))
@@ -204,7 +203,7 @@ class SurvivingIterator(_torch.WorkerIterator):
                 feed.end_lane(item.lane, for_good=not self._persistent_workers)
             elif item.trouble and item.trouble.batch and item.trouble.batch.bad:
                 self._ledger.samples_left_out += len(item.trouble.batch.bad)
-                journal.add_losses(samples=len(item.trouble.batch.bad))
+                log.add_losses(samples=len(item.trouble.batch.bad))
             self._order_another(feed)
             if item.result not in (protocol.END, DROPPED):
                 return item

@@ -8,18 +8,17 @@ from typing import Any
 
 import msgspec
 
-from rollcage.diagnose.conviction import Hearing
 from rollcage.loader.amendment import Amendment
 from rollcage.loader.drill import Drill
 from rollcage.loader.history import MapHistory, Route, StreamHistory, Trail
-from rollcage.records import journal, messages
+from rollcage.records import log, messages, protocol
 from rollcage.records.failure import Failure
 from rollcage.records.incident import Incident
+from rollcage.records.protocol import Reply, Resume
+from rollcage.recovery.blame import BlameResult
+from rollcage.supervisor.pool import Pool
+from rollcage.supervisor.process import WorkerProcess
 from rollcage.transport.channel import Closed
-from rollcage.workers import protocol
-from rollcage.workers.pool import Pool
-from rollcage.workers.process import WorkerProcess
-from rollcage.workers.protocol import Reply, Resume
 
 # What an item can come to, besides the kinds of reply.
 DROPPED = 100
@@ -48,7 +47,7 @@ class Trouble:
     acquitted: bool = False
     """Whether the last trials found nothing wrong."""
     everything_fails: bool = False
-    hearing: Hearing | None = None
+    blame_result: BlameResult | None = None
     """Of the latest death."""
     sample_name: str | None = None
 
@@ -168,7 +167,7 @@ class Lane:
             while worker.channel.received and self.problem is None and (reply := worker.replies.take()) is not None:
                 self._accept(reply, epoch)
         except Closed:
-            self.problem = worker.post_mortem()
+            self.problem = worker.await_failure()
             return True
         return arrived
 
@@ -176,8 +175,9 @@ class Lane:
         """The worker had begun it before it could know. Another's batch is used."""
         if (payload := self._withdrawn.pop(reply.serial, None)) is None:
             assert self.worker is not None
-            raise self.worker.replies.refusal()
-        if reply.kind == protocol.REJECTED:
+            self.worker.replies.garbled = True
+            raise Closed
+        if reply.kind == protocol.RAISED:
             self.rewind()
         else:
             self.history.record(reply, payload)
@@ -185,14 +185,14 @@ class Lane:
     def report_inexact(self, reason: str) -> None:
         """Add to the incident why the new worker may differ from the old. A resume or a recycling has no incident."""
         reason, incident = messages.printable(reason), self.recovering_from
-        journal.say_once(reason, f"a new worker may not go on exactly as the one before it. {reason}")
+        log.say_once(reason, f"a new worker may not go on exactly as the one before it. {reason}")
         if incident is not None and reason not in incident.explanation:
             self.recovering_from = msgspec.structs.replace(incident, explanation=[*incident.explanation, reason])
-            journal.keep(self.recovering_from)
+            log.keep(self.recovering_from)
 
     def _accept(self, reply: Reply, epoch: int) -> None:
-        if reply.kind == protocol.OUTGROWN and not reply.body:
-            journal.say_once("max_worker_memory", _NO_MEMORY_LIMIT)
+        if reply.kind == protocol.OVER_MEMORY and not reply.body:
+            log.say_once("max_worker_memory", _NO_MEMORY_LIMIT)
             return
         if reply.kind == protocol.FIRST_SAMPLE and isinstance(self.history, StreamHistory):
             self.history.first_sample = reply.body
@@ -202,7 +202,7 @@ class Lane:
             return
         if self.drill is not None and self.worker is not None and self.drill.withholds(self.worker, reply):
             return
-        if reply.kind in (protocol.DIVERGED, protocol.OUTGROWN):
+        if reply.kind in (protocol.DIVERGED, protocol.OVER_MEMORY):
             self.problem = reply
             return
         if not self.pending or self.pending[0].serial != reply.serial:
@@ -211,7 +211,7 @@ class Lane:
         self.recovering_from, self.seeds_have_changed = None, False
         if self._withdrawn:  # Replies come in order, so these have been passed over.
             self._withdrawn = {serial: task for serial, task in self._withdrawn.items() if serial > reply.serial}
-        if reply.kind == protocol.REJECTED:
+        if reply.kind == protocol.RAISED:
             self.problem = reply
             return
         item = self.pending.popleft()

@@ -6,23 +6,23 @@ import contextlib
 import pickle
 from typing import Any
 
-from rollcage.diagnose.conviction import Case, Finding, Hearing, Keys, repeats_needed
-from rollcage.diagnose.tribunal import Naming, Tribunal
+from rollcage.diagnose.sample_trials import SampleTrials
 from rollcage.loader.amendment import Amendment
 from rollcage.loader.bad_samples import BadSamples
 from rollcage.loader.history import MapHistory
 from rollcage.loader.lane import DROPPED, FAILED, Item, Lane, Trouble
-from rollcage.loader.ledger import Conviction
+from rollcage.loader.record import KnownBadSample
 from rollcage.loader.recovery import Recovery
-from rollcage.records import messages
+from rollcage.records import messages, protocol
 from rollcage.records.failure import Failure
 from rollcage.records.incident import Incident
 from rollcage.records.keys import identity
+from rollcage.records.protocol import Reply, Resume
+from rollcage.recovery.blame import BlameRequest, BlameResult, Keys, repeats_needed
+from rollcage.recovery.questions import SampleName
+from rollcage.supervisor.launcher import TemplateLost
+from rollcage.supervisor.trials import OutOfTime
 from rollcage.transport.tasks import TaskPickler, keys_in
-from rollcage.workers import protocol
-from rollcage.workers.launcher import TemplateLost
-from rollcage.workers.protocol import Reply, Resume
-from rollcage.workers.trial import OutOfTime
 
 LISTED_EXCEPTION = "Policy.skip_exceptions marks that as a bad sample."
 
@@ -38,13 +38,13 @@ class MapRecovery(Recovery):
 
     def needs_trial(self, task: Any) -> bool:
         """Whether `screen` may have to recheck a sample."""
-        names = set(map(identity, keys_in(task, self._recipe.batched))) - self.bad_samples.convicted
+        names = set(map(identity, keys_in(task, self._config.batched))) - self.bad_samples.convicted
         return not names.isdisjoint(self._ledger.convictions)
 
     def screen(self, item: Item, task: Any) -> None:
         """Before an item is ordered, take out of it the samples that are known to be bad."""
         convictions, epoch = self._ledger.convictions, self.bad_samples
-        keys = keys_in(task, self._recipe.batched)
+        keys = keys_in(task, self._config.batched)
         if epoch.quarantined and any(map(epoch.in_quarantine, keys)):
             if refusal := epoch.keep_out(self._batch(item), self._spares(item)):
                 item.lane.settle(item, FAILED, refusal)
@@ -65,24 +65,24 @@ class MapRecovery(Recovery):
                     return
                 self._rewrite(item)
 
-    def _still_guilty(self, item: Item, conviction: Conviction) -> bool:
+    def _still_guilty(self, item: Item, conviction: KnownBadSample) -> bool:
         """An exception is cheaper to meet again than to try, and with "raise" nothing is left out anyway."""
         if not conviction.delayed and (conviction.failure.kind == "exception" or self.bad_samples.mode == "raise"):
             return False
         try:
-            tribunal = self._tribunal(item)
+            sample_trials = self._tribunal(item)
             if conviction.delayed:  # Alone it would pass, damaged or not.
-                return tribunal.listed_name(conviction.key) == conviction.listed_name
-            return tribunal.still_guilty(conviction.key, conviction.failure, conviction.listed_name)
+                return sample_trials.listed_name(conviction.key) == conviction.listed_name
+            return sample_trials.recheck(conviction.key, conviction.failure, conviction.listed_name)
         except (OutOfTime, OSError, TemplateLost):
             return conviction.delayed
 
     def _keys(self, task: bytes) -> Keys:
-        return keys_in(pickle.loads(task), self._recipe.batched)
+        return keys_in(pickle.loads(task), self._config.batched)
 
     def _batch(self, item: Item) -> Amendment:
         trouble = item.trouble = item.trouble or Trouble()
-        trouble.batch = trouble.batch or Amendment(pickle.loads(item.payload), self._recipe.batched)
+        trouble.batch = trouble.batch or Amendment(pickle.loads(item.payload), self._config.batched)
         return trouble.batch
 
     def _rewrite(self, item: Item) -> None:
@@ -92,10 +92,10 @@ class MapRecovery(Recovery):
         else:
             item.lane.settle(item, DROPPED)
 
-    def _tribunal(self, item: Item) -> Tribunal:
+    def _tribunal(self, item: Item) -> SampleTrials:
         history = item.lane.history
         assert isinstance(history, MapHistory)
-        return Tribunal(
+        return SampleTrials(
             self._pool, item.lane.id, history.latest(), self._batch(item).task_of, self.pickler, self.deadline
         )
 
@@ -136,8 +136,11 @@ class MapRecovery(Recovery):
         if not again or not trouble.acquitted or trouble.redraw > 3 * self._policy.max_retries:
             return False
         try:
-            fatal = self._tribunal(item).hear_the_draws(
-                self._batch(item).task, failure, trouble.redraw, self._repeats(item, whole_batch=True)
+            fatal = self._tribunal(item).test_draws(
+                [row.key for row in self._batch(item).rows],
+                failure,
+                trouble.redraw,
+                self._repeats(item, whole_batch=True),
             )
         except (OSError, TemplateLost):
             return False
@@ -200,22 +203,22 @@ class MapRecovery(Recovery):
             return ["It was standing in for a bad sample, and a stand-in is never blamed."]
         suspects = [batch.keys[position] for position in positions]
         known = [n for n, key in enumerate(suspects) if identity(key) in self.bad_samples.convicted]
-        name = Naming()
+        name = SampleName()
         if known:  # It was ordered before its conviction in another batch.
-            hearing = Hearing(
-                Finding(text="It holds a sample already found to be bad.", culprit=known[0], alone=True), suspects
+            blame_result = BlameResult(
+                text="It holds a sample already found to be bad.", culprit=known[0], alone=True, suspects=suspects
             )
         elif failure.kind == "exception" and failure.position is not None:
-            hearing = Hearing(Finding(text=LISTED_EXCEPTION, culprit=0, alone=True), suspects)
-            name = Naming(failure.sample_name)
+            blame_result = BlameResult(text=LISTED_EXCEPTION, culprit=0, alone=True, suspects=suspects)
+            name = SampleName(failure.sample_name)
         elif trouble.everything_fails and trouble.deaths < self._policy.max_retries:
             return []  # One more round comes before giving up, in case an outage has hidden a bad sample.
         else:
             try:
-                hearing, name = self._try(item, failure, suspects)
+                blame_result, name = self._try(item, failure, suspects)
             except (OSError, TemplateLost):
                 return ["No trial could be started, so no sample was blamed."]
-        trouble.hearing, finding = hearing, hearing.finding
+        trouble.blame_result, finding = blame_result, blame_result
         trouble.everything_fails, trouble.sample_name = finding.everything_fails, name.text
         trouble.acquitted = finding.culprit is None and not finding.everything_fails
         if finding.control:
@@ -226,7 +229,7 @@ class MapRecovery(Recovery):
         self._sentence(item, positions[finding.culprit], finding, failure, incident, name)
         return None
 
-    def _try(self, item: Item, failure: Failure, suspects: Keys) -> tuple[Hearing, Naming]:
+    def _try(self, item: Item, failure: Failure, suspects: Keys) -> tuple[BlameResult, SampleName]:
         batch, position, trouble = self._batch(item), failure.position, item.trouble
         assert trouble is not None
         guilty = {identity(key) for key in suspects}
@@ -239,14 +242,14 @@ class MapRecovery(Recovery):
         # An outage that has outlasted every retry once in this epoch is taken for damage from then on.
         self.bad_samples.outage_is_lasting |= trouble.deaths >= self._policy.max_retries
         untouched = [] if self.bad_samples.outage_is_lasting or position is None else self._untouched(item, position)
-        case = Case(
+        case = BlameRequest(
             failure=failure,
             suspects=suspects,
             controls=controls,
             untouched=[key for key in untouched if identity(key) not in guilty],
             repeats=self._repeats(item, whole_batch=position is None),
         )
-        return self._tribunal(item).hear(case)
+        return self._tribunal(item).blame(case)
 
     def _untouched(self, item: Item, position: int) -> Keys:
         """Samples that the dead worker had yet to come to, the furthest and so least related first."""
@@ -255,7 +258,7 @@ class MapRecovery(Recovery):
         return [key for key in keys[:: len(keys) // 3 or 1] if identity(key) not in self._ledger.convictions]
 
     def _sentence(
-        self, item: Item, position: int, finding: Finding, failure: Failure, incident: Incident, name: Naming
+        self, item: Item, position: int, finding: BlameResult, failure: Failure, incident: Incident, name: SampleName
     ) -> None:
         lane, batch, ledger = item.lane, self._batch(item), self._ledger
         key = batch.keys[position]
@@ -281,7 +284,7 @@ class MapRecovery(Recovery):
             quarantine=self._reporter.entries(incident, [key] if news and finding.alone else [], name.text),
         )
         if finding.alone and news and error.incident is not None:
-            ledger.convictions[sample] = Conviction(key, failure, error.incident, name.listed)
+            ledger.convictions[sample] = KnownBadSample(key, failure, error.incident, name.listed)
             if failure.kind == "exception":
                 ledger.reported[sample] = ledger.convictions[sample]
         if ruling.action == "raised":
@@ -298,8 +301,8 @@ class MapRecovery(Recovery):
             self._keep_out(item, verdict.culprits, failure, incident)
         elif verdict.cause == "bad-combination" and (positions := batch.positions_of(verdict.culprits[-1]) - batch.bad):
             batch.distrust(verdict.culprits[:-1])
-            finding = Finding(text="It fails in a batch with certain others.")
-            self._sentence(item, max(positions), finding, failure, incident, Naming(incident.sample_name))
+            finding = BlameResult(text="It fails in a batch with certain others.")
+            self._sentence(item, max(positions), finding, failure, incident, SampleName(incident.sample_name))
         else:
             return super()._enforce(lane, item, failure, incident)
         return True
@@ -319,7 +322,9 @@ class MapRecovery(Recovery):
             name = None
             with contextlib.suppress(OutOfTime, OSError, TemplateLost):
                 name = self._tribunal(item).listed_name(key)
-            self._ledger.convictions[identity(key)] = Conviction(key, failure, error.incident or incident, name, True)
+            self._ledger.convictions[identity(key)] = KnownBadSample(
+                key, failure, error.incident or incident, name, True
+            )
         if ruling:
             self._give_up(lane, item, error)
 

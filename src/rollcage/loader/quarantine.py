@@ -7,14 +7,14 @@ from typing import Any, cast
 
 from torch.utils.data import IterableDataset
 
-from rollcage.loader.ledger import Ledger
-from rollcage.records import journal, messages, quarantine
+from rollcage.dataset import quarantine_matching
+from rollcage.loader.record import LoaderRecord
+from rollcage.records import log, messages, quarantine
 from rollcage.records.policy import Policy
 from rollcage.records.quarantine import Entry, Invalid, key_cell
-from rollcage.workers import matching
 
 
-def keys_for(dataset: Any, policy: Policy, ledger: Ledger) -> dict[str, Any]:
+def keys_for(dataset: Any, policy: Policy, ledger: LoaderRecord) -> dict[str, Any]:
     """By their cells. They are matched anew for each epoch, as the dataset may have changed. Raises Invalid."""
     if (source := policy.quarantine) is None:
         return {}
@@ -35,13 +35,13 @@ def keys_for(dataset: Any, policy: Policy, ledger: Ledger) -> dict[str, Any]:
             raise Invalid(
                 f"the quarantine lists index {last}, which {loader} does not have. Is it another dataset's list?"
             )
-    found = matching.match(dataset, ledger.entries)
+    found = quarantine_matching.match(dataset, ledger.entries)
     keys = found.keys | bare
     if found.doubts:
         count = messages.counted(len(found.doubts), "entry", "entries")
         text = f"{count} of the quarantine not applied to {loader}: {found.doubts[0]}."
         text += " If it is the same data, scan it again."
-        journal.say_once(f"doubts about {loader}", messages.printable(text))
+        log.say_once(f"doubts about {loader}", messages.printable(text))
     if keys and keys.keys() != ledger.quarantined.keys():
-        journal.say(messages.printable(f"in quarantine for {loader}: {messages.samples(list(keys.values()))}."))
+        log.say(messages.printable(f"in quarantine for {loader}: {messages.samples(list(keys.values()))}."))
     return keys

@@ -10,20 +10,20 @@ from typing import Any
 
 import msgspec
 
-from rollcage.diagnose.scene import Scene
+from rollcage.diagnose.context import FailureContext
+from rollcage.loader.auto_diagnosis import AutoDiagnosis
 from rollcage.loader.history import LONGEST_REPLAY
-from rollcage.loader.inquest import Inquest
 from rollcage.loader.lane import FAILED, Item, Lane, Trouble
-from rollcage.loader.ledger import Ledger
+from rollcage.loader.record import LoaderRecord
 from rollcage.loader.reporter import Reporter
-from rollcage.records import journal, messages
+from rollcage.records import log, messages
 from rollcage.records.failure import Failure, suggests_heap_damage
 from rollcage.records.incident import Incident, Verdict, WorkerError
 from rollcage.records.policy import Policy
-from rollcage.workers.launcher import TemplateLost
-from rollcage.workers.pool import GRACE_SECONDS, Pool
-from rollcage.workers.protocol import OUTGROWN, Recipe, Reply, Resume
-from rollcage.workers.trial import OutOfTime
+from rollcage.records.protocol import OVER_MEMORY, Reply, Resume, WorkerConfig
+from rollcage.supervisor.launcher import TemplateLost
+from rollcage.supervisor.pool import GRACE_SECONDS, Pool
+from rollcage.supervisor.trials import OutOfTime
 
 _PAUSES = (0.0, 0.5, 2.0, 8.0, 20.0, 29.5)
 """Before each retry of one batch, so that a short outage of the storage passes. A minute in all."""
@@ -77,23 +77,23 @@ class Recovery(abc.ABC):
     def __init__(
         self,
         pool: Pool,
-        recipe: Recipe,
+        config: WorkerConfig,
         policy: Policy,
-        ledger: Ledger,
+        ledger: LoaderRecord,
         reporter: Reporter,
         lanes: list[Lane],
     ) -> None:
         self.deadline: float | None = None
         """When the present `next()` has to give up."""
         self._pool = pool
-        self._recipe = recipe
+        self._config = config
         self._policy = policy
         self._ledger = ledger
         self._reporter = reporter
         self._lanes = lanes
         self._retook_template = False
-        self._inquest = Inquest(pool, recipe, policy, ledger, lanes)
-        self._scenes: dict[Lane, Scene] = {}
+        self._inquest = AutoDiagnosis(pool, config, policy, ledger, lanes)
+        self._scenes: dict[Lane, FailureContext] = {}
         """Of each lane's latest death."""
         self._unjudged: Trouble | None = None
         """While the death in hand has yet to be put to the inquest."""
@@ -110,7 +110,7 @@ class Recovery(abc.ABC):
         """Deal with the lane's problem. It may be left without a worker, for `restart`."""
         problem, lane.problem = lane.problem, None
         if isinstance(problem, Reply):
-            if problem.kind == OUTGROWN:
+            if problem.kind == OVER_MEMORY:
                 self._retire(lane)
             else:
                 self._after_reply(lane, problem)
@@ -120,7 +120,7 @@ class Recovery(abc.ABC):
         drilled = lane.drill is not None and lane.drill.victim is lane.worker
         self._note_death(lane, problem)
         self._scenes.pop(lane, None)
-        with journal.guarded(_SEARCHING):
+        with log.guarded(_SEARCHING):
             self._scenes[lane] = self._inquest.survey(lane, problem, incident)
         self.dismiss(lane)
         lane.routes = []
@@ -138,7 +138,7 @@ class Recovery(abc.ABC):
     def _decide(self, lane: Lane, item: Item, failure: Failure, incident: Incident) -> None:
         trouble = item.trouble = item.trouble or Trouble()
         if not trouble.everything_fails:
-            trouble.hearing = None
+            trouble.blame_result = None
         try:
             # Once a batch has come, in any epoch, the script and the dataset's class are known to be in order.
             if failure.booting and failure.kind == "exit" and not (self._ledger.batches or self._any_batch_made()):
@@ -155,7 +155,7 @@ class Recovery(abc.ABC):
         text = (
             f"worker {lane.id} has grown past {limit} (Policy.max_worker_memory), and is replaced between two batches."
         )
-        journal.say_once("outgrown", f"{text} Further ones are replaced in silence.")
+        log.say_once("outgrown", f"{text} Further ones are replaced in silence.")
         self.dismiss(lane, GRACE_SECONDS)
         lane.routes = []
 
@@ -168,12 +168,12 @@ class Recovery(abc.ABC):
     def _verdict(self, lane: Lane, incident: Incident, action: str, **fields: Any) -> Verdict | None:
         """On the death in hand, if it is due one."""
         trouble, self._unjudged = self._unjudged, None
-        with journal.guarded(_SEARCHING):
+        with log.guarded(_SEARCHING):
             if trouble is not None and lane in self._scenes:
                 incident = msgspec.structs.replace(incident, action=action, **fields)
                 ban = self._forbids_trials(lane, raising=action == "raised")
-                scene = dataclasses.replace(self._scenes[lane], incident=incident, no_trials=ban)
-                return self._inquest.verdict(scene, trouble.hearing, self.deadline)
+                context = dataclasses.replace(self._scenes[lane], incident=incident, no_trials=ban)
+                return self._inquest.verdict(context, trouble.blame_result, self.deadline)
         return None
 
     def _enforce(self, lane: Lane, item: Item, failure: Failure, incident: Incident) -> bool:
@@ -247,7 +247,7 @@ class Recovery(abc.ABC):
             return False
         self._retook_template = True
         try:
-            self._pool.retake_template(self._recipe)
+            self._pool.renew_template(self._config)
         except OSError:
             return False
         return True
@@ -295,11 +295,11 @@ class Recovery(abc.ABC):
     def _revise(self, lane: Lane, action: str, explanation: Sequence[str]) -> WorkerError:
         if (incident := lane.recovering_from) is None:
             text = "\n  ".join([f"worker {lane.id} had not died, but was to be replaced", *explanation])
-            journal.say(text)
+            log.say(text)
             return WorkerError(text)
         verdict = incident.verdict
         if verdict is None and action == "raised" and lane in self._scenes:
-            with journal.guarded(_SEARCHING):
+            with log.guarded(_SEARCHING):
                 verdict = self._inquest.without_trials(self._scenes[lane])
             if verdict is not None and verdict.confidence is None:  # Its advice would distract from the explanation.
                 verdict = None

@@ -13,16 +13,16 @@ from typing import Any
 import msgspec
 
 from rollcage import _torch
+from rollcage.dataset import labels
 from rollcage.loader.lane import Item, Lane
-from rollcage.loader.ledger import Ledger
-from rollcage.machine import keeping
-from rollcage.records import journal, messages
+from rollcage.loader.record import LoaderRecord
+from rollcage.machine import stored_profile
+from rollcage.records import log, messages
 from rollcage.records.failure import Failure
 from rollcage.records.incident import Frame, Incident, WorkerError
 from rollcage.records.policy import Policy
+from rollcage.supervisor.process import WorkerProcess
 from rollcage.transport.tasks import keys_in
-from rollcage.workers import labels
-from rollcage.workers.process import WorkerProcess
 
 _UNATTENDED_SECONDS = 15.0
 """How long a death may wait for the loop before it is logged without what was done about it."""
@@ -30,8 +30,8 @@ _NOT_YET = "The training loop has not asked for its batch since; it is replaced 
 
 
 class Reporter:
-    def __init__(self, ledger: Ledger, policy: Policy, dataset: Any, iterable: bool, batched: bool) -> None:
-        journal.begin()
+    def __init__(self, ledger: LoaderRecord, policy: Policy, dataset: Any, iterable: bool, batched: bool) -> None:
+        log.begin()
         self.epoch = 0
         self._ledger = ledger
         self._policy = policy
@@ -46,7 +46,7 @@ class Reporter:
     def draft(self, failure: Failure, worker_id: int | None, batch: int | None, samples: list[Any]) -> Incident:
         loader = self._ledger.description
         place = {"rank": self._rank, "worker": worker_id, "loader": loader, "epoch": self.epoch, "batch": batch}
-        return failure.incident(**place, samples=samples, profile=keeping.reference())
+        return failure.incident(**place, samples=samples, profile=stored_profile.reference())
 
     def draft_in(self, lane: Lane, failure: Failure) -> Incident:
         item = next((item for item in list(lane.pending) if item.serial == failure.serial), None)
@@ -68,7 +68,7 @@ class Reporter:
         with self._lock:
             if worker not in self._drafts:
                 self._drafts[worker] = self.draft_in(lane, worker.failure)
-                journal.keep(self._drafts[worker])
+                log.keep(self._drafts[worker])
             return self._drafts[worker]
 
     def unattended(self, lane: Lane, worker: WorkerProcess) -> None:
@@ -78,28 +78,28 @@ class Reporter:
         incident = self.notice(lane, worker)
         if time.monotonic() - worker.failed_at > _UNATTENDED_SECONDS and worker not in self._announced:
             self._announced.add(worker)
-            journal.say(messages.describe(msgspec.structs.replace(incident, explanation=[_NOT_YET]), stored=False))
+            log.say(messages.describe(msgspec.structs.replace(incident, explanation=[_NOT_YET]), stored=False))
 
     def slow(self, lane: Lane, worker: WorkerProcess, stack: Sequence[Frame]) -> None:
-        place = worker.whereabouts()
+        place = worker.current_step()
         data = messages.subject(self.draft_in(lane, place))
         lines = [f"worker {lane.id} has spent {worker.clock.seconds:.0f} s on {data or f'its {place.stage} stage'}"]
         lines += messages.stack_lines(stack)
         lines.append("Still waiting. Policy(hang_timeout=SECONDS) sets when such a worker is replaced.")
-        journal.say("\n  ".join(map(messages.printable, lines)))
+        log.say("\n  ".join(map(messages.printable, lines)))
 
     def entries(self, incident: Incident, keys: Sequence[Any], name: str | None) -> list[list[str]]:
         """For `show --quarantine`."""
-        with journal.guarded("note a sample for the quarantine"):
+        with log.guarded("note a sample for the quarantine"):
             return [list(labels.entry_for(self._dataset, key, name, messages.cause(incident))) for key in keys]
         return []
 
     def publish(self, incident: Incident, action: str, explanation: Sequence[str], **fields: Any) -> WorkerError:
         """Give the incident its final form. Returns the error to raise, should that be the action."""
         final = msgspec.structs.replace(incident, action=action, explanation=list(explanation), **fields)
-        return WorkerError(journal.publish(final, self._policy.on_incident), final)
+        return WorkerError(log.publish(final, self._policy.on_incident), final)
 
     def revise(self, incident: Incident, action: str, explanation: Sequence[str], **fields: Any) -> WorkerError:
         """Correct a published incident, whose recovery took another turn."""
         final = msgspec.structs.replace(incident, action=action, explanation=list(explanation), **fields)
-        return WorkerError(journal.revise(final), final)
+        return WorkerError(log.revise(final), final)

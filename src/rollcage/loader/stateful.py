@@ -9,18 +9,18 @@ from typing import Any, TypeVar
 from torch.utils.data import IterableDataset
 
 from rollcage import _torch
+from rollcage.dataset.loaded_position import LoadedPosition
 from rollcage.loader import fallback
 from rollcage.loader.dataloader import DataLoader
-from rollcage.loader.resume import convictions, first_use, fit, lightning, original, state, taking
-from rollcage.loader.resume.iterators import Rewound, SavableInProcessIterator, SavableWorkerIterator
-from rollcage.loader.resume.late_start import LateStart
-from rollcage.loader.resume.progress import Progress
-from rollcage.loader.resume.reels import SamplerReel, StreamReel, load_states
-from rollcage.loader.resume.state import LastBatch, State
-from rollcage.loader.resume.surroundings import Surroundings, changed, of_datasets
-from rollcage.loader.resume.tape import Tape
+from rollcage.loader.resume import first_use, known_bad, lightning, parent_dataset, save, settings_check, state_format
+from rollcage.loader.resume.deferred_epoch import DeferredEpoch
+from rollcage.loader.resume.epoch_progress import Progress
+from rollcage.loader.resume.implicit_state import ImplicitState, changed, of_datasets
+from rollcage.loader.resume.iterators import ReplayedState, SavableInProcessIterator, SavableWorkerIterator
+from rollcage.loader.resume.recorder import StepRecorder
+from rollcage.loader.resume.state_format import LastBatch, State
+from rollcage.loader.resume.steppers import SamplerStepper, StreamStepper, load_states
 from rollcage.records import settings
-from rollcage.workers.loaded_position import LoadedPosition
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -38,28 +38,28 @@ class StatefulDataLoader(DataLoader[T_co]):
     """The last batch of the epochs before the latest, if there are no workers."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_late": None, "_position": None}
+        return {**vars(self), "_deferred": None, "_position": None}
 
     def _after_construction(self) -> None:
         # A seed belongs to the state even if it never changes, as a generator does.
-        self._as_built = {name: value for name, value in Surroundings(self).counters().items() if "seed" not in name}
+        self._as_built = {name: value for name, value in ImplicitState(self).counters().items() if "seed" not in name}
         self._progress: Progress | None = None
         self._epochs = 0
         self._touched = False
         """Whether it has been iterated over or given a state."""
-        self._late: weakref.ref[LateStart] | None = None
+        self._deferred: weakref.ref[DeferredEpoch] | None = None
         self._loaded: State | None = None
         """Until the next epoch or the rest of this one has begun."""
-        self._owed: list[Any] = []
+        self._pending: list[Any] = []
         """With a state from between epochs: the tasks that persistent workers have yet to run and drop."""
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator is, after the last batch that it gave. This has no effect on the batches."""
         self._require_our_iterator()
-        saved = self._loaded or taking.take(
+        saved = self._loaded or save.take(
             self, self._rollcage, self._progress, self._as_built, self._epochs, self._earlier_batch
         )
-        return state.write(saved)
+        return state_format.write(saved)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Make the next `iter()` go on from a state, or from this rank's in a list of every rank's.
@@ -71,115 +71,117 @@ class StatefulDataLoader(DataLoader[T_co]):
                 replay, it is `iter()` or `next()` that raises.
         """
         self._require_our_iterator()
-        saved = None if isinstance(state_dict, Mapping) and not state_dict else fit.choose(state_dict)
+        saved = None if isinstance(state_dict, Mapping) and not state_dict else settings_check.choose(state_dict)
         if saved is not None:
-            fit.check(saved, self)
+            settings_check.check(saved, self)
         if self._iterator is not None:
             self._iterator._shutdown_workers()  # type: ignore[attr-defined]
         self._leave_epoch()
-        self._iterator = self._loaded = self._late = None
+        self._iterator = self._loaded = self._deferred = None
         if saved is not None:
             self._load(saved)
         self._loaded, self._epochs, self._touched = saved, self._rollcage.epochs, True
 
     def _leave_epoch(self) -> None:
         if (progress := self._progress) is not None:
-            self._earlier_batch = first_use.last_batch_at(progress.latest.place, progress) or self._earlier_batch
+            self._earlier_batch = first_use.last_batch_at(progress.latest.position, progress) or self._earlier_batch
         self._progress = None
 
     def _load(self, saved: State) -> None:
         self._earlier_batch = first_use.last_batch_in(saved)
         first_use.make_generators(self, saved)
-        surroundings, epoch = Surroundings(self), saved.epoch
+        implicit, epoch = ImplicitState(self), saved.epoch
         if epoch is None or epoch.over:
             # Now rather than at `iter()`, so that what the loop does to prepare the next epoch comes on top.
-            set_already = {} if self._touched else changed(surroundings.counters(), self._as_built)
+            set_already = {} if self._touched else changed(implicit.counters(), self._as_built)
             if epoch is not None:
-                self._owed = self._rewind(saved).owed
+                self._pending = self._replay(saved).pending
             elif saved.sampler:
-                load_states(SamplerReel(surroundings.samplers).holders, saved.sampler)
-            load_states(taking.holders_in_process(self), saved.dataset)
+                load_states(SamplerStepper(implicit.samplers).holders, saved.sampler)
+            load_states(save.holders_in_process(self), saved.dataset)
             epochs = {name: value for name, value in set_already.items() if "epoch" in name}
-            surroundings.set_counters(self._as_built | saved.counters)
-            original.restore(self, saved.original)
-            surroundings.set_counters(epochs)
-        Surroundings(self).set_dice(saved.dice[0])
-        convictions.read(saved, self._rollcage)
+            implicit.set_counters(self._as_built | saved.counters)
+            parent_dataset.restore(self, saved.parent_dataset)
+            implicit.set_counters(epochs)
+        ImplicitState(self).set_generators(saved.generators[0])
+        known_bad.read(saved, self._rollcage)
         self._rollcage.epochs = 0 if epoch is None else epoch.number + 1
 
-    def _rewind(self, saved: State) -> Rewound:
-        surroundings, epoch = Surroundings(self), saved.epoch
+    def _replay(self, saved: State) -> ReplayedState:
+        implicit, epoch = ImplicitState(self), saved.epoch
         assert epoch is not None
-        counters, dice = self._as_built | epoch.counters, surroundings.dice()
+        counters, generators = self._as_built | epoch.counters, implicit.generators()
         if epoch.recording is None:
-            surroundings.set_counters(counters)
-            return Rewound(saved, None, [])
+            implicit.set_counters(counters)
+            return ReplayedState(saved, None, [])
         iterable = isinstance(self.dataset, IterableDataset)
-        reel = StreamReel(self, epoch.shared_seed, self._position) if iterable else SamplerReel(surroundings.samplers)
-        steps = [owed.step for owed in epoch.owed]
+        stepper = (
+            StreamStepper(self, epoch.shared_seed, self._position) if iterable else SamplerStepper(implicit.samplers)
+        )
+        steps = [pending.step for pending in epoch.pending]
         try:
-            tape, tasks = Tape.replayed(reel, surroundings, epoch.recording, counters, set(steps))
+            recorder, tasks = StepRecorder.replayed(stepper, implicit, epoch.recording, counters, set(steps))
         finally:
-            surroundings.set_dice(dice)
-            self._position = reel.loaded if isinstance(reel, StreamReel) else None
-        return Rewound(saved, tape, [tasks[step] for step in steps])
+            implicit.set_generators(generators)
+            self._position = stepper.loaded if isinstance(stepper, StreamStepper) else None
+        return ReplayedState(saved, recorder, [tasks[step] for step in steps])
 
     def __iter__(self) -> Any:
         if not self._touched and (unloaded := lightning.claim_unloaded_state(self)):
             self.load_state_dict(unloaded)
-        late = self._late() if self._late else None
-        if late is not None and late.give_again():
-            return late
+        deferred = self._deferred() if self._deferred else None
+        if deferred is not None and deferred.give_again():
+            return deferred
         saved = self._loaded
         if saved is not None and saved.early_iter and (saved.epoch is None or saved.epoch.over):
-            self._late = weakref.ref(late := LateStart(self))
-            return late
+            self._deferred = weakref.ref(deferred := DeferredEpoch(self))
+            return deferred
         return self._begin()
 
     @_torch.uncompiled
     def _begin(self) -> Any:
         iterator: Any = None
         if (saved := self._loaded) is not None:
-            fit.check(saved, self)  # A process group may have been made since.
+            settings_check.check(saved, self)  # A process group may have been made since.
             if saved.epoch is not None and (self.persistent_workers or not saved.epoch.over):
                 iterator = self._resume(saved, saved.epoch)
         if iterator is None or (saved and saved.epoch and saved.epoch.over):
             iterator = super().__iter__()
         self._leave_epoch()
         self._progress = getattr(iterator, "progress", None)
-        self._loaded, self._owed, self._epochs, self._touched = None, [], self._rollcage.epochs, True
+        self._loaded, self._pending, self._epochs, self._touched = None, [], self._rollcage.epochs, True
         return iterator
 
-    def _resume(self, saved: State, epoch: state.Epoch) -> Any:
-        surroundings = Surroundings(self)
-        of_dataset = of_datasets(surroundings.counters())
-        dice = surroundings.dice() if epoch.over else saved.dice[0]
+    def _resume(self, saved: State, epoch: state_format.Epoch) -> Any:
+        implicit = ImplicitState(self)
+        of_dataset = of_datasets(implicit.counters())
+        generators = implicit.generators() if epoch.over else saved.generators[0]
         if epoch.over:
-            rewound = Rewound(saved, None, self._owed)
-            surroundings.set_counters(of_datasets(self._as_built | epoch.counters))
+            replayed = ReplayedState(saved, None, self._pending)
+            implicit.set_counters(of_datasets(self._as_built | epoch.counters))
         else:
-            rewound = self._rewind(saved)
-            load_states(taking.holders_in_process(self), saved.dataset)
-            original.restore(self, saved.original)
+            replayed = self._replay(saved)
+            load_states(save.holders_in_process(self), saved.dataset)
+            parent_dataset.restore(self, saved.parent_dataset)
         self._rollcage.epochs = epoch.number
-        iterator = self._make_iterator(rewound)
+        iterator = self._make_iterator(replayed)
         if self.persistent_workers:  # They have the dataset as it was when the first ones started.
             self._iterator = iterator
-            surroundings.set_counters(of_dataset)
-        Surroundings(self).set_dice(dice)
+            implicit.set_counters(of_dataset)
+        ImplicitState(self).set_generators(generators)
         return iterator
 
     def _get_iterator(self) -> Any:
         return super()._get_iterator() if fallback.applies(self) else self._make_iterator(None)
 
-    def _make_iterator(self, rewound: Rewound | None) -> Any:
+    def _make_iterator(self, replayed: ReplayedState | None) -> Any:
         policy = settings.effective_policy(self.policy)
         if not self.num_workers:
-            if rewound is None and self._position is not None and not self._position.begin_epoch():
+            if replayed is None and self._position is not None and not self._position.begin_epoch():
                 self._position = None
-            return SavableInProcessIterator(self, policy, self._rollcage, rewound, self._position)
+            return SavableInProcessIterator(self, policy, self._rollcage, replayed, self._position)
         self.check_worker_number_rationality()
-        return SavableWorkerIterator(self, policy, self._rollcage, rewound)
+        return SavableWorkerIterator(self, policy, self._rollcage, replayed)
 
     def _require_our_iterator(self) -> None:
         if why := fallback.reason(self):

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from rollcage.loader.history import Route, StreamHistory
 from rollcage.loader.lane import Item, Lane
 from rollcage.loader.recovery import Recovery
-from rollcage.records import journal
+from rollcage.records import log, protocol
 from rollcage.records.failure import Failure
 from rollcage.records.incident import Incident
-from rollcage.workers import protocol
-from rollcage.workers.protocol import Reply, Resume
+from rollcage.records.protocol import Reply, Resume
 
 _WORTH_MENTIONING = 5.0
 _MOST_RESTARTS = 100
@@ -97,7 +96,7 @@ class StreamRecovery(Recovery):
         self.dismiss(lane)
         if reply.body:
             self._history(lane).repeats_positions, lane.routes = True, []
-            journal.say_once(_REPEATS_POSITION, _REPEATS_POSITION)
+            log.say_once(_REPEATS_POSITION, _REPEATS_POSITION)
             return
         del lane.routes[:1]
         self._breaks_of(lane).diverged = True
@@ -144,7 +143,7 @@ class StreamRecovery(Recovery):
             self._revise(lane, "retried", [route.caveat])
         if route.seconds > _WORTH_MENTIONING:
             batches = sum(step.times for step in route.steps)
-            journal.say(
+            log.say(
                 f"worker {lane.id} replays {batches:,} batches to get back to its place, in about "
                 f"{route.seconds:,.0f} s. A dataset with state_dict and load_state_dict resumes at once."
             )

@@ -13,21 +13,22 @@ from typing import Any
 import msgspec
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
-from rollcage.diagnose import archive
+from rollcage.dataset import labels, random_state
+from rollcage.dataset.target import TargetError, resolve
+from rollcage.diagnose import replay_files
+from rollcage.diagnose.context import FailureContext, stack_of
 from rollcage.diagnose.investigation import BUDGET, UNKNOWN, investigate
-from rollcage.diagnose.lab import Lab
-from rollcage.diagnose.scene import Scene, stack_of
-from rollcage.diagnose.target import TargetError, resolve
-from rollcage.loader.ledger import Ledger
-from rollcage.records import journal, messages, replay
+from rollcage.diagnose.runner import TrialRunner
+from rollcage.loader.record import LoaderRecord
+from rollcage.records import log, messages, replay
+from rollcage.records.descriptions import LoaderDescription
 from rollcage.records.incident import Incident, Verdict, WorkerError
 from rollcage.records.policy import Policy
-from rollcage.records.replay import Replay, StoredLeg
+from rollcage.records.protocol import WorkerConfig
+from rollcage.records.replay import Replay, StoredTaskRun
 from rollcage.records.store import Store, default_directory, find
-from rollcage.workers import labels, randomness
-from rollcage.workers.hangs import HangLimits
-from rollcage.workers.pool import Pool
-from rollcage.workers.protocol import Recipe
+from rollcage.supervisor.hangs import HangLimits
+from rollcage.supervisor.pool import Pool
 
 _MOST_EPOCHS = 20
 
@@ -61,7 +62,7 @@ def answer(target: Any, wanted: Incident | str | None, budget: float) -> Answer:
     if isinstance(budget, bool) or not isinstance(budget, int | float) or not 0 < budget < math.inf:
         raise TargetError(f"the budget must be a number of seconds above 0; got {budget!r}")
     store = Store(default_directory())
-    known = list({incident.id: incident for incident in [*journal.incidents(), *store.load()[0]]}.values())
+    known = list({incident.id: incident for incident in [*log.incidents(), *store.load()[0]]}.values())
     incident = find(known, wanted, store.directory) if isinstance(wanted, str) else wanted
     name, data = target if isinstance(target, str) else "FILE.py:NAME", resolve(target)
     dataset = data.dataset if isinstance(data, DataLoader) else data
@@ -79,86 +80,84 @@ def answer(target: Any, wanted: Incident | str | None, budget: float) -> Answer:
     deadline = time.monotonic() + budget
     if incident is not None:
         recorded = replay.load(store, incident.id) or _from_incident(incident)
-        scene = _with_relatives(archive.scene_of(incident, recorded, isinstance(dataset, IterableDataset)), known)
-        found = _investigate(data, scene, recorded.default_collate, name, budget)
-        if scene.legs or found.interrupted or found.verdict.cause != UNKNOWN:
+        context = _with_relatives(
+            replay_files.context_of(incident, recorded, isinstance(dataset, IterableDataset)), known
+        )
+        found = _investigate(data, context, recorded.default_collate, name, budget)
+        if context.task_runs or found.interrupted or found.verdict.cause != UNKNOWN:
             return found
     reason = f"no incident over {described} is stored" if incident is None else "its batches were not recorded"
-    journal.say(f"{reason}, so it is loaded until a worker fails, for at most {budget / 2:.0f} s.")
-    with randomness.kept():
-        return _hunt(data, name, budget, deadline)
+    log.say(f"{reason}, so it is loaded until a worker fails, for at most {budget / 2:.0f} s.")
+    with random_state.kept():
+        return _load_until_failure(data, name, budget, deadline)
 
 
 def _dataset_in(loader: str | None) -> str:
-    return (loader or "").partition(", built at ")[0]
+    return LoaderDescription.parse(loader).dataset
 
 
 def _from_incident(incident: Incident) -> Replay:
     """For a worker of torch's own, or a sample that raised."""
     in_worker = incident.worker is not None
     return Replay(
-        legs=[StoredLeg(tasks=[repr(incident.samples)])] if incident.samples else [],
+        task_runs=[StoredTaskRun(tasks=[repr(incident.samples)])] if incident.samples else [],
         position=0 if len(incident.samples) == 1 and incident.stage == "fetch" else None,
         workers=max(2, (incident.worker or 0) + 1) if in_worker else 0,
         start_method="fork" if in_worker else None,
     )
 
 
-def _with_relatives(scene: Scene, known: list[Incident]) -> Scene:
-    own = scene.incident
+def _with_relatives(context: FailureContext, known: list[Incident]) -> FailureContext:
+    own = context.incident
     alike = [
         i for i in known if (i.job, i.rank, stack_of(i)) == (own.job, own.rank, stack_of(own)) and i.time < own.time
     ]
-    return dataclasses.replace(scene, relatives=alike, deaths=len(alike) + 1)
+    return dataclasses.replace(context, similar=alike, deaths=len(alike) + 1)
 
 
-def _investigate(data: Any, scene: Scene, plain_collate: bool, name: str, budget: float) -> Answer:
-    loader, incident = data if isinstance(data, DataLoader) else None, scene.incident
+def _investigate(data: Any, context: FailureContext, plain_collate: bool, name: str, budget: float) -> Answer:
+    loader, incident = data if isinstance(data, DataLoader) else None, context.incident
     collates = loader is not None or plain_collate
     if not collates and incident.stage in ("collate", "send"):
         raise TargetError(
             f"incident {incident.id} came from a collate_fn, which a dataset lacks. Name the loader instead."
         )
     dataset = loader.dataset if loader is not None else data
-    recipe = Recipe(
+    config = WorkerConfig(
         dataset=dataset,
-        collate_fn=loader.collate_fn if loader is not None else default_collate if scene.batched else default_convert,
-        worker_init_fn=loader.worker_init_fn if loader is not None and scene.workers else None,
-        iterable=scene.iterable,
-        batched=scene.batched,
-        drop_last=False,
-        num_workers=max(1, scene.workers),
-        prefetch_factor=2,
-        base_seed=scene.base_seed,
-        shared_seed=None,
-        skip_exceptions=(),
+        collate_fn=loader.collate_fn if loader is not None else default_collate if context.batched else default_convert,
+        worker_init_fn=loader.worker_init_fn if loader is not None and context.workers else None,
+        iterable=context.iterable,
+        batched=context.batched,
+        num_workers=max(1, context.workers),
+        base_seed=context.base_seed,
     )
-    scene = dataclasses.replace(
-        scene, target=name, collates=collates, others=scene.others or _any_tasks(scene, dataset)
+    context = dataclasses.replace(
+        context, target=name, collates=collates, others=context.others or _any_tasks(context, dataset)
     )
-    pool = Pool(recipe, multiprocessing.get_context("fork"), False, HangLimits(), [])
+    pool = Pool(config, multiprocessing.get_context("fork"), False, HangLimits(), [])
     try:
-        verdict = investigate(lab := Lab(scene, pool, budget))
+        verdict = investigate(runner := TrialRunner(context, pool, budget))
     finally:
         pool.close()
     if verdict.cause != UNKNOWN or incident.verdict is None or not incident.verdict.trials:
-        with journal.guarded("store the verdict"):
-            journal.annotate(msgspec.structs.replace(incident, verdict=verdict))
-    return Answer(incident, verdict, lab.interrupted)
+        with log.guarded("store the verdict"):
+            log.annotate(msgspec.structs.replace(incident, verdict=verdict))
+    return Answer(incident, verdict, runner.interrupted)
 
 
-def _any_tasks(scene: Scene, dataset: Any) -> list[bytes]:
+def _any_tasks(context: FailureContext, dataset: Any) -> list[bytes]:
     """To compare with, where none were recorded and the keys are indices."""
-    if scene.iterable or not scene.batch or not all(type(key) is int for key in scene.batch):
+    if context.iterable or not context.batch or not all(type(key) is int for key in context.batch):
         return []
     with contextlib.suppress(TypeError):
-        keys, size = list(range(0, len(dataset), max(1, len(dataset) // 256))), scene.batch_size
-        return [scene.task_of(keys[start : start + size]) for start in range(0, len(keys), size)]
+        keys, size = list(range(0, len(dataset), max(1, len(dataset) // 256))), context.batch_size
+        return [context.task_of(keys[start : start + size]) for start in range(0, len(keys), size)]
     return []
 
 
-def _hunt(data: Any, name: str, budget: float, deadline: float) -> Answer:
-    from rollcage.loader.iterator import SurvivingIterator
+def _load_until_failure(data: Any, name: str, budget: float, deadline: float) -> Answer:
+    from rollcage.loader.iterator import MultiprocessIterator
 
     loader = copy.copy(data) if isinstance(data, DataLoader) else DataLoader(data, 8, num_workers=2, collate_fn=len)
     changes = {"num_workers": loader.num_workers or 1, "prefetch_factor": 2, "pin_memory": False, "timeout": 0}
@@ -168,11 +167,11 @@ def _hunt(data: Any, name: str, budget: float, deadline: float) -> Answer:
         vars(loader).update(copy.deepcopy(parts, {id(loader.dataset): loader.dataset}))
     # It forks, as spawn would import the target's script in each worker.
     stop = {"on_bad_sample": "raise", "max_retries": 0, "investigate": "never", "start_method": "fork"}
-    policy, ledger = Policy(hang_timeout=budget / 8, **stop), Ledger(name)  # type: ignore[arg-type]
+    policy, ledger = Policy(hang_timeout=budget / 8, **stop), LoaderRecord(name)  # type: ignore[arg-type]
     until, interrupted = deadline - budget / 2, False
     try:
         while ledger.epochs < _MOST_EPOCHS and time.monotonic() < until:
-            batches = SurvivingIterator(loader, policy, ledger)
+            batches = MultiprocessIterator(loader, policy, ledger)
             try:
                 any(time.monotonic() >= until for _ in batches)
             finally:
@@ -180,10 +179,10 @@ def _hunt(data: Any, name: str, budget: float, deadline: float) -> Answer:
     except KeyboardInterrupt:
         interrupted = True
     except WorkerError as error:
-        if (scene := ledger.last_scene) is None or error.incident is None:
+        if (context := ledger.last_context) is None or error.incident is None:
             raise
-        scene = dataclasses.replace(scene, incident=error.incident)
-        return _investigate(loader, scene, False, name, max(deadline - time.monotonic(), budget / 10))
+        context = dataclasses.replace(context, incident=error.incident)
+        return _investigate(loader, context, False, name, max(deadline - time.monotonic(), budget / 10))
     loaded = f"{messages.counted(ledger.batches, 'batch', 'batches')} loaded, and no worker failed."
     fix = "Put `rollcage run --` before the job's command, so that its next failure is recorded, and ask again then."
     summary = "The failure did not come."

@@ -14,7 +14,7 @@ from rollcage.machine import installed, known
 from rollcage.machine.installed import NativeFile
 from rollcage.machine.kernel import text
 from rollcage.machine.libraries import some
-from rollcage.records.profile import NOTE, WARNING, Finding
+from rollcage.records.profile import NOTE, WARNING, CheckResult
 
 RUNTIMES = {
     "OpenMP": re.compile(r"lib(gomp|iomp5|omp)[-.]"),
@@ -31,7 +31,7 @@ def rebuild(package: str) -> str:
     return f"Install a build of {package} for these versions, as with: pip install --upgrade {package}"
 
 
-def unmet_requirements(files: Sequence[NativeFile]) -> Iterator[Finding]:
+def unmet_requirements(files: Sequence[NativeFile]) -> Iterator[CheckResult]:
     """Only of packages with native code: for those, another version can mean a crash."""
     present = installed.distributions()
     for package in sorted({file.package for file in files if file.package}):
@@ -43,7 +43,7 @@ def unmet_requirements(files: Sequence[NativeFile]) -> Iterator[Finding]:
                 applies = wanted.marker is None or wanted.marker.evaluate({"extra": ""})
                 if applies and name in ("torch", "numpy") and not wanted.specifier.contains(have, prereleases=True):
                     seen = f"{package} {version} has native code and asks for {name}{wanted.specifier}, but {name} "
-                    yield Finding(WARNING, "mismatched-build", seen + f"{have} is installed.", rebuild(package))
+                    yield CheckResult(WARNING, "mismatched-build", seen + f"{have} is installed.", rebuild(package))
 
 
 def _part(file: NativeFile, start: int, amount: int) -> bytes:
@@ -53,7 +53,7 @@ def _part(file: NativeFile, start: int, amount: int) -> bytes:
     return b""
 
 
-def built_for_numpy_1(files: Sequence[NativeFile], numpy: str) -> Iterator[Finding]:
+def built_for_numpy_1(files: Sequence[NativeFile], numpy: str) -> Iterator[CheckResult]:
     """NumPy's headers put the name of the module to import into each extension, and 2.0 changed that name."""
     if known.release(numpy) < (2,):
         return
@@ -66,7 +66,7 @@ def built_for_numpy_1(files: Sequence[NativeFile], numpy: str) -> Iterator[Findi
                 old[file.package].append(file.name)
     for package, names in old.items():
         seen = f"{package} was compiled against NumPy 1 ({some(names)}), but NumPy {numpy} is installed."
-        yield Finding(WARNING, "mismatched-build", seen, rebuild(package))
+        yield CheckResult(WARNING, "mismatched-build", seen, rebuild(package))
 
 
 def torch_extensions(files: Sequence[NativeFile]) -> list[NativeFile]:
@@ -74,7 +74,7 @@ def torch_extensions(files: Sequence[NativeFile]) -> list[NativeFile]:
     return [file for file in others if any(b"libc10.so\0" in _part(file, at, _TABLES) for at in (0, -_TABLES))]
 
 
-def copies(files: Sequence[NativeFile], loaded: Sequence[str]) -> Iterator[Finding]:
+def copies(files: Sequence[NativeFile], loaded: Sequence[str]) -> Iterator[CheckResult]:
     """Wheels bring their own copies as a matter of course, so only a pair that is known to clash is a warning."""
     for runtime, pattern in RUNTIMES.items():
         found = {os.path.realpath(file.path): file for file in files if pattern.match(file.path.name)}
@@ -82,8 +82,8 @@ def copies(files: Sequence[NativeFile], loaded: Sequence[str]) -> Iterator[Findi
             listed = ", ".join(f"{file.path.name} ({file.package or file.path.parent})" for file in found.values())
             seen = f"There are {len(found)} copies of {runtime}: {listed}. That is usual, and mostly harmless."
             fix = "Only if a crash is in one of them: import just one of these packages, or change their order."
-            yield Finding(NOTE, "several-copies", seen, fix)
+            yield CheckResult(NOTE, "several-copies", seen, fix)
     names = {re.split(r"[-.]", os.path.basename(path))[0] for path in loaded}
     if names >= {"libomp", "libiomp5"}:
         seen = "Importing torch and NumPy loads both Intel's and LLVM's OpenMP, which together can crash or deadlock."
-        yield Finding(WARNING, "several-copies", seen, "export MKL_THREADING_LAYER=GNU", _OPENMP_SOURCE)
+        yield CheckResult(WARNING, "several-copies", seen, "export MKL_THREADING_LAYER=GNU", _OPENMP_SOURCE)

@@ -15,9 +15,9 @@ from collections.abc import Iterator
 from rollcage.machine import known
 from rollcage.machine.kernel import text
 from rollcage.records.messages import counted, size
-from rollcage.records.profile import ERROR, NOTE, WARNING, Facts, Finding, Profile
+from rollcage.records.profile import ERROR, NOTE, WARNING, CheckResult, Facts, Profile
 
-Results = Iterator[Finding | str]
+Results = Iterator[CheckResult | str]
 
 _GIB = 1 << 30
 _CAP_IPC_LOCK = 1 << 14
@@ -46,16 +46,16 @@ def _shared_memory(profile: Profile) -> Results:
     enlarge = "docker run --shm-size=8g; in Kubernetes an emptyDir with medium Memory; else "
     enlarge += "sudo mount -o remount,size=8g /dev/shm"
     if 0 < total < min(_GIB, amount(profile.memory, "total_bytes") / 4):
-        yield Finding(WARNING, "shared-memory", f"/dev/shm holds only {size(total)}. {who}", enlarge)
+        yield CheckResult(WARNING, "shared-memory", f"/dev/shm holds only {size(total)}. {who}", enlarge)
     elif free < min(total / 10, _GIB):
         seen = f"/dev/shm has only {size(free)} free of {size(total)}. {who}"
-        yield Finding(WARNING, "shared-memory", seen, "See what dead jobs have left there: ls -lS /dev/shm")
+        yield CheckResult(WARNING, "shared-memory", seen, "See what dead jobs have left there: ls -lS /dev/shm")
 
 
 def _open_files(profile: Profile) -> Results:
     if (limit := amount(profile.limits, "open_files")) <= 1024:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        yield Finding(
+        yield CheckResult(
             WARNING if limit < 1024 else NOTE,
             "file-descriptors",
             f"A process may have only {limit:,} open files. torch's own loader takes a descriptor for each tensor "
@@ -72,12 +72,12 @@ def _processes(profile: Profile) -> Results:
         root = os.getuid() == 0
         seen = f"This user may have only {limit:,} processes and threads in all."
         seen += " The host's root is exempt, but a rootless container's is not." * root
-        yield Finding(
+        yield CheckResult(
             NOTE if root else WARNING, "processes", seen, "ulimit -u 16384, or docker run --ulimit nproc=16384"
         )
     if (limit := amount(profile.limits, "cgroup_processes")) < 1024:
         seen = f"The cgroup may have only {limit:,} processes and threads in all."
-        yield Finding(WARNING, "processes", seen, "docker run --pids-limit=-1, or TasksMax=infinity under systemd")
+        yield CheckResult(WARNING, "processes", seen, "docker run --pids-limit=-1, or TasksMax=infinity under systemd")
     if "cgroup_processes" not in profile.limits:
         yield "The cgroup's limit on processes: its controller is not mounted here."
 
@@ -97,15 +97,15 @@ def _memory_limits(profile: Profile) -> Results:
             exempt = _may_lock_any_amount()
             seen += " CAP_IPC_LOCK exempts this process, unless its container is rootless." * exempt
             fix = "ulimit -l unlimited, or docker run --ulimit memlock=-1"
-            yield Finding(WARNING if rdma and not exempt else NOTE, "locked-memory", seen, fix)
+            yield CheckResult(WARNING if rdma and not exempt else NOTE, "locked-memory", seen, fix)
     if (limit := amount(profile.limits, "address_space_bytes")) < 1 << 40:
         seen = f"A process may map only {size(limit)}, and threads and CUDA map far more than they use."
-        yield Finding(WARNING, "address-space", seen, "ulimit -v unlimited")
+        yield CheckResult(WARNING, "address-space", seen, "ulimit -v unlimited")
     total = amount(profile.memory, "total_bytes")
     if (limit := amount(profile.limits, "cgroup_memory_bytes")) < 0.9 * total:
         seen = f"The cgroup may use {size(limit)} of memory, though `free` shows the machine's {size(total)}."
         fix = "If workers are killed, ask for more: docker run --memory, sbatch --mem, or the pod's limits.memory"
-        yield Finding(WARNING if limit < 2 * _GIB else NOTE, "memory-limit", seen, fix)
+        yield CheckResult(WARNING if limit < 2 * _GIB else NOTE, "memory-limit", seen, fix)
     if "cgroup_memory_bytes" not in profile.limits:
         yield "The cgroup's limit on memory: its controller is not mounted here."
 
@@ -116,7 +116,7 @@ def _cpu_quota(profile: Profile) -> Results:
             f"The cgroup gets the time of {quota:g} CPUs, but libraries see {allowed} and may start a thread for each."
         )
         fix = f"export OMP_NUM_THREADS={max(1, int(quota))}, and keep num_workers near that"
-        yield Finding(NOTE, "cpu-quota", seen, fix)
+        yield CheckResult(NOTE, "cpu-quota", seen, fix)
     if "cgroup_cpus" not in profile.limits:
         yield "The cgroup's CPU quota: its controller is not mounted here."
 
@@ -127,7 +127,7 @@ def _oom_kills(profile: Profile) -> Results:
     if count := ours or anywhere:
         where = "in this cgroup" if ours else "somewhere on this machine since it started"
         seen = f"The kernel has killed {counted(count, 'process', 'processes')} for lack of memory {where}."
-        yield Finding(WARNING if ours else NOTE, "oom-kills", seen, fix)
+        yield CheckResult(WARNING if ours else NOTE, "oom-kills", seen, fix)
     elif ours is None and anywhere is None:
         yield "Past out-of-memory kills: the kernel does not show their count."
 
@@ -135,17 +135,19 @@ def _oom_kills(profile: Profile) -> Results:
 def _hardware(profile: Profile) -> Results:
     counts = profile.counters
     if count := counts.get("uncorrected_memory_errors"):
-        yield Finding(
+        yield CheckResult(
             ERROR, "hardware", f"EDAC has counted {counted(count, 'uncorrected memory error')}.", _TEST_MEMORY
         )
     if count := counts.get("corrected_memory_errors"):
         seen = f"EDAC has counted {counted(count, 'corrected memory error')}. Those harm no data, but a module that "
-        yield Finding(WARNING, "hardware", seen + "keeps having them may be failing.", _TEST_MEMORY)
+        yield CheckResult(WARNING, "hardware", seen + "keeps having them may be failing.", _TEST_MEMORY)
     if count := counts.get("corrupted_memory_bytes"):
-        yield Finding(WARNING, "hardware", f"The kernel has marked {size(count)} of memory as corrupted.", _TEST_MEMORY)
+        yield CheckResult(
+            WARNING, "hardware", f"The kernel has marked {size(count)} of memory as corrupted.", _TEST_MEMORY
+        )
     if count := counts.get("machine_checks"):
         seen = f"The CPUs have taken {counted(count, 'machine check exception')} since the machine started."
-        yield Finding(WARNING, "hardware", seen, "Read them with `sudo journalctl -k | grep -i 'hardware error'`.")
+        yield CheckResult(WARNING, "hardware", seen, "Read them with `sudo journalctl -k | grep -i 'hardware error'`.")
     if "corrected_memory_errors" not in counts:
         yield "Memory errors: the kernel shows no EDAC counters, as in a virtual machine or without ECC memory."
     if "hypervisor" in str(profile.cpu.get("flags")).split() and not counts.get("machine_checks"):

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from rollcage.machine import installed, libraries
 from rollcage.records import messages
-from rollcage.records.profile import ERROR, Finding, Library, Profile, Value
+from rollcage.records.profile import ERROR, CheckResult, Library, Profile, Value
 
 Machines = Mapping[str, Profile]
 """By the names that the user gave."""
@@ -243,7 +243,7 @@ class _Sides:
             yield replace(found, fix=next(filter(None, bad)).fix)
 
 
-def _has_error(findings: Sequence[Finding | None]) -> bool:
+def _has_error(findings: Sequence[CheckResult | None]) -> bool:
     return any(finding and finding.severity == ERROR for finding in findings)
 
 

@@ -12,14 +12,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from rollcage.records.profile import Finding, Profile
+from rollcage.records.profile import CheckResult, Profile
 
 
-def faults(profile: Profile) -> Iterator[Finding]:
+def faults(profile: Profile) -> Iterator[CheckResult]:
     for entry in json.loads(Path(__file__).with_name("known.json").read_bytes()):
         values = [_fact(profile, name) for name in entry["when"]]
         if all(map(_meets, values, entry["when"].values())):
-            yield Finding(
+            yield CheckResult(
                 entry["severity"], entry["check"], entry["seen"].format(*values), entry["fix"], entry["source"]
             )
 

@@ -14,7 +14,7 @@ import msgspec
 from rollcage.machine import installed
 from rollcage.machine.installed import NativeFile
 from rollcage.records.messages import counted
-from rollcage.records.profile import NOTE, WARNING, Finding, Library, Profile
+from rollcage.records.profile import NOTE, WARNING, CheckResult, Library, Profile
 
 
 def at(paths: Iterable[str], owned: Sequence[NativeFile]) -> list[NativeFile]:
@@ -61,8 +61,8 @@ def hashed(profile: Profile, files: Sequence[NativeFile], seconds: float) -> Pro
                 altered[owner.package].append(file.name)
             elif len({claim.recorded for claim in claims} - {None}) > 1:
                 overwritten[" and ".join(sorted(claim.package or "" for claim in claims))].append(file.name)
-    results: list[Finding | str] = [
-        Finding(
+    results: list[CheckResult | str] = [
+        CheckResult(
             WARNING,
             "damaged-install",
             f"{package} has changed since it was installed: the recorded hash does not fit {some(names)}.",
@@ -73,7 +73,7 @@ def hashed(profile: Profile, files: Sequence[NativeFile], seconds: float) -> Pro
     for packages, names in overwritten.items():
         seen = f"{packages} each install {some(names)}, so the last one installed has written over the rest."
         fix = "Only if a crash is in one of them: pip uninstall them all, and install just one."
-        results.append(Finding(NOTE, "several-copies", seen, fix))
+        results.append(CheckResult(NOTE, "several-copies", seen, fix))
     results += [f"The hash of {some(names)}: {why}." for why, names in unread.items()]
     return msgspec.structs.replace(profile, libraries=dict(sorted(found.items()))).with_results(results)
 

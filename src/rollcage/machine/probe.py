@@ -14,7 +14,7 @@ from rollcage.machine import builds, facts
 from rollcage.machine.installed import NativeFile
 from rollcage.records import settings
 from rollcage.records.messages import signal_name
-from rollcage.records.profile import ERROR, NOTE, WARNING, Finding
+from rollcage.records.profile import ERROR, NOTE, WARNING, CheckResult
 
 _SECONDS = 60
 _SHORTEST_SECRET = 8
@@ -85,7 +85,7 @@ class Probe:
         if self._process is not None:
             self._process.kill()
 
-    def finish(self) -> list[Finding | str]:
+    def finish(self) -> list[CheckResult | str]:
         if self._process is None:
             return [f"Importing torch: {self._obstacle}."]
         try:
@@ -97,10 +97,10 @@ class Probe:
                 self._answers |= json.loads(line)
         return list(self._results(self._process.poll(), errors.decode(errors="replace")))
 
-    def _results(self, status: int | None, errors: str) -> Iterator[Finding | str]:
+    def _results(self, status: int | None, errors: str) -> Iterator[CheckResult | str]:
         if self.start_method == "fork":
             seen = "Workers start by fork unless the job chooses otherwise, and some libraries do not survive that."
-            yield Finding(
+            yield CheckResult(
                 NOTE, "start-method", seen, "Only if `rollcage why` says so: rollcage run --start-method spawn"
             )
         if not self.loaded:
@@ -108,12 +108,12 @@ class Probe:
             yield _failure(module, status, errors) if status else f"Importing {module}: not done in {_SECONDS} s."
         if self._extensions and "finished" not in self._answers:
             yield "Whether extensions were built against this torch: they could not be loaded with it."
-        results: dict[str, Finding | str] = {}
+        results: dict[str, CheckResult | str] = {}
         for file in self._extensions:
             package, error = file.package or file.name, self._answers.get(str(file.path))
             if symbol := _TORCHS_SYMBOL.search(error or ""):
                 seen = f"{file.name} of {package} was built against another torch: this one lacks {symbol[1][:100]}."
-                results[package] = Finding(WARNING, "mismatched-build", seen, builds.rebuild(package))
+                results[package] = CheckResult(WARNING, "mismatched-build", seen, builds.rebuild(package))
             elif error:  # Its package may load what it needs first, or never use it.
                 results.setdefault(package, f"Whether {file.name} fits this torch: {_without_values(error)}.")
         yield from results.values()
@@ -128,11 +128,11 @@ def _without_values(message: str) -> str:
     return message
 
 
-def _failure(module: str, status: int, errors: str) -> Finding:
+def _failure(module: str, status: int, errors: str) -> CheckResult:
     if status < 0:
         frame = re.search(r'File "(/[^"]+)", line (\d+)', errors.partition("(most recent call first)")[2])
         how = f"ends with {signal_name(-status)}" + (f", at {frame[1]}:{frame[2]}" if frame else "")
     else:
         how = "fails: " + (_without_values(errors).strip().splitlines() or [f"status {status}"])[-1][:300].rstrip(".")
     fix = f"See where with `python -X faulthandler -c 'import {module}'`, and install that package again."
-    return Finding(ERROR, f"{module}-import", f"Importing {module} {how}.", fix)
+    return CheckResult(ERROR, f"{module}-import", f"Importing {module} {how}.", fix)

@@ -66,5 +66,5 @@ class Failure:
         return self.signal in ("SIGTERM", "SIGINT", "SIGHUP")
 
 
-def suggests_heap_damage(last_words: str) -> bool:
-    return _HEAP_DAMAGE.search(last_words) is not None
+def suggests_heap_damage(stderr_tail: str) -> bool:
+    return _HEAP_DAMAGE.search(stderr_tail) is not None

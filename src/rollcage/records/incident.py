@@ -58,12 +58,16 @@ class Evidence(msgspec.Struct, frozen=True, kw_only=True):
     missing: str | None = None
 
 
-class Tally(msgspec.Struct, frozen=True):
+class TrialCount(msgspec.Struct, frozen=True):
     """One row of a verdict's table of trials."""
 
     changed: str
     failures: int
     runs: int
+
+
+Tally = TrialCount
+"""Incidents that the first release pickled have this name for the class."""
 
 
 class Verdict(msgspec.Struct, frozen=True, kw_only=True):
@@ -74,7 +78,7 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     confidence: str | None
     summary: str = ""
     evidence: list[str]
-    trials: list[Tally] = []
+    trials: list[TrialCount] = []
     fix: str
     fix_confirmed: bool = False
     warning: str | None = None

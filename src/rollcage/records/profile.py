@@ -24,7 +24,7 @@ Facts = dict[str, Value]
 """None is a limit that is not set. What could not be read is left out."""
 
 
-class Finding(msgspec.Struct, frozen=True):
+class CheckResult(msgspec.Struct, frozen=True):
     severity: str
     check: str
     seen: str
@@ -44,7 +44,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     version: int = FORMAT_VERSION
     time: str
     host: str
-    findings: list[Finding] = []
+    findings: list[CheckResult] = []
     not_checked: list[str] = []
     stress: str | None = None
     cpu: Facts
@@ -58,13 +58,13 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     crashed_in: list[str] = []
 
     @property
-    def concerns(self) -> list[Finding]:
+    def concerns(self) -> list[CheckResult]:
         return [finding for finding in self.findings if finding.severity in (ERROR, WARNING)]
 
-    def with_results(self, results: Iterable[Finding | str]) -> Profile:
+    def with_results(self, results: Iterable[CheckResult | str]) -> Profile:
         """With more findings, and more sentences about what was not checked."""
         both = dict.fromkeys([*self.findings, *self.not_checked, *results])
-        findings = [result for result in both if isinstance(result, Finding)]
+        findings = [result for result in both if isinstance(result, CheckResult)]
         findings.sort(key=lambda finding: (finding.severity != ERROR, finding.severity != WARNING))
         return msgspec.structs.replace(self, findings=findings, not_checked=[r for r in both if isinstance(r, str)])
 

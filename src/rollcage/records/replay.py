@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 SUFFIX = ".json"
 
 
-class StoredLeg(msgspec.Struct, frozen=True, kw_only=True):
+class StoredTaskRun(msgspec.Struct, frozen=True, kw_only=True):
     tasks: list[str]
     """Each is the source of a literal."""
     random: tuple[bytes | None, bytes | None, bytes | None] = (None, None, None)
@@ -29,7 +29,7 @@ class StoredLeg(msgspec.Struct, frozen=True, kw_only=True):
 
 class Replay(msgspec.Struct, frozen=True, kw_only=True):
     version: int = FORMAT_VERSION
-    legs: list[StoredLeg] = []
+    task_runs: list[StoredTaskRun] = msgspec.field(default_factory=list, name="legs")
     """Oldest first. The last task is the one that was in hand."""
     others: list[str] = []
     """Tasks of other workers, and those that were to come."""

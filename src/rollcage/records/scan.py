@@ -19,14 +19,12 @@ MOST_EXAMPLES = 1000
 """Of each kind of warning. The others are only counted."""
 MOST_STRUCTURES = 64
 SLOWEST = 5
-ORIGIN = ", built at a scan"
-"""How the `loader` of a scan's incident ends."""
 
 _OTHER_STRUCTURES = "yet other structures"
 _Position = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 
 
-class Finding(msgspec.Struct, frozen=True, kw_only=True):
+class FailedSample(msgspec.Struct, frozen=True, kw_only=True):
     """A sample that fails. docs/scan.md has the fields."""
 
     key: Any
@@ -43,7 +41,7 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     """For the quarantine file."""
 
 
-class Remark(msgspec.Struct, frozen=True):
+class SampleWarning(msgspec.Struct, frozen=True):
     """A sample that loads, and deserves a look."""
 
     position: int
@@ -55,29 +53,29 @@ class Remark(msgspec.Struct, frozen=True):
 
 class Group(msgspec.Struct):
     count: int = 0
-    examples: list[Remark] = []
+    examples: list[SampleWarning] = []
 
     def add(self, other: Group) -> None:
         self.count += other.count
         self.examples += other.examples[: MOST_EXAMPLES - len(self.examples)]
 
 
-class Part(msgspec.Struct, kw_only=True):
+class PartialScan(msgspec.Struct, kw_only=True):
     """The results for some positions among the keys."""
 
     done: list[tuple[_Position, _Position]] = []
-    findings: list[Finding] = []
-    node_faults: list[Finding] = []
+    findings: list[FailedSample] = []
+    node_faults: list[FailedSample] = []
     not_finite: Group = msgspec.field(default_factory=Group)
     unsteady: Group = msgspec.field(default_factory=Group)
     structures: dict[str, Group] = {}
-    slowest: list[Remark] = []
+    slowest: list[SampleWarning] = []
     end: int | None = None
     """The position at which a stream ended."""
     stopped: str | None = None
     """Why nothing can be had beyond that, if it did not end by itself."""
 
-    def add(self, other: Part) -> None:
+    def add(self, other: PartialScan) -> None:
         spans: list[tuple[int, int]] = []
         for start, stop in sorted([*self.done, *other.done]):
             if spans and start <= spans[-1][1]:
@@ -101,7 +99,7 @@ class Part(msgspec.Struct, kw_only=True):
         return sum(stop - start for start, stop in self.done)
 
 
-class Scan(Part, kw_only=True):
+class Scan(PartialScan, kw_only=True):
     version: int = FORMAT_VERSION
     dataset: str
     time: str
@@ -121,14 +119,14 @@ class Scan(Part, kw_only=True):
         usual, *others = sorted(self.structures, key=lambda name: -self.structures[name].count) or [""]
         return usual, {structure: self.structures[structure] for structure in others}
 
-    def by_cause(self) -> dict[str, list[Finding]]:
+    def by_cause(self) -> dict[str, list[FailedSample]]:
         groups = defaultdict(list)
         for finding in sorted(self.findings, key=lambda finding: finding.position):
             groups[finding.cause].append(finding)
         return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
 
     def result(self) -> ScanResult:
-        def public(finding: Finding) -> dict[str, Any]:
+        def public(finding: FailedSample) -> dict[str, Any]:
             return {
                 name: value
                 for name, value in msgspec.structs.asdict(finding).items()

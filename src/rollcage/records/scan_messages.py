@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from rollcage.records.messages import counted, key_list, printable, samples
 
 if TYPE_CHECKING:
-    from rollcage.records.scan import Finding, Remark, Scan
+    from rollcage.records.scan import FailedSample, SampleWarning, Scan
 
 _LISTED = 20
 
@@ -22,7 +22,7 @@ class Section(NamedTuple):
     """False for samples that load, and only deserve a look."""
 
 
-def warnings(scan: Scan) -> Iterator[tuple[str, str, list[Remark], int]]:
+def warnings(scan: Scan) -> Iterator[tuple[str, str, list[SampleWarning], int]]:
     """Each one's kind, title, examples and count."""
     usual, others = scan.odd_structures()
     for kind, group, noun, what in (
@@ -66,11 +66,11 @@ def summary(scan: Scan) -> str:
     return printable(f"{scan.dataset}: scanned {scan.scanned:,}{of} in {scan.seconds:,.1f} s, {found}.{stopped}")
 
 
-def _failure(finding: Finding) -> str:
+def _failure(finding: FailedSample) -> str:
     together = f"together with {key_list(finding.companions)}  " if finding.companions else ""
     return together + finding.message.strip().rpartition("\n")[2][:160]
 
 
-def _row(sample: Finding | Remark, *details: str) -> str:
+def _row(sample: FailedSample | SampleWarning, *details: str) -> str:
     key = "" if sample.key is None else samples([sample.key])
     return printable("  ".join(filter(None, [key, sample.name, *map(str.strip, details)])))

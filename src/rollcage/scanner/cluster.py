@@ -26,13 +26,13 @@ from typing import Any
 import msgspec
 
 from rollcage.capture import resources
-from rollcage.diagnose.target import resolve
-from rollcage.records import journal
-from rollcage.records.scan import Finding
-from rollcage.scanner.engine import Engine
-from rollcage.scanner.judge import CannotScan, Ruling
+from rollcage.dataset import pickling
+from rollcage.dataset.target import resolve
+from rollcage.records import log
+from rollcage.records.scan import FailedSample
+from rollcage.scanner.failures import CannotScan, ScanUpdate
+from rollcage.scanner.local import LocalScan
 from rollcage.scanner.plan import Plan, plan_for
-from rollcage.workers import portable
 
 _TASK_SECONDS = 3.0
 _FIRST_BATCHES = 8
@@ -41,7 +41,7 @@ _OOM_RETRIES = "RAY_task_oom_retries"
 
 
 @dataclass(frozen=True)
-class _Parcel:
+class _ScanSpec:
     token: str
     path: list[str]
     folder: str
@@ -55,10 +55,10 @@ class _Parcel:
 
 
 @dataclass
-class _Delivery:
+class _NodeResult:
     node: str
     name: str
-    ruling: Ruling = field(default_factory=Ruling)
+    update: ScanUpdate = field(default_factory=ScanUpdate)
     seconds: float = 0.0
     refusal: str | None = None
     """Why this node can scan nothing."""
@@ -68,34 +68,34 @@ _known: dict[str, tuple[Plan, list[Any], list[int]]] = {}
 """In a Ray worker: each scan's plan, controls and snapshots."""
 
 
-def _unpack(parcel: _Parcel) -> Plan:
-    sys.path += [entry for entry in parcel.path if entry not in sys.path]
+def _unpack(spec: _ScanSpec) -> Plan:
+    sys.path += [entry for entry in spec.path if entry not in sys.path]
     with contextlib.suppress(OSError):
-        os.chdir(parcel.folder)
-    if parcel.home is not None:
-        os.environ["HOME"] = parcel.home
-    if parcel.plan is not None:
-        plan: Plan = pickle.loads(parcel.plan)["plan"]
+        os.chdir(spec.folder)
+    if spec.home is not None:
+        os.environ["HOME"] = spec.home
+    if spec.plan is not None:
+        plan: Plan = pickle.loads(spec.plan)["plan"]
         return plan
-    plan = plan_for(resolve(parcel.target), *parcel.options)
-    if plan.identity() != parcel.identity:
+    plan = plan_for(resolve(spec.target), *spec.options)
+    if plan.identity() != spec.identity:
         raise CannotScan("the target gives another dataset there. List its files in a fixed order.")
     return plan
 
 
-def _scan(parcel: _Parcel, spans: list[range]) -> _Delivery:
+def _scan(spec: _ScanSpec, spans: list[range]) -> _NodeResult:
     import ray
 
     node = ray.get_runtime_context().get_node_id()
-    delivery = _Delivery(node, f"{socket.gethostname()} ({node[:8]})")
+    delivery = _NodeResult(node, f"{socket.gethostname()} ({node[:8]})")
     try:
-        if parcel.token not in _known:
-            _known[parcel.token] = _unpack(parcel), [], []
-        plan, controls, snapshotted = _known[parcel.token]
-        with contextlib.closing(Engine(plan, 1, snapshotted)) as engine:
-            engine.judge.controls, began = controls, time.monotonic()
-            for ruling in engine.run(spans):
-                delivery.ruling.add(ruling)
+        if spec.token not in _known:
+            _known[spec.token] = _unpack(spec), [], []
+        plan, controls, snapshotted = _known[spec.token]
+        with contextlib.closing(LocalScan(plan, 1, snapshotted)) as local_scan:
+            local_scan.classifier.controls, began = controls, time.monotonic()
+            for update in local_scan.run(spans):
+                delivery.update.add(update)
             delivery.seconds = time.monotonic() - began
     except Exception as error:
         delivery.refusal = str(error) if isinstance(error, CannotScan) else f"{type(error).__name__}: {error}"
@@ -165,53 +165,53 @@ def _restore(variables: dict[str, str | None]) -> None:
 
 def run(
     plan: Plan, spans: Iterable[range], address: str, workers: int | None, target: Any, options: tuple[Any, ...]
-) -> Iterator[Ruling]:
-    """As `Engine.run`. `workers` limits how many tasks run at once."""
+) -> Iterator[ScanUpdate]:
+    """As `LocalScan.run`. `workers` limits how many tasks run at once."""
     if plan.keys is None:
         raise CannotScan("an iterable dataset is read by one worker, so a cluster is of no use. Leave out --ray.")
     try:
-        portable.dump({"plan": plan}, data := io.BytesIO(), resources.available_bytes() // 4, may_import=False)
+        pickling.dump({"plan": plan}, data := io.BytesIO(), resources.available_bytes() // 4, may_import=False)
         pickled: bytes | None = data.getvalue()
-    except portable.Obstacle as why:
+    except pickling.NotPortable as why:
         if not isinstance(target, str):
             raise CannotScan(f"{why}. Give the target as 'FILE.py:NAME', so that each node can build it.") from None
         pickled = None
     name = target if isinstance(target, str) else None
     path = [os.path.abspath(entry) for entry in sys.path]
     home = os.environ.get("HOME") if address == "local" else None
-    parcel = _Parcel(secrets.token_hex(8), path, os.getcwd(), home, plan.identity(), pickled, name, options)
+    spec = _ScanSpec(secrets.token_hex(8), path, os.getcwd(), home, plan.identity(), pickled, name, options)
     with _connected(address, workers) as ray:
-        yield from _Driver(ray, parcel, deque(spans), _FIRST_BATCHES * plan.batch_size, workers).run()
+        yield from _Driver(ray, spec, deque(spans), _FIRST_BATCHES * plan.batch_size, workers).run()
 
 
 @dataclass
 class _Driver:
     ray: Any
-    parcel: _Parcel
+    spec: _ScanSpec
     todo: deque[range]
     size: int
     most_running: int | None
 
     def __post_init__(self) -> None:
         self._least = self.size
-        self._reference = self.ray.put(self.parcel)
+        self._reference = self.ray.put(self.spec)
         self._remote = self.ray.remote(num_cpus=1, max_retries=_MOST_RETRIES)(_scan)
-        self._running: dict[Any, tuple[list[range], _Delivery | None]] = {}
+        self._running: dict[Any, tuple[list[range], _NodeResult | None]] = {}
         """Each task's spans and, if it is a second opinion, the first."""
-        self._refusals: dict[str, _Delivery] = {}
+        self._refusals: dict[str, _NodeResult] = {}
 
     def _nodes(self) -> dict[str, int]:
         """Those that can scan, with their cores."""
         cores = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in self.ray.nodes() if node["Alive"]}
         return {node: count for node, count in cores.items() if count and node not in self._refusals}
 
-    def _submit(self, spans: list[range], node: str | None, first: _Delivery | None = None) -> None:
+    def _submit(self, spans: list[range], node: str | None, first: _NodeResult | None = None) -> None:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         strategy = "SPREAD" if node is None else NodeAffinitySchedulingStrategy(node, soft=True)
         self._running[self._remote.options(scheduling_strategy=strategy).remote(self._reference, spans)] = spans, first
 
-    def run(self) -> Iterator[Ruling]:
+    def run(self) -> Iterator[ScanUpdate]:
         turn = 0
         while self.todo or self._running:
             if not (nodes := self._nodes()) and self._refusals:
@@ -239,45 +239,45 @@ class _Driver:
                         f"Ray could not run the scan; is rollcage installed on every node? {error}"
                     ) from None
                 yield self._accept(delivery, *self._running.pop(task))
-            yield Ruling()
+            yield ScanUpdate()
 
-    def _accept(self, delivery: _Delivery, spans: list[range], first: _Delivery | None) -> Ruling:
-        ruling = Ruling()
+    def _accept(self, delivery: _NodeResult, spans: list[range], first: _NodeResult | None) -> ScanUpdate:
+        update = ScanUpdate()
         if delivery.refusal is not None:
             if self._refusals.setdefault(delivery.node, delivery) is delivery and self._nodes():
-                journal.say(f"node {delivery.name} is left out: {delivery.refusal}")
+                log.say(f"node {delivery.name} is left out: {delivery.refusal}")
                 cause = "nothing could be scanned"
-                fault = Finding(
+                fault = FailedSample(
                     key=None, position=-1, kind="set-up", cause=cause, message=delivery.refusal, node=delivery.name
                 )
-                ruling.part.node_faults.append(fault)
+                update.part.node_faults.append(fault)
             if first is None:
                 self.todo.extendleft(spans)
-                return ruling
+                return update
             delivery, first = first, None
         elif first is None:
             self.size = max(
                 self._least, min(8 * self.size, int(len(spans[0]) * _TASK_SECONDS / max(delivery.seconds, 1e-3)))
             )
         if first is not None:
-            return first.ruling if delivery.node == first.node else _compared(first, delivery)
-        suspects = [range(one.position, one.position + 1) for one in delivery.ruling.part.findings if one.alone]
+            return first.update if delivery.node == first.node else _compared(first, delivery)
+        suspects = [range(one.position, one.position + 1) for one in delivery.update.part.findings if one.alone]
         if suspects and (others := [node for node in self._nodes() if node != delivery.node]):
             self._submit(suspects, others[suspects[0].start % len(others)], delivery)
         else:
-            ruling.add(delivery.ruling)
-        return ruling
+            update.add(delivery.update)
+        return update
 
 
-def _compared(first: _Delivery, second: _Delivery) -> Ruling:
+def _compared(first: _NodeResult, second: _NodeResult) -> ScanUpdate:
     """The first node's ruling, with what loads on the second put down to that node."""
-    confirmed = {finding.position for finding in second.ruling.part.findings}
-    part = first.ruling.part
+    confirmed = {finding.position for finding in second.update.part.findings}
+    part = first.update.part
     cleared = [finding for finding in part.findings if finding.alone and finding.position not in confirmed]
     part.findings = [finding for finding in part.findings if not finding.alone or finding.position in confirmed]
     part.node_faults += [msgspec.structs.replace(finding, node=first.name, entry=None) for finding in cleared]
-    second.ruling.part.findings = []
-    part.add(second.ruling.part)
+    second.update.part.findings = []
+    part.add(second.update.part)
     changes = {
         "bad_samples": [],
         "quarantine": [],
@@ -286,8 +286,8 @@ def _compared(first: _Delivery, second: _Delivery) -> Ruling:
     }
     incidents = {finding.incident for finding in cleared}
     return dataclasses.replace(
-        first.ruling,
+        first.update,
         incidents=[
-            msgspec.structs.replace(one, **changes) if one.id in incidents else one for one in first.ruling.incidents
+            msgspec.structs.replace(one, **changes) if one.id in incidents else one for one in first.update.incidents
         ],
     )

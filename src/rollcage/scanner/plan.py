@@ -11,9 +11,9 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
-from rollcage.diagnose.target import TargetError
+from rollcage.dataset import labels, sample_names, samplers
+from rollcage.dataset.target import TargetError
 from rollcage.records.keys import identity, plain
-from rollcage.workers import labels, naming, ordering
 
 _MOST_SAMPLED = 50_000_000
 """From a sampler that has no length, which may well have no end."""
@@ -46,13 +46,13 @@ class Plan:
         """The same for a scan that can continue this one."""
         some = [] if self.keys is None else list(self.keys[:: max(1, len(self.keys) // 16)])
         marks = [
-            (plain(key), labels.entry_for(self.dataset, key, None, "")[:3], naming.look_up(self.dataset, key))
+            (plain(key), labels.entry_for(self.dataset, key, None, "")[:3], sample_names.look_up(self.dataset, key))
             for key in some
         ]
         collation = getattr(self.collate_fn, "__qualname__", type(self.collate_fn).__name__)
         # A Subset that is drawn anew has other samples at the same positions.
-        parts = labels.label(self.dataset), self.total, marks, collation, self.batch_size
-        return f"{type(self.dataset).__name__}-{zlib.crc32(ascii(parts).encode()):08x}"
+        fields = labels.label(self.dataset), self.total, marks, collation, self.batch_size
+        return f"{type(self.dataset).__name__}-{zlib.crc32(ascii(fields).encode()):08x}"
 
 
 def plan_for(data: Any, limit: int | None, hang_timeout: float | str | None, start_method: str | None) -> Plan:
@@ -68,9 +68,9 @@ def plan_for(data: Any, limit: int | None, hang_timeout: float | str | None, sta
             size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
             options["batch_size"] = size or len(next(iter(loader.batch_sampler), [None]))
             options["grouped"] = not any(
-                type(layer) is BatchSampler for layer in ordering.layers_of(loader.batch_sampler)
+                type(layer) is BatchSampler for layer in samplers.layers_of(loader.batch_sampler)
             )
-            mixed = not options["grouped"] and options["batch_size"] > 1 and ordering.shuffles(loader.batch_sampler)
+            mixed = not options["grouped"] and options["batch_size"] > 1 and samplers.shuffles(loader.batch_sampler)
             options["uniform"] = mixed and loader.collate_fn is default_collate
     keys = None if isinstance(dataset, IterableDataset) else _keys(dataset, loader, limit)[:limit]
     if keys is not None and not len(keys):
@@ -97,7 +97,7 @@ def _keys(dataset: Any, loader: DataLoader[Any] | None, limit: int | None) -> Se
         )
     batched = loader.batch_sampler is not None
     sampler: Any = loader.batch_sampler if batched else loader.sampler
-    keys: Any = ordering.known_keys(sampler, dataset) if batched or not hasattr(sampler, "batch_size") else None
+    keys: Any = samplers.known_keys(sampler, dataset) if batched or not hasattr(sampler, "batch_size") else None
     if isinstance(keys, range):
         return keys
     if keys is None:

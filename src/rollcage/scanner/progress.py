@@ -8,15 +8,15 @@ import fcntl
 import os
 import time
 
-from rollcage.machine import keeping
-from rollcage.records import journal, scan
+from rollcage.dataset import labels
+from rollcage.machine import stored_profile
+from rollcage.records import log, scan
 from rollcage.records.files import Unreadable, write_atomically
 from rollcage.records.scan import Scan
 from rollcage.records.store import Store, default_directory
-from rollcage.scanner.judge import CannotScan, Ruling
+from rollcage.scanner.failures import CannotScan, ScanUpdate
 from rollcage.scanner.plan import Plan
 from rollcage.transport import forks
-from rollcage.workers import labels
 
 _SAVING = "save the scan's progress (set ROLLCAGE_DIR to a writable folder with free space)"
 _REST_PER_SAVE = 20
@@ -33,7 +33,7 @@ class Progress:
         self._held = contextlib.ExitStack()
         self._last = self._save_due = time.monotonic()
         busy = False
-        with journal.guarded(_SAVING):
+        with log.guarded(_SAVING):
             self._store.create()
             self._path.parent.mkdir(mode=0o700, exist_ok=True)
             lock = self._held.enter_context(
@@ -61,22 +61,22 @@ class Progress:
             raise CannotScan(f"an earlier scan cannot be continued: {error}. --restart begins anew.") from None
         if earlier and earlier.missing() and earlier.scanned:
             self.scan = earlier
-            journal.say(f"continuing the scan of {earlier.dataset} after {earlier.scanned:,}. --restart begins anew.")
+            log.say(f"continuing the scan of {earlier.dataset} after {earlier.scanned:,}. --restart begins anew.")
 
-    def add(self, ruling: Ruling) -> None:
+    def add(self, update: ScanUpdate) -> None:
         now = time.monotonic()
-        self.scan.add(ruling.part)
+        self.scan.add(update.part)
         self.scan.seconds, self._last = self.scan.seconds + now - self._last, now
         # Before its incidents, or a scan that is killed between the two would store them again.
-        if now >= self._save_due or any(incident.bad_samples for incident in ruling.incidents):
+        if now >= self._save_due or any(incident.bad_samples for incident in update.incidents):
             self._save()
-        with journal.guarded(_SAVING):
-            for incident in ruling.incidents:
-                self._store.save(keeping.with_reference(incident))
+        with log.guarded(_SAVING):
+            for incident in update.incidents:
+                self._store.save(stored_profile.with_reference(incident))
 
     def _save(self) -> None:
         began = time.monotonic()
-        with journal.guarded(_SAVING):
+        with log.guarded(_SAVING):
             write_atomically(self._path, scan.encode(self.scan))
         self._save_due = began + max(1.0, (time.monotonic() - began) * _REST_PER_SAVE)
 

@@ -14,9 +14,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from rollcage.diagnose.target import TargetError, resolve
+from rollcage.dataset.target import TargetError, resolve
 from rollcage.machine import cgroups
-from rollcage.records import journal, messages, quarantine
+from rollcage.records import log, messages, quarantine
 from rollcage.records.policy import Policy
 from rollcage.records.scan import Scan, ScanResult
 
@@ -83,7 +83,7 @@ class LogLines:
         pace = self._pace(found)
         if (now := time.monotonic()) >= self._due:
             self._due = now + max(_LINE_SECONDS, found.seconds / 60)
-            journal.say(f"scanned {found.scanned:,}{'' if found.total is None else f' of {found.total:,}'}: {pace}")
+            log.say(f"scanned {found.scanned:,}{'' if found.total is None else f' of {found.total:,}'}: {pace}")
 
 
 def run(
@@ -100,27 +100,27 @@ def run(
 ) -> Scan:
     if sys.platform != "linux":
         raise TargetError("scan needs Linux.")
+    from rollcage.dataset import random_state
     from rollcage.scanner import cluster
-    from rollcage.scanner.engine import Engine
+    from rollcage.scanner.local import LocalScan
     from rollcage.scanner.plan import plan_for
     from rollcage.scanner.progress import Progress
-    from rollcage.workers import randomness
 
     _check(workers, limit, out, hang_timeout, start_method)
-    with randomness.kept():
+    with random_state.kept():
         plan = plan_for(resolve(target), limit, hang_timeout, start_method)
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(contextlib.closing(Progress(plan, restart)))
         if ray is None:
-            engine = stack.enter_context(contextlib.closing(Engine(plan, workers or cgroups.usable_cores())))
-            rulings = engine.run(progress.scan.missing())
+            local_scan = stack.enter_context(contextlib.closing(LocalScan(plan, workers or cgroups.usable_cores())))
+            updates = local_scan.run(progress.scan.missing())
         else:
-            rulings = cluster.run(
+            updates = cluster.run(
                 plan, progress.scan.missing(), ray, workers, target, (limit, hang_timeout, start_method)
             )
-        for ruling in stack.enter_context(contextlib.closing(rulings)):  # type: ignore[type-var]
+        for update in stack.enter_context(contextlib.closing(updates)):  # type: ignore[type-var]
             with _uninterrupted():
-                progress.add(ruling)
+                progress.add(update)
             on_progress(progress.scan)
     found = progress.scan
     if out is not None:
@@ -160,7 +160,7 @@ def _write(out: str | os.PathLike[str], found: Scan) -> None:
             f"cannot write {out}: {error.strerror}. `rollcage show --quarantine FILE` has the findings."
         ) from None
     entries = messages.counted(count, "entry", "entries")
-    journal.say(f"wrote {entries} to {out}. Train with `rollcage run --quarantine {out}` or Policy(quarantine=...).")
+    log.say(f"wrote {entries} to {out}. Train with `rollcage run --quarantine {out}` or Policy(quarantine=...).")
 
 
 @contextlib.contextmanager

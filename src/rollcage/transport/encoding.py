@@ -1,7 +1,7 @@
 """Batches to bytes and back.
 
 A batch is pickled with the reducers that torch's workers use, except that the memory of its tensors and
-large arrays is left out of the pickle. `pack` finds that memory, `ship` puts it where the training
+large arrays is left out of the pickle. `pack` finds that memory, `place_buffers` puts it where the training
 process can reach it, and `unpack` builds the batch there. The commonest batches need no pickle, only an outline.
 """
 
@@ -32,8 +32,8 @@ from rollcage.transport.views import Layout, Span, lay_out
 Placed = tuple[int, int, int, int]
 """A buffer in the arena: the offset and size of its slot, then its own start and size within that."""
 Leased = tuple[Lease, int, int]
-Shipment = tuple[bytes, list[Layout], list[bytes | Placed]]
-Delivery = tuple[bytes, list[Layout], list[bytes | Leased]]
+SentBatch = tuple[bytes, list[Layout], list[bytes | Placed]]
+ReceivedBatch = tuple[bytes, list[Layout], list[bytes | Leased]]
 
 _FEWEST_SLOTS, _MOST_SLOTS = 16, 256
 """For one batch, by how many its arena can spare. Further buffers share one, and are copied out of it on arrival."""
@@ -78,7 +78,7 @@ class Packed:
         return digests.of_pickle(stream, sums, previous)
 
 
-def needs_its_worker(delivery: Delivery) -> bool:
+def needs_its_worker(delivery: ReceivedBatch) -> bool:
     """Whether the batch holds CUDA tensors. torch's reducer sends only a handle to the worker's memory."""
     return _torch.CUDA_TENSOR_IN_PICKLE in delivery[0]
 
@@ -188,7 +188,7 @@ class Packer:
         return self._set_aside(array if array.flags.forc else np.ascontiguousarray(array))
 
 
-def ship(packed: Packed, arena: Arena) -> Shipment:
+def place_buffers(packed: Packed, arena: Arena) -> SentBatch:
     """Copy each buffer that is not in the arena already: large ones into it, small ones into the message."""
     if not packed.spans:
         return packed.stream, packed.layouts, []
@@ -260,7 +260,7 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def unpack(delivery: Delivery, lend: bool = True) -> Any:
+def unpack(delivery: ReceivedBatch, lend: bool = True) -> Any:
     """The batch. Unless `lend`, it is copied out of its slots."""
     stream, layouts, blocks = delivery
     if not layouts:

@@ -32,8 +32,8 @@ from numpy.typing import NDArray
 from rollcage import _torch
 from rollcage.transport import forks, sharing
 from rollcage.transport.channel import Garbled
-from rollcage.transport.custody import MOMENT, PATIENCE, Slot
 from rollcage.transport.memory import PAGE, Mapping, Window
+from rollcage.transport.pinning.gpu_holds import MOMENT, PATIENCE, Slot
 
 MOST_LOANS = 16_384
 """Past this many kept buffers batches are copied, to stay clear of `vm.max_map_count`."""
@@ -43,7 +43,7 @@ class Lease:
     """One slot of a batch that has arrived. It lives while the message or any loan refers to it."""
 
     __slots__ = ("__weakref__", "is_divided", "owner", "terms")
-    terms: _Terms
+    terms: _LeaseRef
 
     def __init__(self, owner: Leases) -> None:
         self.owner = owner
@@ -75,10 +75,10 @@ class Lease:
         sharing.mark(storage, None)  # The loan keeps the memory.
         return tensor
 
-    def _lend(self, window: object) -> _Loan:
+    def _lend(self, window: object) -> _BufferRef:
         if self.terms.lent_in is None:
             self.terms.lent_in = forks.generation
-        loan = _Loan(window, _ended.append)
+        loan = _BufferRef(window, _ended.append)
         loan.lease, loan.storage = self, None
         _loans[id(loan)] = loan
         if self.owner.closed:
@@ -86,7 +86,7 @@ class Lease:
         return loan
 
 
-class _Terms(weakref.ref[Lease]):
+class _LeaseRef(weakref.ref[Lease]):
     """What must be known about a lease after it has died."""
 
     __slots__ = ("has_array", "lent_in", "mapping")
@@ -108,15 +108,15 @@ class _Terms(weakref.ref[Lease]):
         _tidy(self.mapping)
 
 
-class _Loan(weakref.ref[object]):
+class _BufferRef(weakref.ref[object]):
     __slots__ = ("lease", "storage")
     lease: Lease
     storage: int | None
 
 
-_loans: dict[int, _Loan] = {}
-_ended: deque[_Loan] = deque()
-_interrupted: list[_Loan] = []
+_loans: dict[int, _BufferRef] = {}
+_ended: deque[_BufferRef] = deque()
+_interrupted: list[_BufferRef] = []
 """Kept for good: dropping a half-settled loan would free a slot that may still be read."""
 _open: weakref.WeakSet[Leases] = weakref.WeakSet()
 _remapping = threading.RLock()
@@ -140,7 +140,7 @@ def can_lend() -> bool:
     return len(_loans) < MOST_LOANS
 
 
-def _settle(loan: _Loan) -> None:
+def _settle(loan: _BufferRef) -> None:
     """End a loan whose buffer has died, or queue it again if its storage lives on."""
     try:
         if _loans.pop(id(loan), None) is None:  # The pop decides which of two threads does it.
@@ -172,12 +172,12 @@ def _tidy(slot: Slot) -> None:
         slot.custodian.drain(MOMENT)
 
 
-def _settle_late(loan: _Loan, slot: Slot) -> None:
+def _settle_late(loan: _BufferRef, slot: Slot) -> None:
     _settle(loan)
     _tidy(slot)
 
 
-def _settle_on_death(loan: _Loan) -> None:
+def _settle_on_death(loan: _BufferRef) -> None:
     """For a loan that has outlived its worker, after which nobody would come to sweep."""
     if (window := loan()) is not None:
         weakref.finalize(window, _settle_late, loan, loan.lease.terms.mapping).atexit = False
@@ -191,8 +191,8 @@ class Leases:
         self._file = file
         self._pid = os.getpid()
         self._idle: dict[int, Slot] = {}
-        self._out: dict[int, _Terms] = {}
-        self._returned: deque[_Terms] = deque()
+        self._out: dict[int, _LeaseRef] = {}
+        self._returned: deque[_LeaseRef] = deque()
         self._end = 0
         self._in_use = 0
         self._stranded = 0
@@ -209,7 +209,7 @@ class Leases:
             self._end = max(self._end, offset + size)
             self._in_use += size
         lease = Lease(self)
-        lease.terms = self._out[offset] = _Terms(lease, self._returned.append)
+        lease.terms = self._out[offset] = _LeaseRef(lease, self._returned.append)
         lease.terms.mapping, lease.terms.lent_in, lease.terms.has_array = mapping, None, False
         return lease
 

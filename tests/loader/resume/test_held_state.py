@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 import rollcage
 from rollcage import StatefulDataLoader
-from rollcage.loader.resume import plain
+from rollcage.loader.resume import safe_values
 from tests.support import reloaded
 
 
@@ -94,7 +94,7 @@ def test_generators_pass_torchs_safe_loading():
 
     generators = [random.Random(1), np.random.RandomState(2), np.random.default_rng(3), torch.Generator()]
     draw(*generators)
-    assert draw(*plain.decode(reloaded(plain.encode(generators)))) == draw(*generators)
+    assert draw(*safe_values.decode(reloaded(safe_values.encode(generators)))) == draw(*generators)
 
 
 class Unrepeatable(IterableDataset):

@@ -13,7 +13,7 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 import rollcage
 from rollcage import StatefulDataLoader
-from rollcage.loader.resume import plain
+from rollcage.loader.resume import safe_values
 from tests.datasets import Augmented, InBulk
 from tests.loader.resume.cases import CountsItsPasses, DrawsAsItGoes, OwnGenerator, seeded
 from tests.support import frozen, keys_in
@@ -65,7 +65,7 @@ def test_a_state_of_another_shard_is_refused():
         (lambda state: state | {"rollcage_loader_state": 2}, "format 2.*Upgrade"),
         (lambda state: state | {"epoch": {"number": 0}}, "damaged"),
         (lambda state: state | {"dice": []}, "damaged"),
-        (lambda state: state | {"dice": [plain.encode({"random": b"p" + pickle.dumps(1)})]}, "damaged"),
+        (lambda state: state | {"dice": [safe_values.encode({"random": b"p" + pickle.dumps(1)})]}, "damaged"),
         (lambda state: [state, state], "list of 2 states, and this job has 1 rank"),
     ],
 )
@@ -163,5 +163,5 @@ def test_what_datasets_commonly_keep_passes_torchs_safe_loading(tmp_path):
         "containers": ({1}, frozenset("a"), deque([b"", b"x"], 4), OrderedDict(b=1), {(1, 2): 3}),
         "rollcage type": torch.ones(2),
     }
-    torch.save(plain.encode(value), tmp_path / "state.pt")
-    assert frozen(plain.decode(torch.load(tmp_path / "state.pt", weights_only=True))) == frozen(value)
+    torch.save(safe_values.encode(value), tmp_path / "state.pt")
+    assert frozen(safe_values.decode(torch.load(tmp_path / "state.pt", weights_only=True))) == frozen(value)

@@ -7,8 +7,8 @@ import importlib
 import pkgutil
 from typing import Protocol, cast
 
-from rollcage.diagnose.lab import Lab
-from rollcage.diagnose.scene import Scene
+from rollcage.diagnose.context import FailureContext
+from rollcage.diagnose.runner import TrialRunner
 from rollcage.records.incident import Verdict
 
 
@@ -19,10 +19,10 @@ class Cause(Protocol):
     RANK: int
     """Where several fit, the lowest wins. Those that need few trials or none come first."""
 
-    def suggests(self, scene: Scene) -> bool:
+    def suggests(self, context: FailureContext) -> bool:
         """Whether it is worth deciding, going by what was seen."""
 
-    def decide(self, lab: Lab) -> Verdict | str:
+    def decide(self, runner: TrialRunner) -> Verdict | str:
         """The verdict, or what rules this cause out. Raises Untested if neither can be had."""
 
 

@@ -9,13 +9,13 @@ import os
 import time
 
 from rollcage.diagnose import experiments
+from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.experiments import ENOUGH_FAILURES
-from rollcage.diagnose.lab import Lab, Untested
-from rollcage.diagnose.scene import Scene
+from rollcage.diagnose.runner import TrialRunner, Untested
 from rollcage.records import messages
 from rollcage.records.incident import Verdict
-from rollcage.workers import inherited
-from rollcage.workers.protocol import Leg
+from rollcage.records.protocol import TaskRun
+from rollcage.worker import inherited_files
 
 NAME, RANK = "concurrency", 100
 
@@ -23,45 +23,51 @@ _MOST_AT_ONCE = 4
 _LEAST_FAILURES = 8
 
 
-def suggests(scene: Scene) -> bool:
-    return scene.workers > 1 and not scene.from_outside
+def suggests(context: FailureContext) -> bool:
+    return context.workers > 1 and not context.from_outside
 
 
-def decide(lab: Lab) -> Verdict | str:
-    if experiments.is_steady(lab, experiments.replay(lab)) or (alone := experiments.endurance(lab)).failures:
+def decide(runner: TrialRunner) -> Verdict | str:
+    if (
+        experiments.is_steady(runner, experiments.replay(runner))
+        or (alone := experiments.run_until_failures(runner)).failures
+    ):
         return "one worker on its own fails too."
     if not alone.tasks:
         raise Untested("no batch loads")
-    count = min(lab.scene.workers, _MOST_AT_ONCE)
-    failures, begun, moved = _together(lab, alone.tasks, count)
+    count = min(runner.context.workers, _MOST_AT_ONCE)
+    failures, begun, moved = _together(runner, alone.tasks, count)
     if not failures:
-        return f"{count} workers at once got through {begun * lab.scene.batch_size:,} samples."
+        return f"{count} workers at once got through {begun * runner.context.batch_size:,} samples."
     if failures < _LEAST_FAILURES:
-        raise Untested(f"workers failed too seldom to compare; there is time with {lab.scene.command(10 * lab.budget)}")
+        raise Untested(
+            f"workers failed too seldom to compare; there is time with {runner.context.command(10 * runner.budget)}"
+        )
     done = 0
     while done < begun:  # Equal work, and after the others as well as before.
-        outcome = lab.one(
-            "other batches and draws, one worker at a time", experiments.laps(lab, alone.tasks, begun - done, lab.left)
+        outcome = runner.one(
+            "other batches and draws, one worker at a time",
+            experiments.repeat_tasks(runner, alone.tasks, begun - done, runner.left),
         )
         if outcome.failure is not None:
             return "one worker on its own fails too."
         done += max(1, outcome.begun)
-    samples = f"{begun * lab.scene.batch_size:,} samples"
+    samples = f"{begun * runner.context.batch_size:,} samples"
     evidence = [f"Over {samples}, {count} workers at once failed {failures} times, and one at a time never."]
     written: dict[str, bool] = {}
-    with lab.if_possible():
-        written = _written_by_all(lab, alone.tasks)
-    return _verdict(lab.scene, evidence, failures >= ENOUGH_FAILURES, written, moved)
+    with runner.if_possible():
+        written = _written_by_all(runner, alone.tasks)
+    return _verdict(runner.context, evidence, failures >= ENOUGH_FAILURES, written, moved)
 
 
-def _together(lab: Lab, tasks: list[bytes], count: int) -> tuple[int, int, list[str]]:
+def _together(runner: TrialRunner, tasks: list[bytes], count: int) -> tuple[int, int, list[str]]:
     """How often they failed, in how many tasks, and the files whose position they share."""
     failures = begun = 0
-    positions = inherited.read_positions()
+    positions = inherited_files.read_positions()
     moved: set[str] = set()
-    shares = not lab.scene.own_file_positions
-    began, first_share, whole_share = time.monotonic(), lab.share(8), lab.share(3)
-    while failures < ENOUGH_FAILURES and begun < experiments.exposure(lab) * (1 + failures):
+    shares = not runner.context.own_file_positions
+    began, first_share, whole_share = time.monotonic(), runner.share(8), runner.share(3)
+    while failures < ENOUGH_FAILURES and begun < experiments.tasks_needed(runner) * (1 + failures):
         if (left := (whole_share if failures else first_share) - (time.monotonic() - began)) <= 0:
             break
         trials = []
@@ -69,34 +75,38 @@ def _together(lab: Lab, tasks: list[bytes], count: int) -> tuple[int, int, list[
             start = (begun + worker * len(tasks) // count) % len(tasks)
             own = tasks[start:] + tasks[:start]
             trials.append(
-                experiments.laps(lab, own, experiments.exposure(lab), left, worker_id=worker, shares_files=shares)
+                experiments.repeat_tasks(
+                    runner, own, experiments.tasks_needed(runner), left, worker_id=worker, shares_files=shares
+                )
             )
         try:
-            outcomes = lab.run(f"{count} workers at once", trials, race=True)
+            outcomes = runner.run(f"{count} workers at once", trials, race=True)
         finally:  # After each run, as any one may happen to end where it began.
-            moved.update(inherited.put_back(positions))
-        failures += any(map(lab.repeats, outcomes))
+            moved.update(inherited_files.put_back(positions))
+        failures += any(map(runner.repeats, outcomes))
         begun += max(1, sum(outcome.begun for outcome in outcomes))
     return failures, begun, sorted(moved)
 
 
-def _written_by_all(lab: Lab, tasks: list[bytes]) -> dict[str, bool]:
+def _written_by_all(runner: TrialRunner, tasks: list[bytes]) -> dict[str, bool]:
     """Each with whether it is also read. A heartbeat or a lock is not."""
     first, second = (
-        lab.one(None, lab.trial([Leg((task,))], worker_id=worker, observe=True))
+        runner.one(None, runner.trial([TaskRun((task,))], worker_id=worker, observe=True))
         for worker, task in enumerate([tasks[0], tasks[-1]])
     )
     # Native code opens files unseen, but the line that failed shows what it was given.
-    frame = next(filter(messages.is_users, reversed(lab.scene.incident.python_stack)), None)
+    frame = next(filter(messages.is_users, reversed(runner.context.incident.python_stack)), None)
     given = [value for name, value in (frame.locals or {}).items() if name in (frame.source or "")] if frame else []
     hints = " ".join([*given, (frame and frame.source) or ""])
     common = sorted(first.files(written=True) & second.files(written=True))
     return {path: path in first.files(written=False) or os.path.basename(path) in hints for path in common}
 
 
-def _verdict(scene: Scene, evidence: list[str], enough: bool, common: dict[str, bool], moved: list[str]) -> Verdict:
-    mapped, written = scene.incident.fault_file, [path for path, is_read in common.items() if is_read]
-    if mapped and (mapped in common or "(rw-s)" in (scene.incident.fault_region or "")):
+def _verdict(
+    context: FailureContext, evidence: list[str], enough: bool, common: dict[str, bool], moved: list[str]
+) -> Verdict:
+    mapped, written = context.incident.fault_file, [path for path, is_read in common.items() if is_read]
+    if mapped and (mapped in common or context.fault_region.is_shared_for_writing):
         written = [mapped]
     if common and not written:
         evidence.append(f"They all write {', '.join(list(common)[:3])}, but none was seen to read that.")
@@ -108,14 +118,14 @@ def _verdict(scene: Scene, evidence: list[str], enough: bool, common: dict[str, 
         cure = "open it in each worker, in worker_init_fn or on first use"
     else:
         summary = "Workers fail only when several run at once: they share something, or the machine fails under load."
-        cure = f"look for a file or a device that {scene.line} uses from every worker, and try another machine"
+        cure = f"look for a file or a device that {context.line} uses from every worker, and try another machine"
     return Verdict(
         cause=NAME,
         culprits=[],
         confidence="proven" if enough and (written or moved) else "likely",
         summary=summary,
         evidence=evidence,
-        fix=f"Give {scene.loader} num_workers=1, as the trials did. To keep more: {cure}.",
+        fix=f"Give {context.loader} num_workers=1, as the trials did. To keep more: {cure}.",
         fix_confirmed=True,
         warning="Such workers also make wrong batches without crashing, so any batch may be affected.",
     )

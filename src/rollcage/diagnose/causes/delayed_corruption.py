@@ -11,17 +11,17 @@ import math
 import re
 
 from rollcage.diagnose import experiments, shrinking
-from rollcage.diagnose.conviction import Keys
+from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.experiments import REPEATS
-from rollcage.diagnose.lab import Lab, Untested
-from rollcage.diagnose.scene import Scene
+from rollcage.diagnose.runner import TrialRunner, Untested
 from rollcage.records import messages
 from rollcage.records.failure import suggests_heap_damage
 from rollcage.records.incident import Verdict
 from rollcage.records.keys import identity
+from rollcage.records.protocol import StartMode, TaskRun
+from rollcage.recovery.blame import Keys
+from rollcage.supervisor.trials import Outcome
 from rollcage.transport.tasks import TaskPickler
-from rollcage.workers.protocol import Birth, Leg
-from rollcage.workers.trial import Outcome
 
 NAME, RANK = "delayed-corruption", 80
 
@@ -31,39 +31,39 @@ _ALLOCATOR = re.compile(r"malloc|realloc|calloc|unlink_chunk|(^|_|c)free$")
 _CHECKED = "the same batches, under glibc's heap checks"
 
 
-def suggests(scene: Scene) -> bool:
-    return scene.failure.kind in ("crash", "exit") and not scene.iterable and not scene.from_outside
+def suggests(context: FailureContext) -> bool:
+    return context.failure.kind in ("crash", "exit") and not context.iterable and not context.from_outside
 
 
 @dataclasses.dataclass
 class _History:
     """One that fails, to be run with samples exchanged."""
 
-    lab: Lab
-    legs: list[Leg]
-    birth: Birth
+    runner: TrialRunner
+    task_runs: list[TaskRun]
+    start_mode: StartMode
 
     def __post_init__(self) -> None:
-        self.batches = [self.lab.scene.keys(leg.tasks[0]) for leg in self.legs]
+        self.batches = [self.runner.context.keys(task_run.tasks[0]) for task_run in self.task_runs]
         self.keys = [key for batch in self.batches for key in batch]
         self.filler: Keys = []
 
     def run(self, changed: str, kept: set[int] | None = None, redraw: int = 0) -> Outcome:
-        legs, start = [], 0
-        for leg, batch in zip(self.legs, self.batches, strict=True):
+        task_runs, start = [], 0
+        for task_run, batch in zip(self.task_runs, self.batches, strict=True):
             if kept is not None:
                 keys = [
                     key if at in kept else self.filler[at % len(self.filler)] for at, key in enumerate(batch, start)
                 ]
-                leg = leg._replace(tasks=(self.lab.scene.task_of(keys),))
-            legs.append(leg)
+                task_run = task_run._replace(tasks=(self.runner.context.task_of(keys),))
+            task_runs.append(task_run)
             start += len(batch)
-        return self.lab.one(changed, self.lab.trial(legs, birth=self.birth, redraw=redraw))
+        return self.runner.one(changed, self.runner.trial(task_runs, start_mode=self.start_mode, redraw=redraw))
 
     def counts(self, outcome: Outcome) -> bool:
-        if self.birth == "checked":
+        if self.start_mode == "checked":
             return outcome.failure is not None and suggests_heap_damage(outcome.failure.message)
-        return self.lab.repeats(outcome)
+        return self.runner.repeats(outcome)
 
     def fails(self, kept: set[int]) -> bool:
         return self.counts(self.run("the same, with some samples exchanged for others", kept))
@@ -77,11 +77,11 @@ class _History:
     def victim(self, outcome: Outcome) -> int | None:
         """The heap checks may stop at the very sample that does the damage, well before the one in flight."""
         place = self.position_of(outcome)
-        in_flight = place is not None and identity(self.keys[place]) in map(identity, self.lab.scene.in_flight)
-        return place if in_flight or self.birth != "checked" else None
+        in_flight = place is not None and identity(self.keys[place]) in map(identity, self.runner.context.in_flight)
+        return place if in_flight or self.start_mode != "checked" else None
 
     def finds_filler(self) -> bool:
-        spares = self.lab.scene.keys_besides(self.keys)
+        spares = self.runner.context.keys_besides(self.keys)
         for filler in filter(None, [spares, spares[-1:], self.keys[:1], self.keys[-1:]]):
             self.filler = filler
             if self.run("as many other samples", set()).failure is None:
@@ -89,43 +89,49 @@ class _History:
         return False
 
 
-def decide(lab: Lab) -> Verdict | str:
-    heard = experiments.hearing(lab)
-    if heard.finding.everything_fails or heard.finding.alone:
+def decide(runner: TrialRunner) -> Verdict | str:
+    result = experiments.blame_in_flight(runner)
+    if result.everything_fails or result.alone:
         return "single samples fail too."
-    legs, replays = experiments.history(lab), experiments.replay(lab)
-    if experiments.is_steady(lab, replays):
-        found = _shrink(*_shortened(_History(lab, legs, lab.birth), replays[0]))
-        if isinstance(found, Verdict) or not suggests_heap_damage(lab.scene.incident.message):
+    task_runs, replays = experiments.history(runner), experiments.replay(runner)
+    if experiments.is_steady(runner, replays):
+        found = _shrink(*_shortened(_History(runner, task_runs, runner.start_mode), replays[0]))
+        if isinstance(found, Verdict) or not suggests_heap_damage(runner.context.incident.message):
             return found
-    checked = _History(lab, legs, "checked")
+    checked = _History(runner, task_runs, "checked")
     try:
         outcome = checked.run(_CHECKED)
     except Untested:
-        if lab.interrupted or suggests_heap_damage(lab.scene.incident.message):
+        if runner.interrupted or suggests_heap_damage(runner.context.incident.message):
             raise
         return "its batches do not fail the same way each time."
     if checked.counts(outcome):
-        if not _died_in_the_heap(lab.scene) and not any(map(lab.repeats, replays)):
+        if not _died_in_the_heap(runner.context) and not any(map(runner.repeats, replays)):
             place = checked.position_of(outcome)
             at = "" if place is None else f" at {messages.samples([checked.keys[place]])}"
             return f"glibc's heap checks do find an overrun{at}, but nothing ties it to this failure."
         return _shrink(*_shortened(checked, outcome))
-    if (seconds := sum(leg.seconds for leg in lab.scene.legs)) and len(legs) < len(lab.scene.recent(math.inf)):
-        raise Untested(f"only the latest batches fit in the budget; all would with {lab.scene.command(20 * seconds)}")
+    if (seconds := sum(task_run.seconds for task_run in runner.context.task_runs)) and len(task_runs) < len(
+        runner.context.recent(math.inf)
+    ):
+        raise Untested(
+            f"only the latest batches fit in the budget; all would with {runner.context.command(20 * seconds)}"
+        )
     return "its batches do not fail the same way each time, and glibc's heap checks find nothing."
 
 
-def _died_in_the_heap(scene: Scene) -> bool:
-    inside = any(_ALLOCATOR.search(frame.function) for frame in scene.incident.native_stack[-4:])
-    return inside or suggests_heap_damage(scene.incident.message)
+def _died_in_the_heap(context: FailureContext) -> bool:
+    inside = any(_ALLOCATOR.search(frame.function) for frame in context.incident.native_stack[-4:])
+    return inside or suggests_heap_damage(context.incident.message)
 
 
 def _shortened(history: _History, outcome: Outcome) -> tuple[_History, Outcome]:
     """Every further step replays it, and damage is mostly met soon."""
     length = 16
     while length * 2 < outcome.begun:
-        shorter = _History(history.lab, history.legs[outcome.begun - length : outcome.begun], history.birth)
+        shorter = _History(
+            history.runner, history.task_runs[outcome.begun - length : outcome.begun], history.start_mode
+        )
         if shorter.counts(again := shorter.run("only the last of those batches")):
             return shorter, again
         length *= 8
@@ -144,14 +150,14 @@ def _shrink(history: _History, failed: Outcome) -> Verdict | str:
         if not (earlier := [at for at in needed if at != history.victim(failed)]):
             return f"only {messages.samples([keys[needed[0]]])} matters, on which it fails after any others."
         sets.append((needed, earlier))
-        guilty = {identity(keys[at]) for at in earlier}
-        innocent -= {at for at, key in enumerate(keys) if identity(key) in guilty}
+        blamed = {identity(keys[at]) for at in earlier}
+        innocent -= {at for at, key in enumerate(keys) if identity(key) in blamed}
         failed = history.run("the same, with some samples exchanged for others", innocent)
     culprits = list({identity(keys[at]): keys[at] for _, earlier in sets for at in earlier}.values())
     for needed, earlier in sets:
         outcomes = []
         for _ in range(REPEATS):
-            redraw, samples = next(history.lab.redraws), messages.samples([keys[at] for at in earlier])
+            redraw, samples = next(history.runner.redraws), messages.samples([keys[at] for at in earlier])
             outcomes.append(history.run(f"other samples, with {samples} put back", set(needed), redraw))
             control = history.run(f"the same batches without {messages.samples(culprits)}", innocent, redraw)
             if control.failure or not history.counts(outcomes[-1]) or outcomes[-1].place != outcomes[0].place:
@@ -163,19 +169,19 @@ def _shrink(history: _History, failed: Outcome) -> Verdict | str:
 
 
 def _verdict(history: _History, culprits: Keys, first: int, proven: bool) -> Verdict:
-    lab, scene, incident = history.lab, history.lab.scene, history.lab.scene.incident
+    runner, context, incident = history.runner, history.runner.context, history.runner.context.incident
     samples = messages.samples(culprits)
-    proven = proven and (history.birth != "checked" or _died_in_the_heap(scene))
+    proven = proven and (history.start_mode != "checked" or _died_in_the_heap(context))
     evidence = ["The worker's batches fail again with it, whatever the other samples are, and load without it."]
-    with lab.if_possible():
-        asked = lab.one(None, lab.trial([], about=tuple(map(TaskPickler().dumps, culprits))))
+    with runner.if_possible():
+        asked = runner.one(None, runner.trial([], about=tuple(map(TaskPickler().dumps, culprits))))
         if names := "; ".join(filter(None, (name.text() for name in asked.names))):
             samples += f" ({names})"
-        checked = _History(lab, history.legs, "checked")
-        if history.birth == "checked" or checked.counts(checked.run(_CHECKED)):
+        checked = _History(runner, history.task_runs, "checked")
+        if history.start_mode == "checked" or checked.counts(checked.run(_CHECKED)):
             evidence.append("glibc's heap checks find a damaged block.")
     starts = [sum(map(len, history.batches[:count])) for count in range(1, len(history.batches))]
-    since = sum(start > first for start in starts) + len(experiments.history(lab)) - _end_of(history)
+    since = sum(start > first for start in starts) + len(experiments.history(runner)) - _end_of(history)
     at = "" if incident.batch is None else f" before batch {incident.batch} of epoch {incident.epoch}"
     delivered = (
         f"The last {'batch' if since == 1 else f'{since:,} batches'} that {messages.who(incident)} delivered{at}"
@@ -196,5 +202,5 @@ def _verdict(history: _History, culprits: Keys, first: int, proven: bool) -> Ver
 
 def _end_of(history: _History) -> int:
     """How many legs of the whole history lie before the end of this part of it."""
-    whole = experiments.history(history.lab)
-    return 1 + max(at for at, leg in enumerate(whole) if leg == history.legs[-1])
+    whole = experiments.history(history.runner)
+    return 1 + max(at for at, task_run in enumerate(whole) if task_run == history.task_runs[-1])

@@ -6,8 +6,8 @@ import math
 import re
 
 from rollcage.diagnose import experiments
-from rollcage.diagnose.lab import Lab
-from rollcage.diagnose.scene import Scene
+from rollcage.diagnose.context import FailureContext
+from rollcage.diagnose.runner import TrialRunner
 from rollcage.records.incident import Verdict
 
 NAME, RANK = "file-descriptors", 20
@@ -17,40 +17,46 @@ _SLACK = 4
 """The crash handler frees some for its report."""
 
 
-def _is_at_limit(scene: Scene) -> bool:
-    held = scene.incident.resources
+def _is_at_limit(context: FailureContext) -> bool:
+    held = context.incident.resources
     return held.get("open_files", 0) >= held.get("open_files_limit", math.inf) - _SLACK
 
 
-def suggests(scene: Scene) -> bool:
-    return _is_at_limit(scene) or _REFUSED.search(scene.complaint) is not None
+def suggests(context: FailureContext) -> bool:
+    return _is_at_limit(context) or _REFUSED.search(context.last_error) is not None
 
 
-def decide(lab: Lab) -> Verdict | str:
-    scene, held = lab.scene, lab.scene.incident.resources
+def decide(runner: TrialRunner) -> Verdict | str:
+    context, held = runner.context, runner.context.incident.resources
     limit, leak = held.get("open_files_limit", 1024), 0.0
-    evidence = [f"It had {held['open_files']:,} open."] if _is_at_limit(scene) else []
-    if refusal := _REFUSED.search(scene.complaint):
+    evidence = [f"It had {held['open_files']:,} open."] if _is_at_limit(context) else []
+    if refusal := _REFUSED.search(context.last_error):
         evidence.append(f"Its last words say {refusal[0]!r}.")
-    count = held.get("open_files") if scene.incident.kind == "crash" else None  # An exception closes files as it goes.
-    with lab.if_possible():
-        if len(gauges := experiments.gauged(lab).gauges) > 2:  # The first batch may open files for good.
-            leak = (gauges[-1].open_files - gauges[1].open_files) / ((len(gauges) - 2) * scene.batch_size)
-            count = count or (None if leak > 0 else gauges[-1].open_files)
-    if count and count < limit // 2 and not _is_at_limit(scene):
+    count = (
+        held.get("open_files") if context.incident.kind == "crash" else None
+    )  # An exception closes files as it goes.
+    with runner.if_possible():
+        if (
+            len(resource_use := experiments.measure_growth(runner).resource_use) > 2
+        ):  # The first batch may open files for good.
+            leak = (resource_use[-1].open_files - resource_use[1].open_files) / (
+                (len(resource_use) - 2) * context.batch_size
+            )
+            count = count or (None if leak > 0 else resource_use[-1].open_files)
+    if count and count < limit // 2 and not _is_at_limit(context):
         return f"it had only {count:,} of {limit:,} open."
     more = f"raise the limit before the command with `ulimit -n {max(65536, 4 * limit)}`"
     if leak > 0:
         evidence.append(f"In a trial it kept {leak:.2g} more open for each sample.")
-        fix = f"Close what {scene.line} opens, as with a `with` block, or keep fewer handles; to gain time, {more}."
-    elif not scene.workers and not scene.legs:
+        fix = f"Close what {context.line} opens, as with a `with` block, or keep fewer handles; to gain time, {more}."
+    elif not context.workers and not context.task_runs:
         fix = f"Each batch that the loop keeps from torch's own loader holds one: use rollcage's loader, or {more}."
     else:
         fix = f"Keep fewer files open, or {more}."
     return Verdict(
         cause=NAME,
         culprits=[],
-        confidence="proven" if _is_at_limit(scene) or leak > 0 else "likely",
+        confidence="proven" if _is_at_limit(context) or leak > 0 else "likely",
         summary=f"The process ran out of file descriptors, of which it may have {limit:,}.",
         evidence=evidence,
         fix=fix,

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from rollcage.diagnose import experiments
+from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.experiments import ENOUGH_FAILURES
-from rollcage.diagnose.lab import Lab, Untested
-from rollcage.diagnose.scene import Scene
+from rollcage.diagnose.runner import TrialRunner, Untested
 from rollcage.records import messages
 from rollcage.records.failure import suggests_heap_damage
 from rollcage.records.incident import Verdict
@@ -15,61 +15,61 @@ NAME, RANK = "flaky", 120
 _LEAST_PLACES = 3
 
 
-def suggests(scene: Scene) -> bool:
-    return not scene.from_outside
+def suggests(context: FailureContext) -> bool:
+    return not context.from_outside
 
 
-def decide(lab: Lab) -> Verdict | str:
-    scene = lab.scene
-    if experiments.hearing(lab).guilty:
+def decide(runner: TrialRunner) -> Verdict | str:
+    context = runner.context
+    if experiments.blame_in_flight(runner).blamed:
         return "one sample fails every time."
-    if scene.incident.signal == "SIGBUS" and scene.incident.fault_file:
-        return f"it comes from {scene.incident.fault_file}, which something else may be changing."
-    trials = experiments.Endurance(scene.spare_tasks)
-    with lab.if_possible():
-        trials = experiments.endurance(lab)
-    if lab.interrupted:
+    if context.incident.signal == "SIGBUS" and context.incident.fault_file:
+        return f"it comes from {context.incident.fault_file}, which something else may be changing."
+    trials = experiments.RunsUntilFailure(context.spare_tasks)
+    with runner.if_possible():
+        trials = experiments.run_until_failures(runner)
+    if runner.interrupted:
         raise Untested("interrupted")
-    if not trials.tasks and scene.legs:
+    if not trials.tasks and context.task_runs:
         return "it fails every time."
-    failures, samples = len(trials.failures), trials.begun * scene.batch_size
+    failures, samples = len(trials.failures), trials.begun * context.batch_size
     if len(places := set(trials.failures.values())) >= _LEAST_PLACES:
         if max(trials.lifetimes) < 2 * min(trials.lifetimes):
             return f"every worker fails after about {min(trials.lifetimes):,} samples, as if something were used up."
-        rate = max(1, round((samples - failures * (scene.batch_size - 1) / 2) / failures))
+        rate = max(1, round((samples - failures * (context.batch_size - 1) / 2) / failures))
         evidence = [f"In trials it came {failures} times, at {len(places)} different samples that also loaded."]
-        return _verdict(lab, rate, evidence, proven=failures >= ENOUGH_FAILURES)
-    if not failures and trials.begun >= experiments.exposure(lab) // 4:
+        return _verdict(runner, rate, evidence, proven=failures >= ENOUGH_FAILURES)
+    if not failures and trials.begun >= experiments.tasks_needed(runner) // 4:
         return f"it did not come again in {samples:,} samples."
-    return _from_the_job(lab, trials)
+    return _from_the_job(runner, trials)
 
 
-def _from_the_job(lab: Lab, trials: experiments.Endurance) -> Verdict | str:
+def _from_the_job(runner: TrialRunner, trials: experiments.RunsUntilFailure) -> Verdict | str:
     """For a failure too rare for the budget."""
-    scene = lab.scene
-    deaths = [*scene.relatives, scene.incident]
-    pace = trials.seconds / (trials.begun * scene.batch_size) if trials.begun else 0.0
-    command = scene.command(max(10 * lab.budget, 4 * ENOUGH_FAILURES * scene.samples_per_failure * pace))
-    places = {(death.epoch, death.batch) if scene.iterable else repr(death.samples) for death in deaths}
+    context = runner.context
+    deaths = [*context.similar, context.incident]
+    pace = trials.seconds / (trials.begun * context.batch_size) if trials.begun else 0.0
+    command = context.command(max(10 * runner.budget, 4 * ENOUGH_FAILURES * context.samples_per_failure * pace))
+    places = {(death.epoch, death.batch) if context.iterable else repr(death.samples) for death in deaths}
     ages = [death.memory_history[-1][0] for death in deaths if death.memory_history]
     regular = len(ages) > 1 and max(ages) < 1.3 * min(ages)
-    if len(places) < _LEAST_PLACES or regular or suggests_heap_damage(scene.incident.message):
+    if len(places) < _LEAST_PLACES or regular or suggests_heap_damage(context.incident.message):
         raise Untested(f"it has come too seldom to measure; there is time with {command}")
     evidence = [
-        f"In the job it came {scene.deaths} times in {scene.samples_loaded:,} samples, at different ones.",
-        f"Trials got through only {trials.begun * scene.batch_size:,}. To settle it: {command}.",
+        f"In the job it came {context.deaths} times in {context.samples_loaded:,} samples, at different ones.",
+        f"Trials got through only {trials.begun * context.batch_size:,}. To settle it: {command}.",
     ]
-    return _verdict(lab, scene.samples_per_failure, evidence, proven=False)
+    return _verdict(runner, context.samples_per_failure, evidence, proven=False)
 
 
-def _verdict(lab: Lab, rate: int, evidence: list[str], proven: bool) -> Verdict:
-    scene, seeded = lab.scene, False
-    with lab.if_possible():
-        seeded = experiments.is_steady(lab, experiments.replay(lab))
-    library = scene.library or f"the code that {scene.line} calls"
+def _verdict(runner: TrialRunner, rate: int, evidence: list[str], proven: bool) -> Verdict:
+    context, seeded = runner.context, False
+    with runner.if_possible():
+        seeded = experiments.is_steady(runner, experiments.replay(runner))
+    library = context.library or f"the code that {context.line} calls"
     if seeded:
         evidence.append("The same random draws bring it back every time, which bad hardware would not.")
-        fix = f"Find which random values {scene.line} passes on when it fails, and keep them in range."
+        fix = f"Find which random values {context.line} passes on when it fails, and keep them in range."
     else:
         fix = (
             f"Run the same job on another machine. If it fails there too, it is a bug in {library}: try another "

@@ -9,16 +9,17 @@ from __future__ import annotations
 import os
 import re
 
+from rollcage.dataset import pickling
 from rollcage.diagnose import experiments
+from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.experiments import ENOUGH_FAILURES, REPEATS
-from rollcage.diagnose.lab import Lab, Untested
-from rollcage.diagnose.scene import Scene
+from rollcage.diagnose.runner import TrialRunner, Untested
 from rollcage.records import messages
+from rollcage.records.descriptions import NOT_MAPPED
 from rollcage.records.incident import Verdict
-from rollcage.workers import portable
-from rollcage.workers.pool import NATIVE
-from rollcage.workers.protocol import Birth, Leg, Recipe
-from rollcage.workers.trial import Outcome
+from rollcage.records.protocol import StartMode, TaskRun, WorkerConfig
+from rollcage.supervisor.pool import NATIVE
+from rollcage.supervisor.trials import Outcome
 
 NAME, RANK = "fork-hazard", 90
 
@@ -28,159 +29,164 @@ _CHECKED = "the same, under glibc's heap checks"
 _LEAST_FAILURES = 6
 
 
-def suggests(scene: Scene) -> bool:
-    return scene.start_method == "fork" and bool(scene.workers) and not scene.from_outside
+def suggests(context: FailureContext) -> bool:
+    return context.start_method == "fork" and bool(context.workers) and not context.from_outside
 
 
-def decide(lab: Lab) -> Verdict | str:
-    if experiments.is_steady(lab, experiments.replay(lab)):
-        return _every_time(lab, "usual")
-    if lab.scene.target is not None:  # This process has not done what the job did before its fork.
+def decide(runner: TrialRunner) -> Verdict | str:
+    if experiments.is_steady(runner, experiments.replay(runner)):
+        return _every_time(runner, "usual")
+    if runner.context.target is not None:  # This process has not done what the job did before its fork.
         changed = "the same, forked after one sample was loaded"
-        trial = lab.trial(experiments.history(lab), birth="after-use", most_seconds=lab.share(6))
-        outcomes = experiments.repeated(lab, changed, trial)
-        if outcomes[0].begun and experiments.is_steady(lab, outcomes):
-            return _every_time(lab, "after-use")
-    return _now_and_then(lab)
+        trial = runner.trial(experiments.history(runner), start_mode="after-use", most_seconds=runner.share(6))
+        outcomes = experiments.repeated(runner, changed, trial)
+        if outcomes[0].begun and experiments.is_steady(runner, outcomes):
+            return _every_time(runner, "after-use")
+    return _now_and_then(runner)
 
 
-def _every_time(lab: Lab, birth: Birth) -> Verdict | str:
-    scene, legs = lab.scene, experiments.history(lab)
-    tasks = sum(len(leg.tasks) * leg.times for leg in legs)
+def _every_time(runner: TrialRunner, start_mode: StartMode) -> Verdict | str:
+    context, task_runs = runner.context, experiments.history(runner)
+    tasks = sum(len(task_run.tasks) * task_run.times for task_run in task_runs)
     try:
         for run in range(REPEATS):
-            more = {"rounds_until": max(10 * tasks, 200 // scene.batch_size), "most_seconds": lab.share(12)}
-            outcome = lab.one(_CLEAN, lab.trial(legs, birth="clean", **({} if run else more)))
+            more = {"rounds_until": max(10 * tasks, 200 // context.batch_size), "most_seconds": runner.share(12)}
+            outcome = runner.one(_CLEAN, runner.trial(task_runs, start_mode="clean", **({} if run else more)))
             if outcome.failure is not None:
-                return _fails_clean(lab, outcome)
-            if outcome.begun < tasks and not scene.iterable:
+                return _fails_clean(runner, outcome)
+            if outcome.begun < tasks and not context.iterable:
                 raise Untested("a clean interpreter did not get through the same batches in time")
     except Untested as why:
-        if lab.interrupted or lab.out_of_time or not (signs := _signs(lab)):
+        if runner.interrupted or runner.out_of_time or not (signs := _signs(runner)):
             raise
-        return _verdict(lab, [*signs, f"But {why}."], proven=False, spawn_works=False)
+        return _verdict(runner, [*signs, f"But {why}."], proven=False, spawn_works=False)
     # A fork last, so that an outage which has ended meanwhile is not taken for the cure.
-    if not lab.repeats(lab.one(experiments.REPLAY, lab.trial(legs, birth=birth))):
+    if not runner.repeats(runner.one(experiments.REPLAY, runner.trial(task_runs, start_mode=start_mode))):
         return "forks have stopped failing too."
     evidence = ["Forked workers fail at the same place every time, and a clean interpreter never does."]
-    if birth == "after-use":
+    if start_mode == "after-use":
         evidence.append("They do so only if the process that they are forked from has loaded a sample.")
-    return _checked(lab, legs, evidence, proven=True)
+    return _checked(runner, task_runs, evidence, proven=True)
 
 
-def _now_and_then(lab: Lab) -> Verdict | str:
-    forked = experiments.endurance(lab)
+def _now_and_then(runner: TrialRunner) -> Verdict | str:
+    forked = experiments.run_until_failures(runner)
     if not forked.failures:
         return "a forked worker on its own does not fail."
     if len(forked.failures) < _LEAST_FAILURES:
         raise Untested("forks failed too seldom to compare")
     begun = 0
     while begun < forked.begun:
-        outcome = lab.one(_CLEAN, experiments.laps(lab, forked.tasks, forked.begun - begun, lab.left, birth="clean"))
+        outcome = runner.one(
+            _CLEAN,
+            experiments.repeat_tasks(runner, forked.tasks, forked.begun - begun, runner.left, start_mode="clean"),
+        )
         if outcome.failure is not None:
-            return _fails_clean(lab, outcome)
+            return _fails_clean(runner, outcome)
         begun += max(1, outcome.begun)
-    if not lab.repeats(lab.one(None, experiments.laps(lab, forked.tasks, forked.begun, lab.share(3)))):
+    if not runner.repeats(
+        runner.one(None, experiments.repeat_tasks(runner, forked.tasks, forked.begun, runner.share(3)))
+    ):
         return "forks have stopped failing too."
-    samples = f"{forked.begun * lab.scene.batch_size:,} samples"
+    samples = f"{forked.begun * runner.context.batch_size:,} samples"
     evidence = [f"Over {samples}, forked workers failed {len(forked.failures)} times and a clean interpreter never."]
-    legs = [Leg(tuple(forked.tasks))]
-    return _checked(lab, legs, evidence, proven=len(forked.failures) >= ENOUGH_FAILURES)
+    task_runs = [TaskRun(tuple(forked.tasks))]
+    return _checked(runner, task_runs, evidence, proven=len(forked.failures) >= ENOUGH_FAILURES)
 
 
-def _fails_clean(lab: Lab, outcome: Outcome) -> str:
+def _fails_clean(runner: TrialRunner, outcome: Outcome) -> str:
     assert outcome.failure is not None
-    if not lab.repeats(outcome):
+    if not runner.repeats(outcome):
         how = outcome.failure.message.rpartition("\n")[2] or outcome.failure.signal or outcome.failure.kind
         raise Untested(f"a clean interpreter fails in another way ({how})")
-    if lab.scene.iterable and experiments.replay(lab)[0].place == outcome.place:
-        item = max(0, outcome.begun - 1) * lab.scene.batch_size + (outcome.failure.position or 0)
+    if runner.context.iterable and experiments.replay(runner)[0].place == outcome.place:
+        item = max(0, outcome.begun - 1) * runner.context.batch_size + (outcome.failure.position or 0)
         return f"a clean interpreter fails too, like every fork at item {item:,} of this worker's stream."
     return "a clean interpreter fails too."
 
 
-def _checked(lab: Lab, legs: list[Leg], evidence: list[str], proven: bool) -> Verdict | str:
-    if lost := ", ".join(sorted(lab.lost_settings)[:5]):
+def _checked(runner: TrialRunner, task_runs: list[TaskRun], evidence: list[str], proven: bool) -> Verdict | str:
+    if lost := ", ".join(sorted(runner.lost_settings)[:5]):
         changed = f"the same, with {lost} set as in the training process"
-        outcome = lab.one(changed, lab.trial(legs, birth="configured", most_seconds=lab.share(6)))
-        if lab.repeats(outcome):
+        outcome = runner.one(changed, runner.trial(task_runs, start_mode="configured", most_seconds=runner.share(6)))
+        if runner.repeats(outcome):
             return f"a clean interpreter fails too once it has the training process's {lost}."
         proven = proven and outcome.failure is None
         evidence.append(
             f"Spawned workers would lack what the job has set: {lost}. If they need it, use worker_init_fn."
         )
     try:
-        outcome = lab.one(_CHECKED, lab.trial(legs, birth="checked", most_seconds=lab.share(6)))
+        outcome = runner.one(_CHECKED, runner.trial(task_runs, start_mode="checked", most_seconds=runner.share(6)))
     except Untested as why:
         return _verdict(
-            lab, [*evidence, f"Damage to the heap is not ruled out: {why}."], proven=False, spawn_works=True
+            runner, [*evidence, f"Damage to the heap is not ruled out: {why}."], proven=False, spawn_works=True
         )
     if outcome.failure is not None:
         return "a clean interpreter passes, but not under glibc's heap checks, which points to damaged memory."
-    return _verdict(lab, evidence, proven, spawn_works=True)
+    return _verdict(runner, evidence, proven, spawn_works=True)
 
 
-def _mappings(_: Recipe | None = None) -> list[tuple[int, int, str]]:
+def _mappings(_: WorkerConfig | None = None) -> list[tuple[int, int, str]]:
     with open("/proc/self/maps", errors="replace") as maps:
         found = re.findall(r"^(\w+)-(\w+) \S+ \S+ \S+ \S+ *(.*)$", maps.read(), re.MULTILINE)
     return [(int(start, 16), int(end, 16), path) for start, end, path in found]
 
 
-def _at_fork(lab: Lab) -> list[tuple[int, int, str]]:
-    if not (answers := lab.one(None, lab.trial([], errand=_mappings)).answers):
+def _at_fork(runner: TrialRunner) -> list[tuple[int, int, str]]:
+    if not (answers := runner.one(None, runner.trial([], call=_mappings)).answers):
         raise Untested("a fork could not read its own memory map")
     return list(answers[0])
 
 
-def _signs(lab: Lab) -> list[str]:
+def _signs(runner: TrialRunner) -> list[str]:
     """What speaks for this cause where no clean interpreter can be tried."""
-    scene, incident = lab.scene, lab.scene.incident
-    if incident.fault_region == "not mapped" and scene.target is None:
+    context, incident = runner.context, runner.context.incident
+    if context.fault_region == NOT_MAPPED and context.target is None:
         address = int(incident.fault_address or "0", 16)
         ours, theirs = (
-            any(start <= address < end for start, end, _ in found) for found in (_mappings(), _at_fork(lab))
+            any(start <= address < end for start, end, _ in found) for found in (_mappings(), _at_fork(runner))
         )
         if ours and not theirs:
             return ["It died on memory that the training process has, and that its forks do not inherit."]
-    threads = [name for name in lab.pool.threads_at_fork if name not in (NATIVE, "MainThread", "tqdm_monitor")]
+    threads = [name for name in runner.pool.threads_at_fork if name not in (NATIVE, "MainThread", "tqdm_monitor")]
     waits = any(re.search(r"lock|sem_|cond_|futex", frame.function) for frame in incident.native_stack[-6:])
-    if incident.kind == "hang" and waits and (threads or incident.library in {path for *_, path in _at_fork(lab)}):
+    if incident.kind == "hang" and waits and (threads or incident.library in {path for *_, path in _at_fork(runner)}):
         return ["Every fork waits at the same place for a lock or another thread, which a fork does not inherit."]
     return []
 
 
-def _live_at_fork(lab: Lab) -> list[str]:
-    threads, own = lab.pool.threads_at_fork, {frame.module for frame in lab.scene.incident.native_stack}
+def _live_at_fork(runner: TrialRunner) -> list[str]:
+    threads, own = runner.pool.threads_at_fork, {frame.module for frame in runner.context.incident.native_stack}
     names = [name for name in threads if name != NATIVE][:8]
     if native := threads.count(NATIVE):
         names.append(messages.counted(native, "native thread"))
     paths = set()
-    with lab.if_possible():
-        paths = {path for *_, path in _at_fork(lab) if ".so" in path}
+    with runner.if_possible():
+        paths = {path for *_, path in _at_fork(runner) if ".so" in path}
     shy = {path for path in paths if _FORK_SHY.search(os.path.basename(path))}
-    at_fault = [lab.scene.incident.library] if lab.scene.incident.library in paths & own else []
+    at_fault = [runner.context.incident.library] if runner.context.incident.library in paths & own else []
     libraries = dict.fromkeys(os.path.basename(path or "") for path in [*at_fault, *sorted(shy)])
-    where = "" if lab.scene.target is None else " in this process"
+    where = "" if runner.context.target is None else " in this process"
     return [
         f"Other threads at the fork{where}: {', '.join(names) or 'none'}.",
         *([f"Among the libraries loaded then: {', '.join(list(libraries)[:6])}."] if libraries else []),
     ]
 
 
-def _verdict(lab: Lab, evidence: list[str], proven: bool, spawn_works: bool) -> Verdict:
-    scene = lab.scene
-    unguarded = scene.target is None and portable.lacks_guard()
+def _verdict(runner: TrialRunner, evidence: list[str], proven: bool, spawn_works: bool) -> Verdict:
+    context = runner.context
+    unguarded = context.target is None and pickling.lacks_guard()
     steps = ["put the script's work under `if __name__ == '__main__':`"] * unguarded
     steps += ["open what does not pickle in worker_init_fn"] * (not spawn_works)
-    steps.append(scene.option("start_method", "spawn"))
-    used = scene.library or f"Something that {scene.line} uses"
+    steps.append(context.option("start_method", "spawn"))
+    used = context.library or f"Something that {context.line} uses"
     return Verdict(
         cause=NAME,
         culprits=[],
         confidence="proven" if proven else "likely",
         summary=f"{used} has state in the training process that does not survive a fork.",
-        evidence=[*evidence, *_live_at_fork(lab)],
+        evidence=[*evidence, *_live_at_fork(runner)],
         fix=f"Start the workers afresh: {'; then '.join(steps)}. Or keep the training process from using "
-        f"{scene.library or 'it'} before the workers start.",
+        f"{context.library or 'it'} before the workers start.",
         fix_confirmed=spawn_works,
     )

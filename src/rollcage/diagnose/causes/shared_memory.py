@@ -8,8 +8,8 @@ from __future__ import annotations
 import math
 import re
 
-from rollcage.diagnose.lab import Lab, Untested
-from rollcage.diagnose.scene import Scene
+from rollcage.diagnose.context import FailureContext
+from rollcage.diagnose.runner import TrialRunner, Untested
 from rollcage.records import messages
 from rollcage.records.incident import Verdict
 
@@ -22,19 +22,19 @@ _NO_SPACE = re.compile(
 )
 
 
-def suggests(scene: Scene) -> bool:
-    incident = scene.incident
+def suggests(context: FailureContext) -> bool:
+    incident = context.incident
     touched = incident.signal == "SIGBUS" and (incident.fault_file or "").startswith("/dev/shm/")
-    return touched or _NO_SPACE.search(scene.complaint) is not None
+    return touched or _NO_SPACE.search(context.last_error) is not None
 
 
-def decide(lab: Lab) -> Verdict | str:
-    incident = lab.scene.incident
+def decide(runner: TrialRunner) -> Verdict | str:
+    incident = runner.context.incident
     size, free = (incident.resources.get(f"dev_shm_{name}_bytes") for name in ("size", "free"))
     if size is None or free is None:
         raise Untested("the use of /dev/shm was not recorded")
     use = f"/dev/shm had {messages.size(free)} free of {messages.size(size)}."
-    refused = _NO_SPACE.search(lab.scene.complaint) is not None
+    refused = _NO_SPACE.search(runner.context.last_error) is not None
     if free > size // 10 and (not refused or incident.kind == "crash"):
         return use
     seen = "It was refused space there." if refused else f"It died touching {incident.fault_file}."
@@ -46,5 +46,5 @@ def decide(lab: Lab) -> Verdict | str:
         summary=f"/dev/shm, which holds only {messages.size(size)}, was full.",
         evidence=[use, seen],
         fix=f"Enlarge it (docker run --shm-size={wanted}; in Kubernetes an emptyDir with medium Memory), or have "
-        f"{lab.scene.line} keep less there. rollcage's own loader needs none of it.",
+        f"{runner.context.line} keep less there. rollcage's own loader needs none of it.",
     )

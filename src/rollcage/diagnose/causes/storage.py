@@ -6,29 +6,29 @@ Workers that cut short each other's file get the same SIGBUS, so it has to come 
 from __future__ import annotations
 
 from rollcage.diagnose import experiments
-from rollcage.diagnose.lab import Lab
-from rollcage.diagnose.scene import Scene
+from rollcage.diagnose.context import FailureContext
+from rollcage.diagnose.runner import TrialRunner
 from rollcage.records.incident import Verdict
 
 NAME, RANK = "storage", 30
 
 
-def suggests(scene: Scene) -> bool:
-    incident = scene.incident
+def suggests(context: FailureContext) -> bool:
+    incident = context.incident
     return incident.blocked_on is not None or (incident.signal == "SIGBUS" and incident.fault_file is not None)
 
 
-def decide(lab: Lab) -> Verdict | str:
-    return _blocked(lab) if lab.scene.incident.blocked_on else _mapped(lab)
+def decide(runner: TrialRunner) -> Verdict | str:
+    return _blocked(runner) if runner.context.incident.blocked_on else _mapped(runner)
 
 
-def _blocked(lab: Lab) -> Verdict | str:
-    scene, path, lasting = lab.scene, lab.scene.incident.blocked_on, False
-    evidence = [f"The worker was waiting for it in a system call, and had been idle for most of {_limit(scene)}."]
-    with lab.if_possible():
-        heard = experiments.hearing(lab)
-        evidence.append(heard.finding.text)
-        lasting = bool(heard.guilty) or heard.finding.everything_fails
+def _blocked(runner: TrialRunner) -> Verdict | str:
+    context, path, lasting = runner.context, runner.context.incident.blocked_on, False
+    evidence = [f"The worker was waiting for it in a system call, and had been idle for most of {_limit(context)}."]
+    with runner.if_possible():
+        result = experiments.blame_in_flight(runner)
+        evidence.append(result.text)
+        lasting = bool(result.blamed) or result.everything_fails
     return Verdict(
         cause=NAME,
         culprits=[],
@@ -36,22 +36,24 @@ def _blocked(lab: Lab) -> Verdict | str:
         summary=f"Opening or reading {path} did not return.",
         evidence=evidence,
         fix=f"Check that {path} is a regular file and that its mount answers (`timeout 10 head -c1` on it). If the "
-        f"storage is only slow, {scene.option('hang_timeout', round(10 * (scene.hang_seconds or 120)))}.",
+        f"storage is only slow, {context.option('hang_timeout', round(10 * (context.hang_seconds or 120)))}.",
     )
 
 
-def _limit(scene: Scene) -> str:
-    return f"{scene.hang_seconds:g} s" if scene.hang_seconds else "the time allowed"
+def _limit(context: FailureContext) -> str:
+    return f"{context.hang_seconds:g} s" if context.hang_seconds else "the time allowed"
 
 
-def _mapped(lab: Lab) -> Verdict | str:
-    scene, incident = lab.scene, lab.scene.incident
-    path, region = incident.fault_file, incident.fault_region or ""
-    short = "beyond its end" in region
-    alone = bool(experiments.hearing(lab).guilty) or experiments.is_steady(lab, experiments.replay(lab))
+def _mapped(runner: TrialRunner) -> Verdict | str:
+    context, incident = runner.context, runner.context.incident
+    path, region = incident.fault_file, context.fault_region
+    short = region.size_of_short_file is not None
+    alone = bool(experiments.blame_in_flight(runner).blamed) or experiments.is_steady(
+        runner, experiments.replay(runner)
+    )
     if not alone:
-        watched = lab.one(None, lab.trial(experiments.history(lab)[-1:], observe=True, rounds_until=1))
-        if not short or "(rw" in region or path in watched.files(written=True):
+        watched = runner.one(None, runner.trial(experiments.history(runner)[-1:], observe=True, rounds_until=1))
+        if not short or region.is_writable or path in watched.files(written=True):
             return f"with one worker, {path} gives no SIGBUS."
     if short:
         summary = f"{path} is mapped into memory, and was cut short after it was mapped."
@@ -70,6 +72,6 @@ def _mapped(lab: Lab) -> Verdict | str:
         culprits=[],
         confidence="proven" if alone and short else "likely",
         summary=summary,
-        evidence=[f"SIGBUS at {scene.line}, in {region}.", repeat],
+        evidence=[f"SIGBUS at {context.line}, in {region.text()}.", repeat],
         fix=fix,
     )

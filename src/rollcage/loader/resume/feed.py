@@ -6,39 +6,39 @@ import itertools
 from typing import Any
 
 from rollcage.loader.bad_samples import BadSamples
-from rollcage.loader.feed import Feed
+from rollcage.loader.dispatcher import Feed
 from rollcage.loader.history import Route
 from rollcage.loader.lane import DROPPED, Item, Lane, Trouble
-from rollcage.loader.resume import convictions, state, tape
+from rollcage.loader.resume import known_bad, recorder, state_format
+from rollcage.loader.resume.epoch_progress import EpochPosition, PendingTask
 from rollcage.loader.resume.histories import History, SavableMapHistory, SavableStreamHistory
-from rollcage.loader.resume.progress import Order, Place
-from rollcage.loader.resume.tape import Draw, Spot
-from rollcage.workers import protocol
-from rollcage.workers.process import WorkerProcess
-from rollcage.workers.protocol import Recipe, Reply, Resume
+from rollcage.loader.resume.recorder import StepPosition, TaskOrigin
+from rollcage.records import protocol
+from rollcage.records.protocol import Reply, Resume, WorkerConfig
+from rollcage.supervisor.process import WorkerProcess
 
 
 class SavableFeed(Feed):
-    def __init__(self, saved: state.Epoch | None, recipe: Recipe, *arguments: Any, **options: Any) -> None:
-        self.draw = Draw(0, None)
+    def __init__(self, saved: state_format.Epoch | None, config: WorkerConfig, *arguments: Any, **options: Any) -> None:
+        self.origin = TaskOrigin(0, None)
         """Where the task that is submitted next comes from."""
         self.amendments: dict[int, Any] = {}
         self._saved = saved
-        self._batched = recipe.batched
-        kind = SavableStreamHistory if recipe.iterable else SavableMapHistory
+        self._batched = config.batched
+        kind = SavableStreamHistory if config.iterable else SavableMapHistory
         self._histories: list[History] = [
-            kind(one) for one in (saved.workers if saved else [None] * recipe.num_workers)
+            kind(one) for one in (saved.workers if saved else [None] * config.num_workers)
         ]
         self._taken: list[History] = [history.frozen() for history in self._histories]
-        self._last_good: list[bytes | None] = [None] * recipe.num_workers
-        self._orders: dict[Item, Order] = {}
+        self._last_good: list[bytes | None] = [None] * config.num_workers
+        self._orders: dict[Item, PendingTask] = {}
         self._ended: frozenset[int] = frozenset()
         self._turn = self._numbered = 0
         self._untried: dict[Lane, list[Route]] = {}
         """For lanes that start from a state, the ways left to get there."""
         self._resumers: dict[Lane, WorkerProcess] = {}
         """The workers that took those ways. Any successor is at a later place, and is recovery's business."""
-        super().__init__(recipe, *arguments, **options)
+        super().__init__(config, *arguments, **options)
 
     def _launch(self, lane: Lane) -> None:
         lane.history = history = self._histories[lane.id]
@@ -55,7 +55,7 @@ class SavableFeed(Feed):
         if not self._untried[lane]:
             for other in self._lanes:  # One that has diverged too has left, which is no death to report.
                 self._recovery.dismiss(other)
-            raise state.refusal(tape.diverged(f"dataset in worker {lane.id}"))
+            raise state_format.refusal(recorder.diverged(f"dataset in worker {lane.id}"))
         route = self._untried[lane].pop(0)
         # A worker reports an error in its set-up in place of its batches, and those of a past epoch are dropped.
         unseen = lane.exhausted or (self._saved is not None and self._saved.over)
@@ -94,18 +94,20 @@ class SavableFeed(Feed):
         self.amendments = {}
         self._ended, self._turn, self._numbered = frozenset(), 0, 0
 
-    def continue_epoch(self, saved: state.Epoch, tasks: list[Any], mark: state.Mark | None) -> None:
+    def continue_epoch(
+        self, saved: state_format.Epoch, tasks: list[Any], checkpoint: state_format.StepCheckpoint | None
+    ) -> None:
         """After `begin_epoch`: order again what the loop was owed, each task from the worker that had it."""
         for lane, last_good in zip(self._lanes, saved.last_good, strict=True):
             lane.last_good = self._last_good[lane.id] = self._pickler.dumps(last_good[0]) if last_good else None
-        for owed, task in zip(saved.owed, tasks, strict=True):
-            lane, self.draw = self._lanes[owed.worker], Draw(owed.step, mark)
-            if owed.amended is None or self._bad_samples.mode == "raise":
-                self._turns, self._numbers = itertools.cycle([lane]), itertools.count(owed.number)
+        for pending, task in zip(saved.pending, tasks, strict=True):
+            lane, self.origin = self._lanes[pending.worker], TaskOrigin(pending.step, checkpoint)
+            if pending.edit is None or self._bad_samples.mode == "raise":
+                self._turns, self._numbers = itertools.cycle([lane]), itertools.count(pending.number)
                 self.submit(task)
                 continue
-            batch = convictions.read_amendment(owed.amended, task, self._batched)
-            item = Item(lane, next(self._serials), protocol.TASK, None, owed.number, trouble=Trouble(batch))
+            batch = known_bad.read_amendment(pending.edit, task, self._batched)
+            item = Item(lane, next(self._serials), protocol.TASK, None, pending.number, trouble=Trouble(batch))
             item.payload = self._pickler.dumps(batch.task if batch.rows else task)
             item.result = None if batch.rows else DROPPED
             self._enqueue(item)
@@ -118,7 +120,7 @@ class SavableFeed(Feed):
 
     def _enqueue(self, item: Item) -> None:
         if item.number is not None:
-            self._orders[item] = Order(self.draw, item.lane.id, item.number)
+            self._orders[item] = PendingTask(self.origin, item.lane.id, item.number)
             self._turn, self._numbered = (item.lane.id + 1) % len(self._lanes), item.number + 1
             self._note_amendment(item)
         super()._enqueue(item)
@@ -147,9 +149,11 @@ class SavableFeed(Feed):
         self._ended |= {lane.id}
         super().end_lane(lane, for_good)
 
-    def place(self, batches: int, over: bool, spot: Spot) -> Place:
-        owed, taken, last_good = tuple(self._orders.values()), tuple(self._taken), tuple(self._last_good)
-        return Place(batches, over, spot, owed, taken, self._ended, self._turn, self._numbered, last_good)
+    def position(self, batches: int, over: bool, step_position: StepPosition) -> EpochPosition:
+        pending, taken, last_good = tuple(self._orders.values()), tuple(self._taken), tuple(self._last_good)
+        return EpochPosition(
+            batches, over, step_position, pending, taken, self._ended, self._turn, self._numbered, last_good
+        )
 
     def close(self) -> None:
         self._orders.clear()

@@ -7,17 +7,18 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from rollcage.loader.resume.plain import is_plain
-from rollcage.loader.resume.progress import Place, Progress
-from rollcage.loader.resume.state import LastBatch, State
-from rollcage.loader.resume.surroundings import Surroundings, of_datasets
-from rollcage.records import journal, messages
-from rollcage.workers.source import sample_reader
+from rollcage.dataset.parts import sample_reader
+from rollcage.loader.resume.epoch_progress import EpochPosition, Progress
+from rollcage.loader.resume.implicit_state import ImplicitState, of_datasets
+from rollcage.loader.resume.safe_values import is_plain
+from rollcage.loader.resume.state_format import LastBatch, State
+from rollcage.records import log, messages
+from rollcage.worker.fetch import fetch_samples
 
 
-def last_batch_at(place: Place, progress: Progress) -> LastBatch | None:
+def last_batch_at(position: EpochPosition, progress: Progress) -> LastBatch | None:
     """The epoch's last batch up to that place, or None if there is none whose keys a state can hold."""
-    keys = [] if place.histories else list(place.last_good or place.last_tried)
+    keys = [] if position.histories else list(position.last_good or position.last_tried)
     return LastBatch(keys=keys, counters=of_datasets(progress.counters)) if keys and is_plain(keys) else None
 
 
@@ -35,23 +36,20 @@ def make_generators(loader: DataLoader[Any], saved: State) -> None:
     """
     if loader.num_workers or isinstance(loader.dataset, IterableDataset) or saved.epoch is None:
         return
-    surroundings = Surroundings(loader)
-    if not surroundings.lacking(saved.dice[0]):
+    implicit = ImplicitState(loader)
+    if not implicit.lacking(saved.generators[0]):
         return
     if (batch := last_batch_in(saved)) is not None:
-        counters = of_datasets(surroundings.counters())
-        surroundings.set_counters(batch.counters)  # It may make a generator for each epoch.
+        counters = of_datasets(implicit.counters())
+        implicit.set_counters(batch.counters)  # It may make a generator for each epoch.
         with contextlib.suppress(Exception):
             _load(loader, batch.keys)
-        surroundings.set_counters(counters)
-    if lacking := Surroundings(loader).lacking(saved.dice[0]):
+        implicit.set_counters(counters)
+    if lacking := ImplicitState(loader).lacking(saved.generators[0]):
         text = f"the state has a random generator that this loader lacks ({lacking[0]}), so its draws may repeat."
-        journal.say_once(text, messages.printable(f"{text} Make it in the dataset's constructor."))
+        log.say_once(text, messages.printable(f"{text} Make it in the dataset's constructor."))
 
 
 def _load(loader: Any, keys: list[Any]) -> None:
-    dataset, read = loader.dataset, sample_reader(loader.dataset)
-    if loader.batch_sampler is None:
-        loader.collate_fn(dataset[keys[0]])
-    else:
-        loader.collate_fn(dataset.__getitems__(keys) if read is None else list(map(read, keys)))
+    dataset, batched = loader.dataset, loader.batch_sampler is not None
+    loader.collate_fn(fetch_samples(dataset, sample_reader(dataset), keys if batched else keys[0], batched, [0]))

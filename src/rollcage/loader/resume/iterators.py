@@ -11,36 +11,36 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from rollcage import _torch
+from rollcage.dataset.loaded_position import LoadedPosition
+from rollcage.dataset.parts import state_holders
 from rollcage.loader.bad_samples import BadSamples
 from rollcage.loader.in_process import InProcessIterator
-from rollcage.loader.iterator import SurvivingIterator
-from rollcage.loader.ledger import Ledger
-from rollcage.loader.resume import convictions
+from rollcage.loader.iterator import MultiprocessIterator
+from rollcage.loader.record import LoaderRecord
+from rollcage.loader.resume import known_bad
+from rollcage.loader.resume.epoch_progress import EpochPosition, PendingTask, Progress
 from rollcage.loader.resume.feed import SavableFeed
-from rollcage.loader.resume.progress import Order, Place, Progress
-from rollcage.loader.resume.reels import SamplerReel, StreamReel, states_or_error
-from rollcage.loader.resume.state import Dice, State
-from rollcage.loader.resume.surroundings import Surroundings, of_datasets
-from rollcage.loader.resume.tape import Draw, Spot, Tape
+from rollcage.loader.resume.implicit_state import ImplicitState, of_datasets
+from rollcage.loader.resume.recorder import StepPosition, StepRecorder, TaskOrigin
+from rollcage.loader.resume.state_format import GeneratorStates, State
+from rollcage.loader.resume.steppers import SamplerStepper, StreamStepper, states_or_error
 from rollcage.records.incident import WorkerError
 from rollcage.records.policy import Policy
+from rollcage.records.protocol import WorkerConfig
 from rollcage.transport.tasks import keys_in
-from rollcage.workers.dataset_state import state_holders
-from rollcage.workers.loaded_position import LoadedPosition
-from rollcage.workers.protocol import Recipe
 
 
 @dataclasses.dataclass
-class Rewound:
+class ReplayedState:
     """A state whose sampler, or whose stream in this process, has been replayed."""
 
     state: State
-    tape: Tape | None
-    owed: list[Any]
+    recorder: StepRecorder | None
+    pending: list[Any]
     """What the replay gave for each step that the loop is owed."""
 
 
-class _Undisturbed:
+class _InertLoader:
     """The loader, for a constructor that must neither start its sampler or stream nor draw from a generator."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
@@ -59,13 +59,13 @@ class _Calls:
     """Keeps a `Progress` up to date."""
 
     progress: Progress
-    _surroundings: Surroundings
+    _implicit: ImplicitState
     _holders: list[Any]
     _batches: int
     _calls: int
-    _coming_dice: deque[Dice]
+    _coming_generators: deque[GeneratorStates]
 
-    def _place(self, over: bool) -> Place | None:
+    def _place(self, over: bool) -> EpochPosition | None:
         raise NotImplementedError
 
     def _start_at(self, progress: Progress, saved: State | None) -> None:
@@ -73,12 +73,12 @@ class _Calls:
         self._batches = saved.epoch.batches if saved and saved.epoch else 0
         self._calls = 0
         progress.miscounted = saved.epoch.miscounted if saved and saved.epoch else 0
-        self._coming_dice = deque([{}, *saved.dice[1:]] if saved else [])
+        self._coming_generators = deque([{}, *saved.generators[1:]] if saved else [])
 
     def _tracked(self, call: Callable[[], Any]) -> Any:
-        if self._coming_dice:
-            self._surroundings.set_dice(self._coming_dice.popleft())
-        self.progress.begin_call(self._surroundings.dice(), states_or_error(self._holders))
+        if self._coming_generators:
+            self._implicit.set_generators(self._coming_generators.popleft())
+        self.progress.begin_call(self._implicit.generators(), states_or_error(self._holders))
         try:
             batch = call()
         except WorkerError:
@@ -89,81 +89,85 @@ class _Calls:
         finally:
             self._calls += 1
             if self._calls.bit_count() == 1:  # A dataset may make a generator when it first needs one.
-                self._surroundings.search_again()
+                self._implicit.search_again()
         self._batches += 1
         self._publish(over=False)
         return batch
 
     def _publish(self, over: bool) -> None:
-        if (place := self._place(over)) is not None:
-            self.progress.end_call(place)
+        if (position := self._place(over)) is not None:
+            self.progress.end_call(position)
 
 
-class SavableWorkerIterator(_Calls, SurvivingIterator):
+class SavableWorkerIterator(_Calls, MultiprocessIterator):
     _feed: SavableFeed | None
 
-    def __init__(self, loader: DataLoader[Any], policy: Policy, ledger: Ledger, rewound: Rewound | None) -> None:
-        self._rewound = rewound
+    def __init__(
+        self, loader: DataLoader[Any], policy: Policy, record: LoaderRecord, replayed: ReplayedState | None
+    ) -> None:
+        self._replayed = replayed
         self._holders = []
-        self._surroundings = Surroundings(loader)
-        super().__init__(loader if rewound is None else _Undisturbed(loader), policy, ledger)  # type: ignore[arg-type]
+        self._implicit = ImplicitState(loader)
+        super().__init__(loader if replayed is None else _InertLoader(loader), policy, record)  # type: ignore[arg-type]
 
-    def _make_feed(self, recipe: Recipe, *arguments: Any, **options: Any) -> SavableFeed:
-        saved = self._rewound.state.epoch if self._rewound else None
-        recipe = dataclasses.replace(recipe, always_save=True)
+    def _make_feed(self, config: WorkerConfig, *arguments: Any, **options: Any) -> SavableFeed:
+        saved = self._replayed.state.epoch if self._replayed else None
+        config = dataclasses.replace(config, always_save=True)
         if saved is not None:
-            recipe = dataclasses.replace(recipe, base_seed=saved.base_seed, shared_seed=saved.shared_seed)
-        self._seeds = recipe.base_seed, recipe.shared_seed
-        self._at_birth = of_datasets(self._surroundings.counters())
-        return SavableFeed(saved, recipe, *arguments, **options)
+            config = dataclasses.replace(config, base_seed=saved.base_seed, shared_seed=saved.shared_seed)
+        self._seeds = config.base_seed, config.shared_seed
+        self._at_worker_start = of_datasets(self._implicit.counters())
+        return SavableFeed(saved, config, *arguments, **options)
 
     @_torch.uncompiled
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
-        if self._rewound is not None:
+        if self._replayed is not None:
             try:
-                self._continue(self._rewound)
+                self._continue(self._replayed)
             except BaseException:
                 self._shutdown_workers()
                 raise
             return
-        self._surroundings = surroundings = Surroundings(loader)
-        self._counters = surroundings.counters()
-        self._reel = SamplerReel(surroundings.samplers)
-        self._tape = None if isinstance(loader.dataset, IterableDataset) else Tape.blank(self._reel, surroundings)
+        self._implicit = implicit = ImplicitState(loader)
+        self._counters = implicit.counters()
+        self._stepper = SamplerStepper(implicit.samplers)
+        self._recorder = (
+            None if isinstance(loader.dataset, IterableDataset) else StepRecorder.blank(self._stepper, implicit)
+        )
         super()._reset(loader, first_iter)
         self._publish(over=False)
 
-    def _continue(self, rewound: Rewound) -> None:
-        saved, feed = rewound.state.epoch, self._feed
+    def _continue(self, replayed: ReplayedState) -> None:
+        saved, feed = replayed.state.epoch, self._feed
         assert saved is not None and feed is not None
-        self._tape, self._counters = rewound.tape, saved.counters
-        if self._tape is not None:
-            self._tape.surroundings = self._surroundings
+        self._recorder, self._counters = replayed.recorder, saved.counters
+        if self._recorder is not None:
+            self._recorder.implicit = self._implicit
         iterable = isinstance(self._dataset, IterableDataset)
         if not iterable:
-            self._index_sampler = self._surroundings.samplers[0]
+            self._index_sampler = self._implicit.samplers[0]
         self._begin_epoch(feed)
-        convictions.continue_epoch(rewound.state, self.progress.bad_samples)
-        tasks = [self._next_index() for _ in saved.owed] if iterable else rewound.owed
-        feed.continue_epoch(saved, tasks, self._tape.spot.latest.mark if self._tape else None)
-        self._num_yielded, self._rewound = saved.batches, None
+        known_bad.continue_epoch(replayed.state, self.progress.bad_samples)
+        tasks = [self._next_index() for _ in saved.pending] if iterable else replayed.pending
+        feed.continue_epoch(saved, tasks, self._recorder.step_position.latest.checkpoint if self._recorder else None)
+        self._num_yielded, self._replayed = saved.batches, None
         self._publish(over=False)
 
     def _begin_epoch(self, feed: Any) -> None:
-        if self._tape is not None and self._rewound is None:
-            self._reel.adopt(self._sampler_iter)
+        if self._recorder is not None and self._replayed is None:
+            self._stepper.adopt(self._sampler_iter)
         super()._begin_epoch(feed)
-        counters, notes = self._counters | self._at_birth, self._tape.notes if self._tape else None
-        progress = Progress(self._ledger.epochs - 1, counters, *self._seeds, notes, feed.bad_samples)
+        counters, step_log = self._counters | self._at_worker_start, self._recorder.step_log if self._recorder else None
+        progress = Progress(self._ledger.epochs - 1, counters, *self._seeds, step_log, feed.bad_samples)
         progress.amendments = feed.amendments
-        self._start_at(progress, self._rewound.state if self._rewound else None)
+        self._start_at(progress, self._replayed.state if self._replayed else None)
 
     def _next_index(self) -> Any:
-        if self._tape is None:
+        if self._recorder is None:
             return next(self._sampler_iter)
-        task = self._tape.step()
+        task = self._recorder.step()
         assert self._feed is not None
-        self._feed.draw = self._tape.spot.latest
+        self._feed.origin = self._recorder.step_position.latest
         return task
 
     def _next_data(self) -> Any:
@@ -173,10 +177,12 @@ class SavableWorkerIterator(_Calls, SurvivingIterator):
         self.progress.undo_call()
         super()._abandon_call()
 
-    def _place(self, over: bool) -> Place | None:
+    def _place(self, over: bool) -> EpochPosition | None:
         if self._feed is None or (self._feed.closed and not over):
             return None
-        return self._feed.place(self._batches, over, self._tape.spot if self._tape else Spot())
+        return self._feed.position(
+            self._batches, over, self._recorder.step_position if self._recorder else StepPosition()
+        )
 
 
 class SavableInProcessIterator(_Calls, InProcessIterator):
@@ -184,55 +190,60 @@ class SavableInProcessIterator(_Calls, InProcessIterator):
         self,
         loader: DataLoader[Any],
         policy: Policy,
-        ledger: Ledger,
-        rewound: Rewound | None,
+        record: LoaderRecord,
+        replayed: ReplayedState | None,
         loaded: LoadedPosition | None,
     ) -> None:
-        self._surroundings = surroundings = Surroundings(loader)
+        self._implicit = implicit = ImplicitState(loader)
         iterable = isinstance(loader.dataset, IterableDataset)
         self._holders = [] if iterable else state_holders(loader.dataset)
-        self._owed: deque[tuple[Draw, Any]] = deque()
-        self._drawn: deque[Draw] = deque(maxlen=8)
+        self._pending: deque[tuple[TaskOrigin, Any]] = deque()
+        self._origins: deque[TaskOrigin] = deque(maxlen=8)
         """The last few, of which some may be waiting in `_ahead`."""
         self._last_tried: list[Any] = []
-        if rewound is None:
-            counters = surroundings.counters()
-            reel = StreamReel(loader, loaded=loaded) if iterable else SamplerReel(surroundings.samplers)
-            self._tape = Tape.blank(reel, surroundings)
-            super().__init__(loader, policy, ledger)
-            reel.adopt(self._dataset_fetcher if iterable else self._sampler_iter)
+        if replayed is None:
+            counters = implicit.counters()
+            stepper = StreamStepper(loader, loaded=loaded) if iterable else SamplerStepper(implicit.samplers)
+            self._recorder = StepRecorder.blank(stepper, implicit)
+            super().__init__(loader, policy, record)
+            stepper.adopt(self._dataset_fetcher if iterable else self._sampler_iter)
         else:
-            assert rewound.state.epoch is not None
-            super().__init__(_Undisturbed(loader), policy, ledger)  # type: ignore[arg-type]
-            counters = rewound.state.epoch.counters
-            self._continue(loader, rewound)
+            assert replayed.state.epoch is not None
+            super().__init__(_InertLoader(loader), policy, record)  # type: ignore[arg-type]
+            counters = replayed.state.epoch.counters
+            self._continue(loader, replayed)
         if iterable:
-            self._dataset_fetcher = _TapedFetcher(self._tape)
-        progress = Progress(ledger.epochs - 1, counters, 0, self._shared_seed, self._tape.notes, self._bad_samples)
-        self._start_at(progress, rewound.state if rewound else None)
+            self._dataset_fetcher = _RecordedFetcher(self._recorder)
+        progress = Progress(
+            record.epochs - 1, counters, 0, self._shared_seed, self._recorder.step_log, self._bad_samples
+        )
+        self._start_at(progress, replayed.state if replayed else None)
         self._publish(over=False)
 
-    def _continue(self, loader: DataLoader[Any], rewound: Rewound) -> None:
-        saved = rewound.state.epoch
-        assert saved is not None and rewound.tape is not None
-        self._tape, self._shared_seed, self._num_yielded = rewound.tape, saved.shared_seed, saved.batches
-        self._tape.surroundings = self._surroundings
+    def _continue(self, loader: DataLoader[Any], replayed: ReplayedState) -> None:
+        saved = replayed.state.epoch
+        assert saved is not None and replayed.recorder is not None
+        self._recorder, self._shared_seed, self._num_yielded = replayed.recorder, saved.shared_seed, saved.batches
+        self._recorder.implicit = self._implicit
         self._dataset_kind, self._index_sampler = loader._dataset_kind, loader._index_sampler
         self._bad_samples = BadSamples(self._policy, self._index_sampler, self._auto_collation, self._dataset)
         self._bad_samples.quarantined = self._ledger.quarantined
-        convictions.continue_epoch(rewound.state, self._bad_samples)
+        known_bad.continue_epoch(replayed.state, self._bad_samples)
         self._last_good = list(saved.last_good[0])
-        mark = self._tape.spot.latest.mark
-        self._owed.extend((Draw(owed.step, mark), task) for owed, task in zip(saved.owed, rewound.owed, strict=True))
+        checkpoint = self._recorder.step_position.latest.checkpoint
+        self._pending.extend(
+            (TaskOrigin(pending.step, checkpoint), task)
+            for pending, task in zip(saved.pending, replayed.pending, strict=True)
+        )
 
     def _next_index(self) -> Any:
         if self._iterable:
             return next(self._sampler_iter)
-        if self._owed:
-            draw, task = self._owed.popleft()
+        if self._pending:
+            origin, task = self._pending.popleft()
         else:
-            task, draw = self._tape.step(), self._tape.spot.latest
-        self._drawn.append(draw)
+            task, origin = self._recorder.step(), self._recorder.step_position.latest
+        self._origins.append(origin)
         if not self._is_filtering() and (not self._auto_collation or isinstance(task, Sized)):
             self._last_tried = keys_in(task, self._auto_collation)
         return task
@@ -247,25 +258,25 @@ class SavableInProcessIterator(_Calls, InProcessIterator):
             self._last_good = self._last_tried
         return batch
 
-    def _place(self, over: bool) -> Place:
-        ahead = list(self._drawn)[-len(self._ahead) :] if self._ahead else []
-        owed = tuple(map(Order, [*ahead, *(draw for draw, _ in self._owed)]))
-        return Place(
+    def _place(self, over: bool) -> EpochPosition:
+        ahead = list(self._origins)[-len(self._ahead) :] if self._ahead else []
+        pending = tuple(map(PendingTask, [*ahead, *(origin for origin, _ in self._pending)]))
+        return EpochPosition(
             self._batches,
             over,
-            self._tape.spot,
-            owed,
+            self._recorder.step_position,
+            pending,
             numbered=self._bad_samples.tasks_seen,
             last_good=tuple(self._last_good),
             last_tried=tuple(self._last_tried),
         )
 
 
-class _TapedFetcher:
+class _RecordedFetcher:
     """Takes the place of torch's fetcher for an iterable dataset."""
 
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
+    def __init__(self, recorder: StepRecorder) -> None:
+        self._recorder = recorder
 
     def fetch(self, task: Any) -> Any:
-        return self._tape.step()
+        return self._recorder.step()

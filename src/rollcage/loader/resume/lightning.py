@@ -59,8 +59,8 @@ def claim_unloaded_state(loader: object) -> Any:
     if not (states := getattr(loop, "_combined_loader_states_to_load", None)) or loop._combined_loader is None:
         return None
     stateful = [one for one in loop._combined_loader.flattened if hasattr(one, "load_state_dict")]
-    for place, one in enumerate(stateful if len(stateful) == len(states) else []):
+    for position, one in enumerate(stateful if len(stateful) == len(states) else []):
         if one is loader:
-            saved, states[place] = states[place], {}  # A loader built for a later epoch must not find it.
+            saved, states[position] = states[position], {}  # A loader built for a later epoch must not find it.
             return saved
     return None

@@ -1,0 +1,55 @@
+"""One self-contained HTML page: no script, and nothing fetched."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Sequence
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+
+from rollcage.cli.views import charts, facts, machines
+from rollcage.machine import crash_patterns
+from rollcage.records import messages, scan_messages
+from rollcage.records.incident import Incident
+from rollcage.records.scan import Scan
+
+_MOST_CAUSES = 50
+_LISTED_PER_CAUSE = 200
+
+
+def _cause(incident: Incident) -> Hashable:
+    frame = incident.python_stack[-1] if incident.python_stack else None
+    return messages.manner(incident), incident.library, frame and (frame.file, frame.line)
+
+
+def _as_text(value: object) -> object:
+    """Every value passes through here before it is escaped."""
+    return re.sub("[^\n]+", lambda line: messages.printable(line[0]), value) if type(value) is str else value
+
+
+def render(incidents: Sequence[Incident], with_locals: bool, scans: Sequence[Scan], store: Path) -> str:
+    causes = facts.grouped(incidents, _cause)
+    environment = jinja2.Environment(
+        autoescape=True, finalize=_as_text, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    template = environment.from_string(resources.files("rollcage.cli.views").joinpath("page.html").read_text("utf-8"))
+    return template.render(
+        incidents=incidents,
+        causes=causes[:_MOST_CAUSES],
+        more_causes=max(0, len(causes) - _MOST_CAUSES),
+        most_listed=_LISTED_PER_CAUSE,
+        with_locals=with_locals,
+        timeline=charts.timeline(causes),
+        memory=charts.memory(causes),
+        # A repeat has no snapshot, so each cause is shown by an incident that has.
+        example=lambda cause: next((incident for incident in cause if not incident.missing), cause[0]),
+        scans=scans,
+        leads=crash_patterns.leads(incidents),
+        machines=machines.of_incidents(incidents, store),
+        charts=charts,
+        facts=facts,
+        messages=messages,
+        scan_messages=scan_messages,
+    )

@@ -1,0 +1,113 @@
+"""The one summary at the end of `rollcage run`."""
+
+from __future__ import annotations
+
+import datetime
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rollcage.records.messages import counted, printable, signal_name, totals
+
+_ECHO = re.compile(
+    r"(RuntimeError|Dist\w*Error): .*(gloo|NCCL|by peer|Timed out waiting|DataLoader worker \(pid|c10d|TCPStore)"
+    r"|(ChildFailed|WorkerGroup|CalledProcess)Error|(Signal|ProcessExited|ProcessRaised)Exception",
+    re.DOTALL,
+)
+"""What a process says when it fails only because another has."""
+_LAUNCHERS_PATIENCE = 30.0
+"""Seconds within which a launcher ends the other ranks once one has exited."""
+_MOST_FOLLOWERS = 8
+_NO_LOADER = (
+    "rollcage: no DataLoader was seen in this job, so none was protected. If it has one, check that rollcage is "
+    "installed for the Python that runs it, and that the environment reaches that process (not so through ssh, "
+    "sudo, docker run or an existing Ray cluster)."
+)
+
+
+@dataclass(frozen=True)
+class _FatalEvent:
+    role: Literal["cause", "vanished", "exit", "aside", "echo"]
+    """An aside is a failure of a process that is neither a rank nor loads data, which the job may tolerate."""
+    at: float
+    line: str
+    text: str
+
+
+def _from_incidents(incidents: Sequence[dict[str, Any]], trainers: set[int]) -> Iterator[_FatalEvent]:
+    for incident in incidents:
+        unattended = incident["action"] == "died" and incident["worker"] is not None and not incident["own"]
+        if incident["action"] not in ("died", "raised") or unattended:
+            continue
+        at, line = datetime.datetime.fromisoformat(incident["time"]).timestamp(), incident["headline"]
+        if incident["worker"] is None and _ECHO.match(incident["message"]):
+            said = re.sub(r"^\[.*?\] *", "", incident["message"].partition(": ")[2]).partition("\n")[0][:80]
+            yield _FatalEvent("echo", at, printable(f"{line}: {said}".rstrip(": ")), incident["text"])
+        else:
+            central = incident["pid"] in trainers or (incident["rank"], incident["worker"]) != (None, None)
+            yield _FatalEvent("cause" if central else "aside", at, line, incident["text"])
+
+
+def _from_ends(events: Sequence[dict[str, Any]], incidents: Sequence[dict[str, Any]]) -> Iterator[_FatalEvent]:
+    """Yield the ends of ranks that no incident explains. A sample that a rank left out explains nothing."""
+    died = {incident["pid"] for incident in incidents if incident["action"] == "died"}
+    raised = {incident["pid"] for incident in incidents if incident["action"] == "raised"}
+    ranks = {event["pid"]: event["rank"] for event in events if event["event"] == "loader"}
+    for event in events:
+        if ranks.get(event["pid"]) is not None and event["pid"] not in died:
+            name = f"rank {ranks[event['pid']]} (pid {event['pid']})"
+            if event["event"] == "vanished":
+                why = "It was killed, as by the out-of-memory killer or the launcher, or it called os._exit."
+                yield _FatalEvent("vanished", event["at"], line := f"{name} ended without a word", f"{line}\n  {why}")
+            elif event["event"] == "exit" and event["pid"] not in raised:
+                why = "It did not crash. If it called sys.exit, its own output above may say why."
+                yield _FatalEvent("exit", event["at"], line := f"{name} exited before the others", f"{line}\n  {why}")
+
+
+def _ordered(found: list[_FatalEvent]) -> list[_FatalEvent]:
+    """The first failure, and then those that came with or after it."""
+    found = sorted(found, key=lambda fatality: fatality.at)
+
+    def of(*roles: str) -> list[_FatalEvent]:
+        return [fatality for fatality in found if fatality.role in roles]
+
+    first = next(iter(of("cause", "vanished") or of("aside")[::-1] or of("echo")), None)
+    if first is None:
+        return []
+    if first.role in ("vanished", "echo"):  # Which is also what a rank's early exit does to the others.
+        first = next((end for end in of("exit") if first.at - _LAUNCHERS_PATIENCE < end.at < first.at), first)
+    later = [f for f in found if f is not first and f.role != "exit" and (f.role != "aside" or f.at > first.at)]
+    return [first, *later]
+
+
+def summary(events: Sequence[dict[str, Any]], pid: int, status: int, interrupted: bool) -> Iterator[str]:
+    """`pid` and `status` are the command's."""
+    incidents = list({event["id"]: event for event in events if event["event"] == "incident"}.values())
+    trainers = {pid, *(event["pid"] for event in events if event["event"] == "loader")}
+    found = [*_from_incidents(incidents, trainers), *_from_ends([] if interrupted else events, incidents)]
+    fatalities = _ordered(found) if status else []
+    if fatalities:
+        ending = f"died of {signal_name(-status)}" if status < 0 else f"failed with status {status}"
+        first, *followers = fatalities
+        yield f"rollcage: the job {ending}. The first failure: {first.text}"
+        yield from (f"  then  {follower.line}" for follower in followers[:_MOST_FOLLOWERS])
+        if len(followers) > _MOST_FOLLOWERS:
+            yield f"  and {len(followers) - _MOST_FOLLOWERS:,} more"
+    if deaths := [incident for incident in incidents if incident["worker"] is not None or incident["bad_samples"]]:
+        exits = [event for event in events if event["event"] == "exit"]
+        yield "rollcage: " + totals(
+            deaths=sum(incident["kind"] != "exception" for incident in deaths),
+            seconds_lost=sum(event["seconds_lost"] for event in exits),
+            bad_samples=sum(incident["bad_samples"] for incident in deaths if incident["action"] != "raised"),
+            times_left_out=sum(event["left_out"] for event in exits),
+            stored=any(incident["stored"] for incident in deaths),
+        )
+    if not fatalities and (others := [i for i in incidents if i["worker"] is None and i["kind"] == "crash"]):
+        crashes = counted(len(others), "other crash", "other crashes")
+        yield f"rollcage: the job went on after {crashes}: {others[0]['headline']}"
+    drills = {(event["pid"], event["loader"]): event["text"] for event in events if event["event"] == "drill"}
+    yield from (f"rollcage: {text}" for text in dict.fromkeys(drills.values()))
+    if not any(event["event"] == "loader" for event in events) and not fatalities and not interrupted:
+        reasons = (event["reason"] for event in events if event["event"] == "fallback")
+        yield next((f"rollcage: no DataLoader was protected: {reason}" for reason in reasons), _NO_LOADER)

@@ -1,0 +1,1 @@
+"""Inspects the user's datasets, samplers and random generators."""

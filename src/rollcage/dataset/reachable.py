@@ -1,0 +1,247 @@
+"""Finds the random generators and open files that a dataset, its `collate_fn` and its `worker_init_fn` can reach.
+
+The search follows attributes, containers, closures and class attributes. In the user's own code it also follows
+each global that a function names. Following a library's code would lead through all of it, so there it looks only
+at the modules' globals. It runs none of the user's code, and it leaves a long container early unless that keeps
+turning up generators or files, so its cost does not grow with the number of samples.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import io
+import itertools
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from rollcage.dataset import random_state
+from rollcage.records.incident import Frame
+from rollcage.records.messages import is_users
+from rollcage.records.protocol import Reachable
+
+MOST_GENERATORS = 1000
+_MOST_OBJECTS = 50_000
+_DEEPEST = 48
+_MOST_ITEMS_IN_VAIN = 256
+_FEWEST_ITEMS, _MOST_OBJECTS_IN_VAIN = 16, 500
+"""Items that are records, rather than datasets or transforms, are left sooner if they are large."""
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, range})
+_LEAVES = _ATOMS | {torch.Tensor}
+_SEQUENCES = (list, tuple, deque, set, frozenset)
+_DATA = (torch.Tensor, np.ndarray, np.generic, str, bytes, types.FrameType, types.TracebackType, types.CodeType)
+_NOT_ENTERED = frozenset({"rollcage", "logging", "threading", "multiprocessing", "weakref", "pathlib", "typing"})
+"""Packages whose objects lead to the whole process, or to nothing."""
+_WITHOUT_GENERATORS = sys.stdlib_module_names | {"torch", "numpy", "rollcage"}
+_OPAQUE = frozenset({"builtins", "itertools", "functools", "_thread"})
+"""Modules whose objects, such as a cache or an iterator, show their contents only to the garbage collector."""
+
+
+class _Enough(Exception):
+    """The search has reached one of its limits."""
+
+
+def find(**roots: Any) -> Reachable:
+    search = _Search()
+    try:
+        search.run(roots)
+    except _Enough as limit:
+        search.found.gap = str(limit)
+    except Exception as error:  # Another thread may be changing what is searched.
+        search.found.gap = f"the search for them failed with {error!r}"
+    return search.found
+
+
+def _author(module: object) -> Literal["user", "library"] | None:
+    """Whose code the module of that name is. None is for code that keeps no generator of its own."""
+    if not isinstance(module, str):
+        return None
+    if module in ("__main__", "__mp_main__") or _is_users(_attributes(sys.modules.get(module)).get("__file__")):
+        return "user"
+    return None if module.partition(".")[0] in _WITHOUT_GENERATORS else "library"
+
+
+@functools.lru_cache(4096)
+def _is_users(file: str | None) -> bool:
+    return is_users(Frame("", file))
+
+
+def _attributes(thing: object) -> Mapping[str, Any]:
+    """Its `__dict__`, unless reading that would run a proxy's code."""
+    for kind in type(thing).__mro__:
+        if (reader := vars(kind).get("__dict__")) is not None:
+            is_plain = isinstance(reader, types.GetSetDescriptorType | types.MemberDescriptorType)
+            return reader.__get__(thing) if is_plain else {}
+    return {}
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = [name for part in code.co_consts if type(part) is types.CodeType for name in _names_in(part)]
+    return [*code.co_names, *inner]
+
+
+def _stable(module: str) -> str:
+    return "__main__" if module == "__mp_main__" else module
+
+
+class _Search:
+    def __init__(self) -> None:
+        self.found = Reachable()
+        self._seen: dict[int, object] = {}
+        self._slots: dict[type, list[tuple[str, Any]]] = {}
+        self._libraries: set[str] = set()
+        self._code: deque[Callable[[], None]] = deque()
+        """Classes and functions wait here, so that the objects in use are searched before any limit is reached."""
+
+    def run(self, roots: dict[str, Any]) -> None:
+        try:
+            for name, root in roots.items():
+                self._visit(root, name)
+            while self._code:
+                self._code.popleft()()
+            modules = list(sys.modules) if self._libraries else []
+            for name in sorted(name for name in modules if name.partition(".")[0] in self._libraries):
+                self._visit_library_module(name)
+        finally:
+            self._code.clear()  # They refer to this object, which would keep the dataset until the next collection.
+
+    def _visit(self, thing: Any, path: str, depth: int = 0) -> None:
+        kind = type(thing)
+        is_data = issubclass(kind, _DATA) and not (kind is np.ndarray and thing.dtype.kind == "O")
+        if kind in _ATOMS or id(thing) in self._seen or depth > _DEEPEST or is_data:
+            return
+        self._seen[id(thing)] = thing
+        if len(self._seen) > _MOST_OBJECTS:
+            raise _Enough(f"the search for them ended after {_MOST_OBJECTS:,} objects, at {path}")
+        if issubclass(kind, random_state.GENERATORS):
+            self._add(thing, path)
+        elif issubclass(kind, type):
+            self._code.append(functools.partial(self._visit_class, thing))
+        elif issubclass(kind, types.ModuleType):
+            self._code.append(functools.partial(self._visit_module, thing, None))
+        elif kind is types.FunctionType:
+            self._visit_function(thing, path, depth + 1)
+        elif kind is np.ndarray:
+            self._visit_items(enumerate(thing.flat), path, depth + 1)
+        elif kind is io.TextIOWrapper and "w" in getattr(thing, "mode", ""):
+            return  # It is a log, whose writers have to share their position.
+        elif kind is io.FileIO:
+            self.found.descriptors.update([] if thing.closed else [thing.fileno()])
+        elif str(kind.__module__).partition(".")[0] not in _NOT_ENTERED:
+            self._visit_contents(thing, path, depth + 1)
+
+    def _add(self, generator: Any, path: str) -> None:
+        if not random_state.is_private(generator):
+            return
+        generators, name = self.found.generators, f"{type(generator).__name__} at {path}"
+        if len(generators) == MOST_GENERATORS:
+            # Reading so many after each batch would be slow, and could not make a recovery exact.
+            self.found.generators = {name: one for name, one in generators.items() if "[" not in name}
+            raise _Enough(f"there are more than {MOST_GENERATORS:,} of them, such as {path}")
+        generators[f"{name} ({len(generators)})" if name in generators else name] = generator
+
+    def _visit_contents(self, thing: Any, path: str, depth: int) -> None:
+        kind = type(thing)
+        if issubclass(kind, dict):
+            self._visit_items(iter(dict.items(thing)), path, depth)
+        elif base := next((base for base in _SEQUENCES if issubclass(kind, base)), None):
+            self._visit_items(enumerate(base.__iter__(thing)), path, depth)
+        if kind is dict or kind in _SEQUENCES:
+            return
+        self._visit(kind, path)
+        for name, value in list(_attributes(thing).items()):
+            self._visit(value, f"{path}.{name}", depth)
+        for name, slot in self._slots_of(kind):
+            with contextlib.suppress(AttributeError):
+                self._visit(slot.__get__(thing), f"{path}.{name}", depth)
+        if kind.__module__ in _OPAQUE or issubclass(kind, io.IOBase):
+            self._visit_items(enumerate(gc.get_referents(thing)), path, depth)
+
+    def _slots_of(self, kind: type) -> list[tuple[str, Any]]:
+        if kind not in self._slots:
+            members = [member for base in kind.__mro__ for member in vars(base).items()]
+            self._slots[kind] = [(name, one) for name, one in members if type(one) is types.MemberDescriptorType]
+        return self._slots[kind]
+
+    def _visit_items(self, items: Iterator[tuple[Any, Any]], path: str, depth: int) -> None:
+        found, in_vain, objects = self.found, 0, len(self._seen)
+        while in_vain < _MOST_ITEMS_IN_VAIN and (some := list(itertools.islice(items, _MOST_ITEMS_IN_VAIN))):
+            for key, value in some:
+                in_vain += 1
+                if type(value) in _LEAVES:
+                    continue
+                known = len(found.generators) + len(found.descriptors)
+                self._visit(value, f"{path}[{key!r}]" if type(key) in _ATOMS else f"{path}[...]", depth)
+                if len(found.generators) + len(found.descriptors) > known:
+                    in_vain, objects = 0, len(self._seen)
+                is_record = not (callable(value) or torch.utils.data.Dataset in type(value).__mro__)
+                if is_record and in_vain >= _FEWEST_ITEMS and len(self._seen) - objects > _MOST_OBJECTS_IN_VAIN:
+                    return
+
+    def _visit_function(self, function: types.FunctionType, path: str, depth: int) -> None:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # The variable has not been assigned yet.
+                self._visit(cell.cell_contents, f"{path}.{name}", depth)
+        for name in ("__defaults__", "__kwdefaults__", "__dict__"):
+            self._visit(getattr(function, name) or None, f"{path}.{name}", depth)
+        if self._is_users_module(function.__globals__.get("__name__")):
+            self._code.append(functools.partial(self._visit_globals, function))
+
+    def _is_users_module(self, module: Any) -> bool:
+        """Notes the library that it belongs to otherwise."""
+        if (author := _author(module)) == "library":
+            self._libraries.add(module.partition(".")[0])
+        return author == "user"
+
+    def _visit_class(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if _author(module := vars(base).get("__module__")) is not None:
+                is_users = self._is_users_module(module)
+                for name, value in list(vars(base).items()):
+                    if is_users or issubclass(type(value), random_state.GENERATORS):
+                        self._visit(value, f"{_stable(base.__module__)}.{base.__qualname__}.{name}")
+
+    def _visit_globals(self, function: types.FunctionType) -> None:
+        names = list(dict.fromkeys(_names_in(function.__code__)))
+        self._visit_scope(function.__globals__, names, set())
+        for name in names:  # The function may import a module itself.
+            if name in sys.modules:
+                self._visit_module(sys.modules[name], names)
+
+    def _visit_module(self, module: object, names: list[str] | None, entered: set[int] | None = None) -> None:
+        """Of one of the user's, only the attributes with these `names`, or with None, all of them."""
+        scope = _attributes(module)
+        if self._is_users_module(scope.get("__name__")):
+            self._visit_scope(scope, names or [name for name in scope if name[:2] != "__"], entered or set())
+
+    def _visit_scope(self, scope: Mapping[str, Any], names: list[str], entered: set[int]) -> None:
+        if id(scope) in entered:
+            return
+        entered.add(id(scope))
+        for name in names:
+            if issubclass(type(value := scope.get(name)), types.ModuleType):
+                self._visit_module(value, names, entered)
+            elif value is not None:
+                self._visit(value, f"{_stable(scope['__name__'])}.{name}")
+
+    def _visit_library_module(self, module: str) -> None:
+        """Its globals that are generators, or that are the library's own objects and have one as an attribute."""
+        scope, package = dict(_attributes(sys.modules.get(module))), module.partition(".")[0]
+        kinds = {kind for kind in set(map(type, scope.values())) if not issubclass(kind, type | types.ModuleType)}
+        direct = {kind for kind in kinds if issubclass(kind, random_state.GENERATORS)}
+        own = {kind for kind in kinds if str(kind.__module__).partition(".")[0] == package}
+        for name, value in scope.items() if direct or own else ():
+            if type(value) in direct:
+                self._visit(value, f"{module}.{name}")
+            elif type(value) in own:
+                for attribute, part in list(_attributes(value).items()):
+                    if issubclass(type(part), random_state.GENERATORS):
+                        self._visit(part, f"{module}.{name}.{attribute}")

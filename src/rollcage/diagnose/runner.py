@@ -1,0 +1,175 @@
+"""Runs the trials of one investigation: within its budget, with a word on progress, and counting the results."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
+
+from rollcage.capture import resources
+from rollcage.diagnose.context import FailureContext
+from rollcage.records import log, messages
+from rollcage.records.failure import Failure
+from rollcage.records.incident import TrialCount
+from rollcage.records.protocol import StartMode, TaskRun, Trial
+from rollcage.recovery.blame import Keys
+from rollcage.supervisor.launcher import TemplateLost
+from rollcage.supervisor.pool import GRACE_SECONDS, Pool
+from rollcage.supervisor.trials import Outcome, OutOfTime, run_trials
+
+_T = TypeVar("_T")
+
+_QUIET_SECONDS = 10.0
+_HANGS_PER_BUDGET = 8
+
+
+class Untested(Exception):
+    """A trial could not be run. The text says why."""
+
+
+class TrialRunner:
+    def __init__(self, context: FailureContext, pool: Pool, budget: float) -> None:
+        self.context = context
+        self.pool = pool
+        self.budget = budget
+        # `why` has only a pool that forks.
+        spawned = context.target is not None and context.start_method in ("spawn", "forkserver")
+        self.start_mode: StartMode = "configured" if spawned else "usual"
+        self.trial_counts: dict[str, TrialCount] = {}
+        self.results: dict[str, Any] = {}
+        self.lost_settings: set[str] = set()
+        self.no_trials = context.no_trials
+        self.out_of_time = False
+        self.interrupted = False
+        self.redraws = itertools.count(101)  # Recovery has used the first few.
+        self._deadline = time.monotonic() + budget
+        self._spoke_at: float | None = None
+        self.most_growth = min(2 << 30, resources.available_bytes() // 4)
+
+    @property
+    def left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def share(self, parts: float) -> float:
+        """Seconds for something that may take one of so many parts of the budget."""
+        return max(0.0, min(self.budget / parts, self.left / 2))
+
+    @property
+    def hang_seconds(self) -> float | None:
+        """How long a trial of a hang gets for one sample. The job's own limit may be longer than the whole budget."""
+        if self.context.failure.kind != "hang":
+            return None
+        return min(self.context.hang_seconds or self.budget, self.budget / _HANGS_PER_BUDGET)
+
+    def trial(self, task_runs: Sequence[TaskRun], **changes: Any) -> Trial:
+        """Like the process that failed, but for the changes."""
+        context = self.context
+        usual: dict[str, Any] = {
+            "checkpoint": context.checkpoint,
+            "collate": context.collates,
+            "worker_id": context.incident.worker or 0,
+            "as_main": not context.workers,
+            "start_mode": self.start_mode,
+            "most_growth": self.most_growth,
+            "hang_seconds": self.hang_seconds,
+        }
+        return Trial(task_runs=tuple(task_runs), **(usual | changes))
+
+    def loading(self, *batches: Keys, **changes: Any) -> Trial:
+        """Each such trial has other random draws, or a sample would be blamed for those."""
+        task_run = TaskRun(tuple(map(self.context.task_of, batches)))
+        collate = self.context.collates and self.context.failure.stage != "fetch"
+        return self.trial([task_run], **{"redraw": next(self.redraws), "collate": collate, **changes})
+
+    def repeats(self, outcome: Outcome) -> bool:
+        """Whether the trial failed as the incident did."""
+        return self.context.failure.is_like(outcome.failure)
+
+    def run(self, changed: str | None, trials: Sequence[Trial], race: bool = False) -> list[Outcome]:
+        """Side by side. `changed` is their row in the verdict's table, where a race counts as one run.
+
+        Raises Untested.
+        """
+        try:
+            outcomes = self._run(changed, trials, race)
+        except KeyboardInterrupt:
+            self.interrupted = True
+            raise Untested("interrupted") from None
+        except OutOfTime:
+            self.out_of_time = True
+            raise Untested("the budget ran out") from None
+        except (OSError, TemplateLost) as error:
+            raise Untested(f"no trial could be started: {error}") from None
+        for trial, outcome in zip(trials, outcomes, strict=True):
+            self.lost_settings.update(outcome.lost_settings)
+            if outcome.obstacles:
+                raise Untested(f"a clean interpreter could not be used, as {outcome.obstacles[0]}")
+            if outcome.failure and outcome.failure.booting and trial.call is None:
+                stderr_tail = outcome.failure.message.rpartition("\n")[2] or outcome.failure.signal
+                raise Untested(f"a new interpreter could not be given the dataset: {stderr_tail}")
+        if changed is not None:
+            failed = [outcome.failure is not None for outcome in outcomes]
+            self.count(
+                TrialCount(changed, int(any(failed)), 1) if race else TrialCount(changed, sum(failed), len(failed))
+            )
+        return outcomes
+
+    def one(self, changed: str | None, trial: Trial) -> Outcome:
+        return self.run(changed, [trial])[0]
+
+    def require_working(self, failures: Sequence[Failure | None]) -> None:
+        """If all these trials raised an error that the job did not, no further one can tell anything."""
+        if failures and all(
+            one and one.kind == "exception" and not self.context.failure.is_like(one) for one in failures
+        ):
+            hint = ". If it needs its worker_init_fn, name the loader" if self.context.target else ""
+            self.no_trials = (
+                f"in a trial the dataset raises {failures[0] and failures[0].message.splitlines()[0]}{hint}"
+            )
+            raise Untested(self.no_trials)
+
+    def count(self, row: TrialCount) -> None:
+        before = self.trial_counts.get(row.changed, TrialCount(row.changed, 0, 0))
+        self.trial_counts[row.changed] = TrialCount(row.changed, before.failures + row.failures, before.runs + row.runs)
+
+    def _run(self, changed: str | None, trials: Sequence[Trial], race: bool) -> list[Outcome]:
+        if self.interrupted or self.no_trials:
+            raise Untested(self.no_trials or "interrupted")
+        if self.left <= 0:
+            raise OutOfTime
+        if self._spoke_at is None:
+            self._spoke_at = time.monotonic()
+            headline = messages.headline(self.context.incident)
+            log.say(f"looking for the cause, for at most {self.budget:.0f} s (Ctrl-C stops): {headline}")
+            if self.context.failure.kind != "hang":  # The other workers may have hung too.
+                self.pool.settle(self.share(8))
+        progress = functools.partial(self._show_progress, changed)
+        grace = min(GRACE_SECONDS, self.budget / 10)
+        return run_trials(self.pool, trials, self._deadline, race=race, grace=grace, on_wait=progress)
+
+    def _show_progress(self, changed: str | None) -> None:
+        if changed is not None and time.monotonic() - (self._spoke_at or 0) >= _QUIET_SECONDS:
+            self._spoke_at = time.monotonic()
+            done = messages.counted(sum(row.runs for row in self.trial_counts.values()), "trial")
+            log.say(messages.printable(f"{done} done, {self.left:.0f} s left; trying {changed}"))
+
+    @contextlib.contextmanager
+    def if_possible(self) -> Iterator[None]:
+        """For trials that add to a verdict, and that it does not rest on."""
+        with contextlib.suppress(Untested):
+            yield
+
+
+def once(experiment: Callable[[TrialRunner], _T]) -> Callable[[TrialRunner], _T]:
+    """For an experiment that several causes draw on."""
+
+    @functools.wraps(experiment)
+    def result(runner: TrialRunner) -> _T:
+        if experiment.__name__ not in runner.results:
+            runner.results[experiment.__name__] = experiment(runner)
+        return cast(_T, runner.results[experiment.__name__])
+
+    return result

@@ -1,0 +1,253 @@
+"""A scan inside a worker. Only what is found goes back, never a sample.
+
+The breadcrumbs' position counts from the start of the task. An exception is confirmed here, which takes no new
+process: the sample has to raise the same several times, between two loads of a control. Any other failure is the
+engine's.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import pickle
+import time
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from torch.utils.data import Dataset
+
+from rollcage.capture import handler, stacks
+from rollcage.dataset import sample_names
+from rollcage.dataset.parts import sample_reader
+from rollcage.records.failure import Failure
+from rollcage.records.keys import identity, plain
+from rollcage.records.scan import MOST_EXAMPLES, MOST_STRUCTURES, SLOWEST, Group, PartialScan, SampleWarning
+from rollcage.recovery.blame import BlameRequest, Keys, blame, repeats_needed
+from rollcage.scanner import structures
+from rollcage.worker.fetch import Fetcher, Stopped
+from rollcage.worker.status_page import COLLATE, FETCH, POSITION, REPLAYED, STAGE, STOP
+
+
+class ScanTask(NamedTuple):
+    span: range
+    keys: Sequence[Any] | None
+    control: Any = None
+    """The key of a sample that is known to load."""
+    chances: tuple[int, int, int] = (0, 0, 0)
+    """The scan's failures that did not come again, its samples so far, and all its samples."""
+
+
+@dataclass
+class ScanReply:
+    part: PartialScan = field(default_factory=PartialScan)
+    raised: list[tuple[int, Failure]] = field(default_factory=list)
+    """Confirmed exceptions, by position."""
+    trouble: tuple[range, Failure] | None = None
+    """Where it gave up on the task. What lies before that is done."""
+    seconds: float = 0.0
+
+
+class _TaskFailed(Exception):
+    """The positions, and how they failed."""
+
+
+def _has_own_getitem(dataset: Any) -> bool:
+    return getattr(type(dataset), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__
+
+
+class SampleChecker:
+    def __init__(
+        self,
+        collate_fn: Any,
+        batch_size: int,
+        batched: bool,
+        grouped: bool,
+        uniform: bool,
+        fetcher: Fetcher,
+        status: memoryview,
+    ) -> None:
+        self._grouped, self._uniform = grouped, uniform
+        self._model: tuple[Any, Any] | None = None
+        """The control's key, and its sample."""
+        self._collate_fn, self._batch_size, self._batched = collate_fn, batch_size, batched
+        self._fetcher, self._status = fetcher, status
+        self._examples: Counter[Hashable] = Counter()
+        self._slowest = [0.0] * SLOWEST
+        self._streamed = 0
+
+    def __call__(self, task: ScanTask) -> bytes:
+        handler.leave_no_core()  # A scan looks for crashes. Here, it comes after worker_init_fn has run.
+        began, self._task, self._reply = time.perf_counter(), task, ScanReply()
+        self._structures: dict[Hashable, Group] = {}
+        dataset, part = self._fetcher.dataset, self._reply.part
+        # Without a collate_fn there are no batches, and one by one says at once which sample failed.
+        in_bulk = self._collate_fn is not None and self._batched and sample_reader(dataset) is None
+        self._read = sample_reader(dataset) or (lambda key: dataset.__getitems__([key])[0])
+        if not self._batched or (self._collate_fn is None and _has_own_getitem(dataset)):
+            self._read = functools.partial(operator.getitem, dataset)
+        reached, step = task.span.start, self._batch_size if self._collate_fn is not None else len(task.span)
+        try:
+            for start in task.span[::step]:
+                batch = range(start, min(start + step, task.span.stop))
+                self._examine(batch, in_bulk)
+                reached = batch.stop if part.end is None else part.end
+                if part.end is not None:
+                    break
+        except _TaskFailed as trouble:
+            self._reply.trouble = trouble.args
+            reached = trouble.args[0].start if self._collate_fn is None else reached
+        part.done = [(task.span.start, reached)]
+        self._reply.raised = [(position, failure) for position, failure in self._reply.raised if position < reached]
+        for structure, group in self._structures.items():
+            part.structures.setdefault(structures.in_words(structure)[:500], Group()).add(group)
+        self._reply.seconds = time.perf_counter() - began
+        return pickle.dumps(self._reply)
+
+    def _key(self, position: int) -> Any:
+        span, keys = self._task.span, self._task.keys
+        return position if keys is None else keys[position - span.start]
+
+    def _examine(self, batch: range, in_bulk: bool) -> None:
+        """Nothing is noted of a batch until all of it has passed, as it is done again otherwise."""
+        status, keep = self._status, self._collate_fn is not None
+        samples: Any = []
+        notes = []
+        if in_bulk and self._task.keys is not None:
+            keys = [self._key(batch[at % len(batch)]) for at in range(self._batch_size)]
+            samples = self._attempt(batch, FETCH, self._fetcher.dataset.__getitems__, keys)
+            if isinstance(samples, list) and len(samples) == len(keys):
+                notes = [self._look_at(position, sample, 0.0) for position, sample in zip(batch, samples, strict=False)]
+        else:
+            for position in batch:
+                if status[STOP]:
+                    raise Stopped
+                status[STAGE], status[POSITION], began = FETCH, position - self._task.span.start, time.perf_counter()
+                if not (loaded := self._load(position) if self._task.keys is not None else self._next(position)):
+                    if self._reply.part.end is not None:
+                        break
+                    continue
+                note = self._look_at(position, loaded[0], time.perf_counter() - began)
+                if keep:
+                    samples.append(loaded[0])
+                    notes.append(note)
+                else:
+                    self._note(*note)
+            # A collate_fn may count on the size. It may also change its samples, so they are loaded anew.
+            while notes and len(samples) < self._batch_size and self._task.keys is not None:
+                samples.append(self._attempt(batch, FETCH, self._read, self._key(notes[0][0])))
+        if keep and (in_bulk or samples):
+            try:
+                self._attempt(batch, COLLATE, self._collate_fn, samples if self._batched else samples[0])
+            except _TaskFailed:
+                if not self._grouped or not notes:
+                    raise
+                for position, *_ in notes:  # The user's sampler may never put them together.
+                    one = range(position, position + 1)
+                    self._attempt(
+                        one, COLLATE, self._collate_fn, [self._attempt(one, FETCH, self._read, self._key(position))]
+                    )
+        if self._uniform and notes and not in_bulk:  # `__getitems__` may pad each batch to a shape of its own.
+            self._compare(notes[0][0], samples[0])
+        for note in notes:
+            self._note(*note)
+
+    def _compare(self, position: int, sample: Any) -> None:
+        """With the control, as a batch passes if all of its samples are odd in the same way."""
+        one, control = range(position, position + 1), self._task.control
+        if self._model is None or self._model[0] != identity(control):
+            self._model = identity(control), self._attempt(one, FETCH, self._read, control)
+        self._attempt(one, COLLATE, self._collate_fn, [self._model[1], sample])
+
+    def _attempt(self, batch: range, stage: int, function: Any, argument: Any) -> Any:
+        self._status[STAGE], self._status[POSITION] = stage, -1
+        try:
+            return function(argument)
+        except Exception as error:
+            raise _TaskFailed(batch, stacks.failure_of(error, "fetch" if stage == FETCH else "collate", None)) from None
+
+    def _load(self, position: int) -> list[Any]:
+        """The sample, or nothing if it raises."""
+        key = self._key(position)
+        try:
+            return [self._read(key)]
+        except Exception as error:
+            failure = stacks.failure_of(error, "fetch", 0)
+            name = sample_names.look_up(self._fetcher.dataset, key).text(sample_names.files_in(error))
+        loaded: list[Any] = []
+
+        def run(batches: list[Keys]) -> list[Failure | None]:
+            try:
+                loaded[:] = [self._read(batches[0][0])]  # After an exception, `blame` asks for one at a time.
+            except Exception as error:
+                return [Failure(kind="exception", stage="fetch", exception=type(error).__name__)]
+            return [None]
+
+        unsteady, (by_chance, scanned, total) = self._reply.part.unsteady, self._task.chances
+        scanned += position - self._task.span.start
+        repeats = repeats_needed(by_chance + unsteady.count, scanned + 100, total)
+        result = blame(
+            BlameRequest(failure=failure, suspects=[key], controls=[[self._task.control]], repeats=repeats), run
+        )
+        if result.blamed:
+            self._reply.raised.append((position, replace(failure, sample_name=name)))
+            return []
+        if not result.trials or result.trials[-1][1] is not None:
+            # There is an outage, or the error has left this worker broken. Fresh processes can tell.
+            raise _TaskFailed(range(position, position + 1), failure)
+        unsteady.add(Group(1, [SampleWarning(position, plain(key), name, f"raised {failure.message[:200]}")]))
+        return loaded
+
+    def _next(self, position: int) -> list[Any]:
+        """Of a stream, passing over what an earlier worker has done."""
+        status = self._status
+        try:
+            while True:
+                status[REPLAYED] = position - self._streamed
+                sample = self._fetcher.next_item()
+                self._streamed += 1
+                if self._streamed > position:
+                    return [sample]
+                if status[STOP]:
+                    raise Stopped
+        except StopIteration:
+            self._reply.part.end = self._streamed
+            return []
+        except Exception as error:
+            raise _TaskFailed(range(position, position + 1), stacks.failure_of(error, "fetch", 0)) from None
+
+    def _look_at(self, position: int, sample: Any, seconds: float) -> tuple[int, Hashable, list[str], float]:
+        odd: list[str] = []
+        try:
+            structure = structures.inspect(sample, odd)
+        except Exception:  # Samples can be anything, and one that loads is no worse for that.
+            structure = type(sample).__name__
+        return position, structure, odd, seconds
+
+    def _note(self, position: int, structure: Hashable, odd: list[str], seconds: float) -> None:
+        part = self._reply.part
+        if (group := self._structures.get(structure)) is None:
+            group = self._structures[structure] = Group()
+        group.count += 1
+        if self._examples[structure] < MOST_EXAMPLES // 10 and (
+            structure in self._examples or len(self._examples) < MOST_STRUCTURES
+        ):
+            self._examples[structure] += 1
+            group.examples.append(self._remark(position))
+        if odd:
+            part.not_finite.count += 1
+            if self._examples[None] < MOST_EXAMPLES:
+                self._examples[None] += 1
+                part.not_finite.examples.append(self._remark(position, f"in {', '.join(dict.fromkeys(odd))[:200]}"))
+        # The first sample also pays for imports and connections.
+        if seconds > self._slowest[0] and self._examples.total() > 1:
+            self._slowest = sorted([*self._slowest[1:], seconds])
+            part.slowest.append(
+                self._remark(position, f"{seconds:.3g} s" if seconds >= 0.1 else f"{seconds * 1000:.2g} ms", seconds)
+            )
+
+    def _remark(self, position: int, detail: str = "", seconds: float = 0.0) -> SampleWarning:
+        key = self._key(position)
+        name = None if self._task.keys is None else sample_names.look_up(self._fetcher.dataset, key).text()
+        return SampleWarning(position, plain(key), name, detail, seconds)

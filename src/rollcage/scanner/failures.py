@@ -1,0 +1,249 @@
+"""What a scan makes of a failure: trials, under the rule that recovery has."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from rollcage.dataset import labels
+from rollcage.diagnose.sample_trials import SampleTrials
+from rollcage.records import messages
+from rollcage.records.descriptions import A_SCAN, LoaderDescription
+from rollcage.records.failure import Failure
+from rollcage.records.incident import Incident
+from rollcage.records.keys import identity, plain
+from rollcage.records.protocol import UNCHANGED, Checkpoint, Trial
+from rollcage.records.scan import FailedSample, Group, PartialScan, SampleWarning
+from rollcage.recovery.blame import BlameRequest, Keys, repeats_needed
+from rollcage.scanner.plan import Plan
+from rollcage.supervisor.pool import Pool
+from rollcage.supervisor.trials import run_trials
+from rollcage.transport.tasks import TaskPickler
+
+_PROBES, _PROBES_OF_A_HANG = 16, 3
+_MOST_DEATHS = 6
+"""At one place, with none of them confirmed."""
+_REPEATS = 3
+_JURORS = 5
+_FITS_NO_BATCH = "It fails in a batch with samples that load together."
+_INCIDENTS_PER_ERROR = 3
+
+
+class CannotScan(RuntimeError):
+    """The fault is not with single samples. The text says what to do."""
+
+
+class Outage(Exception):
+    """Samples that have loaded fail too."""
+
+
+@dataclass
+class ScanUpdate:
+    part: PartialScan = field(default_factory=PartialScan)
+    incidents: list[Incident] = field(default_factory=list)
+
+    def add(self, other: ScanUpdate) -> None:
+        self.part.add(other.part)
+        self.incidents += other.incidents
+
+
+class FailureClassifier:
+    def __init__(self, plan: Plan, pool: Pool) -> None:
+        self.controls: Keys = []
+        self.scanned = 0
+        self._plan, self._pool = plan, pool
+        self._pickler = TaskPickler()
+        self._deaths: Counter[int] = Counter()
+        self._errors: Counter[str] = Counter()
+
+    def _trial(self, keys: Keys, times: int = 1, **options: Any) -> Trial:
+        return Trial.of(self._pickler.dumps(self._plan.task_of(keys)), times, **options)
+
+    def _spread(self) -> Keys:
+        # The golden ratio hits no period in the data.
+        positions = dict.fromkeys(int((self._plan.total or 0) * (step * 0.618034 % 1)) for step in range(_PROBES))
+        return list(map(self._plan.key_at, positions))
+
+    def find_controls(self) -> None:
+        """Two samples that load, from all over the dataset. Raises CannotScan if there is none."""
+        plan, failures = self._plan, list[Failure]()
+        if plan.keys is None:
+            return
+        for key in self._spread():
+            trial = self._trial([key] * plan.batch_size, collate=plan.collate_fn is not None)
+            if (failure := run_trials(self._pool, [trial], None)[0].failure) is None:
+                self.controls.append(key)
+            else:
+                failures.append(failure)
+            if len(self.controls) == 2 or sum(one.kind == "hang" for one in failures) >= _PROBES_OF_A_HANG:
+                break
+        if not self.controls:
+            raise CannotScan(
+                self.set_up_fault(failures[0], f"all {len(failures)} samples tried, from all over the dataset,")
+            )
+
+    def set_up_fault(self, failure: Failure, which: str) -> str:
+        incident = failure.incident()
+        lines = [f"the set-up is at fault, not the data: {which} failed. The first {messages.cause(incident)}"]
+        lines += messages.place_lines(incident) + [f"said  {line}" for line in failure.message.splitlines()[-2:]]
+        if failure.stage == "init" and self._plan.start_method != "fork":
+            lines.append(
+                f'With {self._plan.start_method}, a script must call scan() under `if __name__ == "__main__":`.'
+            )
+        elif failure.kind == "exception":
+            lines.append("Check the dataset's paths and arguments, and name its loader if it needs a worker_init_fn.")
+        else:
+            lines.append("If building the dataset used that library, try --start-method spawn, or ask `rollcage why`.")
+        return "\n  ".join(map(messages.printable, lines))
+
+    def raised(self, position: int, failure: Failure) -> ScanUpdate:
+        """For an exception that the worker has confirmed."""
+        return self._convict(
+            position, failure, failure.sample_name, "It raised the same again, where another sample loads."
+        )
+
+    def rule(self, span: range, failure: Failure, worker: int) -> ScanUpdate:
+        """On a failure within these positions. The rest of them is yet to be done. Raises Outage or CannotScan."""
+        if self._plan.keys is None:
+            return self._rule_on_stream(span, failure)
+        plan, keys = self._plan, [self._plan.key_at(position) for position in span]
+        sample_trials = SampleTrials(
+            self._pool, worker, Checkpoint(random=UNCHANGED), plan.task_of, self._pickler, None
+        )
+        repeats = repeats_needed(self._deaths.total(), self.scanned // len(span) + 100, (plan.total or 0) // len(span))
+        request = BlameRequest(
+            failure=failure, suspects=keys, controls=[[key] for key in self.controls], repeats=repeats
+        )
+        result, name = sample_trials.blame(request)
+        if result.everything_fails:
+            raise Outage
+        if result.culprit is None:
+            compared = plan.uniform and len(keys) == 1 and failure.stage == "collate"
+            if compared and failure.is_like(self._outcome([self.controls[0], *keys])):
+                return self._rule_against_control(span.start, failure, sample_trials.listed_name(keys[0]))
+            return self._unconfirmed(span, failure, name.text, result.text)
+        if result.alone:
+            return self._convict(span[result.culprit], failure, name.text, result.text)
+        # Of two that do not go together, as with another shape, the one that goes with no other is at fault.
+        members = [*result.companions, result.culprit]
+        if (
+            len(members) == 2
+            and not plan.grouped
+            and (odd := self._odd_one([keys[at] for at in members], failure)) is not None
+        ):
+            return self._convict(
+                span[members[odd]], failure, sample_trials.listed_name(keys[members[odd]]), _FITS_NO_BATCH
+            )
+        companions = [plain(keys[at]) for at in result.companions]
+        return self._convict(span[result.culprit], failure, name.text, result.text, alone=False, companions=companions)
+
+    def fails_at_random_in(self, span: range) -> bool:
+        """Whether there have been failures at several of these positions that no trial confirmed."""
+        return sum(position in span for position in self._deaths) > 1
+
+    def _outcome(self, keys: Keys) -> Failure | None:
+        return run_trials(self._pool, [self._trial(keys)], None)[0].failure
+
+    def _odd_one(self, pair: Keys, failure: Failure) -> int | None:
+        """Which of the two fails with samples from all over the dataset, while the other goes with most of them."""
+        others = [key for key in self._spread() if identity(key) not in map(identity, pair)][:_JURORS]
+        jury = list(itertools.islice(itertools.cycle(others), _JURORS))
+        outcomes = [[self._outcome([juror, key]) for juror in jury] for key in pair]
+        for at in (0, 1):
+            fails = sum(map(failure.is_like, outcomes[at])) >= _REPEATS and outcomes[at].count(None) <= 1
+            if fails and outcomes[1 - at].count(None) > _JURORS // 2:
+                return at
+        return None
+
+    def _rule_against_control(self, position: int, failure: Failure, name: str | None) -> ScanUpdate:
+        """On a sample that collates alone, and not with the control. Either may be the odd one."""
+        key, control = self._plan.key_at(position), self.controls[0]
+        if (odd := self._odd_one([key, control], failure)) is None:
+            return self._convict(position, failure, name, "It fails with another sample.", False, [plain(control)])
+        if odd == 0:
+            return self._convict(position, failure, name, _FITS_NO_BATCH)
+        self.controls[:] = [key]
+        return ScanUpdate()
+
+    def _rule_on_stream(self, span: range, failure: Failure) -> ScanUpdate:
+        """It cannot be tried alone, so it is replayed up to there."""
+        collating, size = failure.stage == "collate", self._plan.batch_size
+        trial = (
+            self._trial([None] * size, span.start // size + 1)
+            if collating
+            else self._trial([None], span.stop, collate=False)
+        )
+        for _ in range(_REPEATS):
+            (outcome,) = run_trials(self._pool, [trial], None)
+            if not failure.is_like(outcome.failure) or outcome.begun != trial.task_runs[0].times:
+                return self._unconfirmed(span, failure, None, "A replay of the stream did not fail there.")
+        if not span.start:
+            raise CannotScan(self.set_up_fault(failure, "the stream's very first item"))
+        text = f"It failed there in {_REPEATS} replays of {_REPEATS}."
+        return self._give_up_on(span, failure, text, alone=len(span) == 1)
+
+    def _unconfirmed(self, span: range, failure: Failure, name: str | None, text: str) -> ScanUpdate:
+        self._deaths[span.start] += 1
+        if self._deaths[span.start] >= _MOST_DEATHS:
+            text = (
+                f"Workers failed here {_MOST_DEATHS} times, but no trial confirmed it. `rollcage why` finds the cause."
+            )
+            return self._give_up_on(span, failure, text, alone=False)
+        incident = self._incident(failure, span, "retried", text, sample_name=name)
+        detail = f"{messages.cause(incident)}; `rollcage why` can look into incident {incident.id}"
+        remark = SampleWarning(span.start, plain(self._plan.key_at(span.start)), name, detail)
+        return ScanUpdate(PartialScan(unsteady=Group(1, [remark])), [incident])
+
+    def _give_up_on(self, span: range, failure: Failure, text: str, alone: bool) -> ScanUpdate:
+        companions = [plain(self._plan.key_at(position)) for position in span[1:]]
+        update = self._convict(span.start, failure, None, text, alone, companions)
+        update.part.done = [(span.start, span.stop)]
+        if self._plan.keys is None and failure.stage != "collate":
+            update.part.end, update.part.stopped = span.stop, "A stream cannot be read past an item that fails."
+        return update
+
+    def _convict(
+        self,
+        position: int,
+        failure: Failure,
+        name: str | None,
+        text: str,
+        alone: bool = True,
+        companions: Keys | None = None,
+    ) -> ScanUpdate:
+        key = self._plan.key_at(position)
+        incident = self._incident(failure, range(position, position + 1), "skipped", text, sample_name=name)
+        cause = messages.cause(incident) + ("" if alone else ", but not alone")
+        entry = (
+            list(labels.entry_for(self._plan.dataset, key, name, cause))
+            if alone and self._plan.keys is not None
+            else None
+        )
+        incident = msgspec.structs.replace(
+            incident, bad_samples=[plain(key)] * alone, quarantine=[entry] if entry else []
+        )
+        self._errors[cause] += 1
+        stored = failure.kind != "exception" or self._errors[cause] <= _INCIDENTS_PER_ERROR
+        result = FailedSample(
+            key=plain(key),
+            position=position,
+            name=name,
+            kind=failure.kind,
+            cause=cause,
+            message=failure.message[-500:],
+            alone=alone,
+            companions=companions or [],
+            incident=incident.id if stored else None,
+            entry=entry,
+        )
+        return ScanUpdate(PartialScan(done=[(position, position + 1)], findings=[result]), [incident] * stored)
+
+    def _incident(self, failure: Failure, span: range, action: str, text: str, **fields: Any) -> Incident:
+        samples = [plain(self._plan.key_at(position)) for position in span]
+        loader = LoaderDescription(labels.described(self._plan.dataset), A_SCAN).text()
+        incident = failure.incident(loader=loader, worker=0, samples=samples)
+        return msgspec.structs.replace(incident, action=action, explanation=[text], **fields)

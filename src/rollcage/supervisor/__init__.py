@@ -1,0 +1,1 @@
+"""Starts, watches and ends the child processes of a loader, a scan or an investigation."""

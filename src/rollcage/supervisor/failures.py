@@ -1,0 +1,45 @@
+"""Makes a Failure from what a dead process has left behind. A stray write may have damaged any of that."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+
+import msgspec
+
+from rollcage.capture import evidence, handler
+from rollcage.capture.report import Report
+from rollcage.capture.resources import MemoryHistory
+from rollcage.records import messages
+from rollcage.records.failure import Failure
+from rollcage.supervisor.launcher import UNKNOWN_STATUS
+from rollcage.worker.status_page import StatusPage
+
+_GARBLED = "(rollcage ended it: it wrote nonsense to its socket, as code does that uses a descriptor after closing it.)"
+
+
+def with_manner(failure: Failure, code: int | None, status_page: StatusPage, garbled: bool) -> Failure:
+    """Given the kind, signal and exit code that `code` stands for."""
+    if code == UNKNOWN_STATUS:  # It went with the worker's parent, but the report of a crash has the signal too.
+        code = None
+        with contextlib.suppress(Exception):
+            if (number := Report(status_page.dump()).numbers.get("signal", 0)) in handler.CRASH_SIGNALS:
+                code = -number
+    if code is not None and -code in handler.CRASH_SIGNALS:
+        return dataclasses.replace(failure, kind="crash", signal=messages.signal_name(-code))
+    if garbled:  # Alike each time, whether or not our signal came first.
+        return dataclasses.replace(failure, kind="exit", message=f"{failure.message}\n{_GARBLED}".strip())
+    if code is not None and code >= 0:
+        return dataclasses.replace(failure, kind="exit", exit_code=code)
+    return dataclasses.replace(failure, kind="killed", signal=None if code is None else messages.signal_name(-code))
+
+
+def with_evidence(failure: Failure, written: Report, memory: MemoryHistory, blocked_on: str | None) -> Failure:
+    message, said = failure.message, written.text("message").strip()
+    found = evidence.gather(written, whole_stack=False)
+    found = msgspec.structs.replace(
+        found, memory_history=memory.points, resources=found.resources | memory.at_death(), blocked_on=blocked_on
+    )
+    return dataclasses.replace(
+        failure, message=message if said in message else f"{message}\n{said}".strip(), evidence=found
+    )

@@ -1,0 +1,68 @@
+"""The template in use, and a spare that takes over if that one is killed.
+
+Only a template can make another, since every other process has moved on from `iter(loader)`. So the spare has
+to exist beforehand. It is made once the iterator has lasted a while, as a short epoch would feel the extra fork.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+
+from rollcage.records.protocol import Descriptors, WorkerConfig
+from rollcage.supervisor.launcher import ProcessIdentity, TemplateLost, TemplateReplaced, retry_start
+from rollcage.supervisor.template import Template
+
+SPARE_AFTER_SECONDS = 2.0
+
+
+class ForkLauncher:
+    def __init__(self, config: WorkerConfig) -> None:
+        self._lock = threading.RLock()
+        self._line = [retry_start(lambda: Template.take(config))]
+        """The one in use, and then the spare."""
+        self._former: list[Template] = []
+        """Alive but no longer used. Closing one would kill its workers."""
+        self._parents: dict[int, Template] = {}
+        self._spare_due = time.monotonic() + SPARE_AFTER_SECONDS
+
+    def launch(self, ends: Descriptors, identity: ProcessIdentity) -> int:
+        with self._lock:
+            if not self._line:
+                raise TemplateLost
+            try:
+                self._parents[pid := self._line[0].launch(ends, identity)] = self._line[0]
+            except TemplateLost:
+                self._former.append(self._line.pop(0))
+                raise TemplateReplaced from None
+            return pid
+
+    def exit_code(self, pid: int) -> int | None:
+        if (code := self._parents[pid].exit_code(pid)) is not None:
+            del self._parents[pid]
+        return code
+
+    def renew(self, config: WorkerConfig) -> None:
+        """Go on from the training process as it is now."""
+        template = Template.take(config)
+        with self._lock:
+            self._former, self._line = self._former + self._line, [template]
+
+    def maintain(self) -> None:
+        with self._lock:
+            for templates in (self._line, self._former):
+                for dead in [template for template in templates if template.has_died()]:
+                    templates.remove(dead)
+                    dead.close()
+            if len(self._line) == 1 and time.monotonic() >= self._spare_due:
+                try:
+                    self._line.append(self._line[0].copy())
+                except (OSError, TemplateLost):
+                    self._spare_due = time.monotonic() + SPARE_AFTER_SECONDS
+
+    def close(self) -> None:
+        with self._lock, contextlib.ExitStack() as stack:  # The youngest first, so that its parent reaps it.
+            for template in self._former + self._line:
+                stack.callback(template.close)
+            self._former, self._line = [], []

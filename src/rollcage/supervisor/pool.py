@@ -1,0 +1,210 @@
+"""The processes of one iterator, and the thread that watches them whatever the training loop is doing.
+
+The thread only notices and ends; recovery happens inside `next()`. It holds no strong reference to the
+dataset or the loader, or an abandoned iterator could never be collected.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import select
+import socket
+import threading
+import time
+import weakref
+from typing import Any, Protocol
+
+from rollcage import _torch
+from rollcage.records import log
+from rollcage.records.incident import Frame
+from rollcage.records.protocol import Resume, Start, Trial, WorkerConfig
+from rollcage.supervisor.fork_launcher import ForkLauncher
+from rollcage.supervisor.hangs import HangLimits
+from rollcage.supervisor.launcher import Launcher, ProcessIdentity, TemplateReplaced, poll_intervals, retry_start
+from rollcage.supervisor.process import SNAPSHOT_THREAD, WorkerProcess
+from rollcage.supervisor.spawn_launcher import SpawnLauncher
+from rollcage.supervisor.stderr_relay import RelayShell
+from rollcage.transport import forks
+from rollcage.transport.channel import socket_pair
+
+NATIVE = "native"
+"""As the name of a thread that Python did not start."""
+GRACE_SECONDS = 5.0
+"""How long workers get to finish the sample in hand, as in torch."""
+_CALM_SECONDS = 0.05
+_BEYOND_ALL_RANKS = 100_000
+
+
+def _other_threads() -> list[str]:
+    """The names of those that a fork from this thread leaves behind, apart from ours."""
+    known = {thread.native_id: thread.name for thread in threading.enumerate()}
+    others: set[int] = set()
+    with contextlib.suppress(OSError):
+        others = set(map(int, os.listdir("/proc/self/task"))) - {threading.get_native_id()}
+    return [name for number in sorted(others) if not (name := known.get(number, NATIVE)).startswith("rollcage")]
+
+
+class Observer(Protocol):
+    """Called on the pool's thread."""
+
+    def awaits(self, worker: WorkerProcess) -> bool: ...
+
+    def is_slow(self, worker: WorkerProcess, stack: tuple[Frame, ...]) -> None: ...
+
+    def on_death(self, worker: WorkerProcess) -> None: ...
+
+
+class Pool:
+    def __init__(
+        self, config: WorkerConfig, context: Any, by_value: bool, limits: HangLimits, snapshotted: list[int]
+    ) -> None:
+        """`snapshotted` has the signatures of failures that need no further snapshot, and is added to."""
+        _torch.require_recognised()
+        self._snapshotted = snapshotted
+        self.pid = os.getpid()
+        self.start_method: str = context.get_start_method()
+        self.forks = self.start_method == "fork"
+        self._limits = limits
+        self._tick = min(0.25, max(0.01, limits.quiet / 8))
+        self._identities = [ProcessIdentity.issue() for _ in range(config.num_workers)]
+        self._workers: list[WorkerProcess] = []
+        self._observer: weakref.ref[Observer] | None = None
+        self._closing = False
+        self._relay_shell = RelayShell()
+        self.threads_at_fork = _other_threads() if self.forks else []
+        self._launcher: Launcher = ForkLauncher(config) if self.forks else SpawnLauncher(config, context, by_value)
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._launcher.close)
+            self._bell, self._clapper = (undo.enter_context(forks.not_inherited(end)) for end in socket_pair())
+            retry_start(self._start_watching)
+            undo.pop_all()
+
+    def _start_watching(self) -> None:
+        """With a new thread each time: from Python 3.13 on, one that has failed to start cannot be started."""
+        self._thread = threading.Thread(target=self._watch, name="rollcage-watch", daemon=True)
+        self._thread.start()
+
+    def report_to(self, observer: Observer) -> None:
+        self._observer = weakref.ref(observer)
+
+    def start(self, worker_id: int, job: Resume | Trial) -> WorkerProcess:
+        """Raises OSError or TemplateLost."""
+        if isinstance(job, Trial) and any(worker.holds_id(worker_id) for worker in self._workers):
+            # Its worker_init_fn would overwrite whatever that worker keeps under its id. So would one with the
+            # next few ids, where they are added to those of other ranks.
+            shift = len(self._identities) if _torch.rank() is None else _BEYOND_ALL_RANKS
+            job = dataclasses.replace(job, worker_id=worker_id + shift, workers=len(self._identities) + shift)
+        start = Start(worker_id=worker_id, parent_pid=self.pid, job=job)
+        limits = self._limits
+        if isinstance(job, Trial) and job.hang_seconds is not None:
+            limits = HangLimits.of(job.hang_seconds, iterable=False, deadline=None)
+        worker = None
+        while worker is None:
+            with contextlib.suppress(TemplateReplaced):
+                worker = WorkerProcess(self._launcher, self._identities[worker_id], start, limits, self._snapshotted)
+        self._workers = [*(other for other in self._workers if not other.closed), worker]
+        self.wake_watcher()
+        if worker_id == len(self._identities) - 1:  # Once for all the first workers. The thread sees to any others.
+            self._hold_stderr()
+        return worker
+
+    def _hold_stderr(self) -> None:
+        pipes = [worker.stderr_tail for worker in self._workers if not worker.is_trial]
+        self._relay_shell.hold([pipe for pipe in pipes if not pipe.ended])
+
+    def set_limits(self, limits: HangLimits) -> None:
+        """Change when a worker counts as hung, for the present workers and for later ones."""
+        self._limits = limits
+        for worker in self._workers:
+            if not worker.is_trial:
+                worker.clock.limits = limits
+
+    def settle(self, seconds: float) -> None:
+        """Wait until the workers have done all that they were ordered to, so that a trial runs alone."""
+        calm_since = time.monotonic()
+        for _ in poll_intervals(seconds):
+            if any(worker.is_at_work() for worker in self._workers):
+                calm_since = time.monotonic()
+            elif time.monotonic() - calm_since > _CALM_SECONDS:
+                return
+
+    def renew_template(self, config: WorkerConfig) -> None:
+        """Fork later workers from the training process as it is now."""
+        assert isinstance(self._launcher, ForkLauncher)
+        self._launcher.renew(config)
+
+    def wake_watcher(self) -> None:
+        """Have the thread look again at which descriptors to watch."""
+        with contextlib.suppress(OSError):
+            self._clapper.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+    def _watch(self) -> None:
+        last = time.monotonic()
+        while not self._closing:
+            with log.guarded("watch the workers"):
+                self._serve_descriptors()
+                if (now := time.monotonic()) - last >= self._tick:
+                    # A long gap means that the whole job was suspended, or that we could not get the GIL.
+                    seconds, last = min(now - last, 2 * self._tick + 0.1), now
+                    self._check(seconds)
+                    self._launcher.maintain()
+                    self._hold_stderr()
+
+    def _serve_descriptors(self) -> None:
+        poller, owners = select.poll(), {}
+        for worker in self._workers:
+            with contextlib.suppress(ValueError):  # Closed by the other thread.
+                if not worker.stderr_tail.ended:
+                    poller.register(descriptor := worker.stderr_tail.pipe.fileno(), select.POLLIN)
+                    owners[descriptor] = worker.stderr_tail.drain
+                if worker.channel.backlog and not worker.closed:
+                    poller.register(descriptor := worker.channel.fileno(), select.POLLOUT)
+                    owners[descriptor] = worker.channel.flush
+        poller.register(self._bell, select.POLLIN)
+        for descriptor, _ in poller.poll(self._tick * 1000):
+            if descriptor in owners:
+                owners[descriptor]()
+            elif not self._closing:
+                self._bell.recv(4096)
+
+    def _check(self, seconds: float) -> None:
+        observer = self._observer and self._observer()
+        in_snapshot = any(worker.is_in_snapshot for worker in self._workers)
+        for worker in self._workers:
+            awaited = worker.is_trial or bool(observer and observer.awaits(worker))
+            stack = worker.check(seconds, awaited, may_glance=not in_snapshot)
+            in_snapshot |= worker.is_in_snapshot
+            if observer and not worker.is_trial and not worker.closed:
+                with log.guarded("report on a worker"):
+                    if stack is not None:
+                        observer.is_slow(worker, stack)
+                    if worker.failure:
+                        observer.on_death(worker)
+
+    def close(self) -> None:
+        if self._closing or os.getpid() != self.pid:
+            return
+        self._closing = True
+        if (thread := threading.current_thread()) is self._thread or thread.name == SNAPSHOT_THREAD:
+            # The collector ran on a thread of ours, possibly in the middle of a worker's check.
+            threading.Thread(target=self._dismantle, name="rollcage-close").start()
+        else:
+            self._dismantle()
+
+    def _dismantle(self) -> None:
+        with contextlib.ExitStack() as stack:  # Runs to the end even through a second Ctrl-C.
+            stack.enter_context(self._bell)
+            stack.enter_context(self._clapper)
+            stack.callback(self._thread.join, GRACE_SECONDS)
+            stack.callback(self._launcher.close)
+            stack.callback(self._relay_shell.close)
+            for worker in self._workers:
+                stack.callback(worker.close)
+            self.wake_watcher()
+            for worker in self._workers:
+                worker.ask_to_stop()
+            deadline = time.monotonic() + GRACE_SECONDS
+            for worker in self._workers:
+                worker.wait(deadline - time.monotonic())

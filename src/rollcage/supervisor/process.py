@@ -1,0 +1,387 @@
+"""One worker or trial, seen from the training process.
+
+The thread that iterates reads its replies. The pool's thread passes on its standard error and watches
+for its death. Everything that both use is behind one lock. The pool's thread serves every worker, so it never waits
+for that lock, and it leaves a snapshot, which can take many seconds, to a thread made for the purpose.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import io
+import os
+import pickle
+import signal
+import threading
+import time
+from collections.abc import Callable
+
+import psutil
+
+from rollcage.capture import blocking, evidence, handler, inspector, report
+from rollcage.capture.report import Report
+from rollcage.capture.resources import MemoryHistory
+from rollcage.capture.stderr_tail import StderrTail
+from rollcage.records import log
+from rollcage.records.failure import Failure
+from rollcage.records.incident import Frame
+from rollcage.records.protocol import Descriptors, Reply, Start, Trial
+from rollcage.supervisor import failures, stderr_relay
+from rollcage.supervisor.hangs import Activity, HangClock, HangLimits
+from rollcage.supervisor.launcher import Launcher, ProcessIdentity, poll_intervals
+from rollcage.transport import forks
+from rollcage.transport.channel import Channel, Closed, socket_pair
+from rollcage.worker import parent_death, status_page
+from rollcage.worker.replies import ReplyReader
+from rollcage.worker.status_page import BLOCKED, CRASHING, IDLE, INIT, SERIAL, STAGE, StatusPage
+
+_KILL_SECONDS = 2.0
+"""How long to wait after SIGKILL. A process in uninterruptible sleep may never go."""
+_RESTING_SECONDS = 2.0
+"""How often /proc is read for a worker that has nothing to do."""
+SNAPSHOT_THREAD = "rollcage-snapshot"
+
+
+def _pipe() -> tuple[io.FileIO, io.FileIO]:
+    read_end, write_end = os.pipe()
+    return io.FileIO(read_end, "r"), io.FileIO(write_end, "w")
+
+
+class WorkerProcess:
+    def __init__(
+        self, launcher: Launcher, identity: ProcessIdentity, start: Start, limits: HangLimits, snapshotted: list[int]
+    ) -> None:
+        self._snapshotted = snapshotted
+        self.worker_id = start.worker_id
+        self.is_trial = isinstance(start.job, Trial)
+        self.failure: Failure | None = None
+        """How it ended, once it has and unless we asked it to."""
+        self.failed_at = 0.0
+        self.closed = False
+        self.clock = HangClock(limits)
+        self._launcher = launcher
+        self._lock = threading.RLock()
+        self._exit_code: int | None = None
+        self._place: tuple[int, ...] = ()
+        self._stopping = False
+        self._memory = MemoryHistory()
+        self._known = 0
+        self._held = 0.0
+        self._rested = 0.0
+        self._snapshot_thread: threading.Thread | None = None
+        self._warning_due = False
+        self._slow_stack: tuple[Frame, ...] | None = None
+        self._blocked_on: str | None = None
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+
+            def own(end: io.FileIO) -> io.FileIO:
+                return ours.enter_context(forks.not_inherited(end))
+
+            our_socket, their_socket = socket_pair()
+            theirs.enter_context(their_socket)
+            self.channel = forks.not_inherited(Channel(our_socket))
+            ours.callback(self.channel.close)
+            self.replies = ReplyReader(self.channel)
+            ours.callback(self.replies.close)
+            self._status_page = StatusPage()
+            own(self._status_page.file)
+            self._tell_known()
+            read_end, stderr = _pipe()
+            theirs.enter_context(stderr)
+            self.stderr_tail = StderrTail(own(read_end), echo=not self.is_trial)
+            ours.callback(self.stderr_tail.close)
+            held, write_end = _pipe()
+            theirs.enter_context(held)
+            own(write_end)
+            ends = Descriptors(their_socket.fileno(), self._status_page.file.fileno(), stderr.fileno(), held.fileno())
+            self.pid = launcher.launch(ends, identity)
+            parent_death.hold(held.fileno(), self.pid)  # From here too, to cover a spawned worker's imports.
+            self._resources = ours.pop_all()
+        self._process: psutil.Process | None = None
+        with contextlib.suppress(psutil.Error, OSError):
+            self._process = psutil.Process(self.pid)
+        self.channel.post(pickle.dumps(start))
+
+    def _tell_known(self) -> None:
+        if self._known != len(self._snapshotted):
+            self._known = len(self._snapshotted)
+            self._status_page.list_known(self._snapshotted)
+
+    def order(self, kind: int, serial: int, payload: object) -> None:
+        leases = self.replies.leases
+        freed, renew = (leases.collect(), leases.needs_renewal()) if leases else ((), False)
+        self.channel.post(pickle.dumps((kind, serial, payload, freed, renew), 4))
+
+    def receive(self) -> tuple[WorkerProcess, list[Reply], Failure | None]:
+        """Read without waiting. Returns this process, its new replies, and its failure if it has ended."""
+        channel, replies = self.channel, []
+        try:
+            channel.read(wait=False)
+            while channel.received and (reply := self.replies.take()) is not None:
+                replies.append(reply)
+        except Closed:
+            return self, replies, self.await_failure()
+        return self, replies, None
+
+    def reject_reply(self) -> Failure:
+        """End a process that has sent a reply which was not due, and return that as its failure."""
+        self.replies.garbled = True
+        return self.await_failure()
+
+    @property
+    def is_in_snapshot(self) -> bool:
+        return self._snapshot_thread is not None and self._snapshot_thread.is_alive()
+
+    def check(self, seconds: float, awaited: bool, may_glance: bool) -> tuple[Frame, ...] | None:
+        """Notice a death or begin to end a hang. Returns the worker's stack when it is time to warn of one.
+
+        `seconds` have passed since the last call. `awaited` is whether we are waiting for its reply. Without
+        `may_glance` a warning is put off, since each takes a process and all workers may be slow at once.
+        """
+        if self.is_in_snapshot or not self._lock.acquire(blocking=False):
+            return None
+        try:
+            if self.closed or self._stopping or self.failure:
+                return None
+            stack, self._slow_stack = self._slow_stack, None
+            if stack is not None:
+                return stack
+            self._look(seconds, awaited, may_glance)
+            return None
+        finally:
+            self._lock.release()
+
+    def _look(self, seconds: float, awaited: bool, may_glance: bool) -> None:
+        self._tell_known()
+        place = self._status_page.fields()
+        moved, self._place = place != self._place, place
+        resting = not moved and place[STAGE] in (IDLE, BLOCKED) and not awaited
+        # A death ends the pipe, unless a child of the worker holds it. Only then is the death noticed late.
+        self._rested = self._rested + seconds if resting and not self.stderr_tail.ended else 0.0
+        if moved or resting:
+            self.clock.reset()
+            self._warning_due = False
+        if 0 < self._rested < _RESTING_SECONDS:
+            return
+        self._rested = 0.0
+        self._memory.sample(self.pid, resting)
+        status = None if moved else self._status()
+        if status == psutil.STATUS_ZOMBIE and self._has_ended():
+            self._conclude()
+        elif moved or resting or self._status_page.is_booting():
+            self.clock.reset()
+        elif place[CRASHING] == 1 and self._held < handler.settings.hold_seconds:
+            self._held += seconds  # Its handler is holding it for a snapshot.
+        elif status not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+            due = self.clock.advance(seconds, self._activity(), in_init=place[STAGE] == INIT)
+            self._warning_due |= due == "warn" and not self.is_trial
+            if due == "kill":
+                self._on_own_thread(self._end_hang)
+            elif self._warning_due and may_glance:
+                self._warning_due = False
+                self._on_own_thread(self._glance_at_stack)
+
+    def _on_own_thread(self, action: Callable[[], None]) -> None:
+        """Run the action under the lock, unless the worker has moved on or ended by then."""
+        place = self._place
+
+        def run() -> None:
+            with log.guarded("look at a worker that hangs"), self._lock:
+                if not (self.closed or self._stopping or self.failure) and self._status_page.fields() == place:
+                    action()
+
+        thread = threading.Thread(target=run, name=SNAPSHOT_THREAD, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # The system has no thread to give, and the hang has to end all the same.
+            run()
+        else:
+            self._snapshot_thread = thread
+
+    def _status(self) -> str | None:
+        try:
+            return self._process.status() if self._process else psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return psutil.STATUS_ZOMBIE
+        except (psutil.Error, OSError):
+            return None
+
+    def _family(self) -> list[psutil.Process]:
+        """The worker and whatever it started, such as an ffmpeg that does its work or is stuck."""
+        if self._process is None:
+            return []
+        try:
+            return [self._process, *self._process.children(recursive=True)]
+        except (psutil.Error, OSError):
+            return [self._process]
+
+    def _activity(self) -> Activity:
+        cpu_seconds, io_bytes = 0.0, 0
+        # Listing descendants reads all of /proc, which is too much for every slow sample.
+        for process in self._family() if self.clock.seconds > 5 else filter(None, [self._process]):
+            with contextlib.suppress(psutil.Error, OSError, AttributeError, ValueError):
+                cpu_seconds += sum(process.cpu_times()[:4])
+                counters = process.io_counters()
+                io_bytes += counters.read_chars + counters.write_chars + counters.read_bytes
+                io_bytes += process.memory_info().rss  # A download: recv() is not in the counters.
+        return Activity(cpu_seconds, io_bytes)
+
+    def _ask_for_report(self) -> Report:
+        self._status_page.forget_dump()
+        handler.ask_for_report(self.pid)
+        dump = b""
+        for _ in range(50):
+            time.sleep(0.02)
+            if (
+                dump == (dump := self._status_page.dump())
+                and dump
+                and (not handler.is_built() or "end" in Report(dump))
+            ):
+                break
+        return Report(dump)
+
+    def _glance_at_stack(self) -> None:
+        self._status_page.forget_dump()
+        inspector.inspect_worker("slow", self.pid, self._status_page.file.fileno())
+        stack = evidence.gather(Report(self._status_page.dump()), whole_stack=False).python_stack
+        self._status_page.forget_dump()
+        self._slow_stack = tuple(stack)
+
+    def _end_hang(self) -> None:
+        # First, so that nothing made after our signal has interrupted it can be taken for a batch.
+        self.channel.hang_up()
+        where = self.current_step()
+        try:
+            if self.is_trial:
+                return
+            self._blocked_on = blocking.file_awaited(self.pid) if self.clock.is_quiet else None
+            signature = self._ask_for_report().numbers.get("signature")
+            if signature in self._snapshotted or len(self._snapshotted) >= status_page.MOST_KNOWN:
+                report.append(self._status_page.file.fileno(), "repeat", "")
+            else:
+                self._note_snapshot(signature)  # Now, so that workers which hang at the same place take no more.
+                inspector.inspect_worker("hung", self.pid, self._status_page.file.fileno())
+        finally:
+            self.kill()
+            self._conclude(hang=where)
+
+    def _note_snapshot(self, signature: int | None) -> None:
+        if signature and signature not in self._snapshotted:
+            self._snapshotted.append(signature)
+
+    def _has_ended(self) -> bool:
+        if self._exit_code is None:
+            self._exit_code = self._launcher.exit_code(self.pid)
+        return self._exit_code is not None
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it ended within that time."""
+        for _ in poll_intervals(seconds):
+            with self._lock:
+                if self.closed or self._has_ended():
+                    return True
+                self.stderr_tail.drain()
+        return False
+
+    def kill(self) -> None:
+        with self._lock:
+            if self.closed or self._has_ended():
+                return
+            descendants = self._family()[1:]
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+            for process in descendants:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            self.wait(_KILL_SECONDS)
+
+    def await_failure(self) -> Failure:
+        """How it failed, after its channel has ended or turned to nonsense."""
+        with self._lock:
+            if self.failure is None:
+                self._await_snapshot()
+                if not self.wait(0 if self.replies.garbled else _KILL_SECONDS):
+                    self.kill()
+                self._conclude()
+            assert self.failure is not None
+            return self.failure
+
+    def _await_snapshot(self) -> None:
+        if not (self.closed or self._stopping or self.failure) and self._status_page.fields()[CRASHING] == 1:
+            self.wait(handler.settings.hold_seconds)
+
+    def has_failed(self) -> bool:
+        with self._lock:
+            self._await_snapshot()  # Or that, and the incident, would be lost.
+            if not (self.closed or self._stopping or self.failure) and self._has_ended():
+                self._conclude()
+            return self.failure is not None
+
+    def withdraw(self, begun: int, last: int) -> bool:
+        """Take back the tasks after `begun`, if it is at that one. It may do them nonetheless."""
+        with self._lock:
+            if self.closed or self._status_page.fields()[SERIAL] != begun:
+                return False
+            self._status_page.withdraw(last)
+            return True
+
+    def holds_id(self, worker_id: int) -> bool:
+        """Whether it is the loader's worker with that id, and may yet make a batch."""
+        return self.worker_id == worker_id and not (self.is_trial or self.closed or self._stopping or self.failure)
+
+    def is_at_work(self) -> bool:
+        with self._lock:
+            return not (
+                self.closed or self._stopping or self.has_failed() or self._status_page.fields()[STAGE] >= BLOCKED
+            )
+
+    def current_step(self) -> Failure:
+        """What it is doing, in the form that a hang right now would take."""
+        stage, serial, position, replayed = self._status_page.fields()[:4]
+        return Failure(
+            kind="hang",
+            stage="init" if replayed else status_page.stage_name(stage),
+            pid=self.pid,
+            serial=serial or None,
+            position=position if stage == status_page.FETCH and position >= 0 and not replayed else None,
+            booting=self._status_page.is_booting(),
+        )
+
+    def _conclude(self, hang: Failure | None = None) -> None:
+        self.stderr_tail.drain()
+        failure = dataclasses.replace(hang or self.current_step(), message=self.stderr_tail.text())
+        if hang is None:
+            failure = failures.with_manner(failure, self._exit_code, self._status_page, self.replies.garbled)
+        self.failed_at = time.monotonic()
+        if not self.is_trial:
+            with log.guarded("read a worker's crash report"):
+                written = Report(self._status_page.dump())
+                if "snapshot" in written:
+                    self._note_snapshot(written.numbers.get("signature"))
+                failure = failures.with_evidence(failure, written, self._memory, self._blocked_on)
+        self.failure = failure
+        self.channel.hang_up()  # Wakes the thread that waits for it.
+
+    def ask_to_stop(self) -> None:
+        with self._lock:
+            if self.closed or self._stopping:
+                return
+            self._stopping = True
+            self._status_page.ask_to_stop()
+            self.channel.hang_up()
+            if self._status_page.is_booting():  # It has nothing to finish, and seconds of imports ahead.
+                self.kill()
+
+    def close(self, grace: float = 0.0) -> None:
+        self.ask_to_stop()
+        try:
+            if not self.wait(grace):
+                self.kill()
+        finally:
+            with self._lock, self._resources:
+                self.closed = True
+                self.stderr_tail.drain()
+                stderr_relay.pass_on(self.stderr_tail)
+            if self._snapshot_thread is not None:
+                self._snapshot_thread.join(_KILL_SECONDS)

@@ -1,0 +1,179 @@
+"""Under spawn and forkserver, workers are made from one pickle, taken at `iter(loader)` and kept."""
+
+from __future__ import annotations
+
+import errno
+import io
+import mmap
+import multiprocessing.context
+import multiprocessing.forkserver
+import multiprocessing.process
+import os
+import pickle
+import threading
+import types
+import warnings
+from multiprocessing import reduction
+from typing import Any
+
+import cloudpickle
+import torch
+
+from rollcage import _torch
+from rollcage.dataset import pickling
+from rollcage.machine.processes import ExitWatch
+from rollcage.records.policy import Policy
+from rollcage.records.protocol import Descriptors, Start, WorkerConfig
+from rollcage.supervisor.launcher import UNKNOWN_STATUS, ProcessIdentity
+from rollcage.transport import forks
+from rollcage.transport.memory import memory_file
+from rollcage.worker import serve
+
+_NO_STATUS = 255
+"""What `multiprocessing` says of every child of a fork server that has died, even of one that lives on."""
+
+_inherited: list[int] = []
+"""In a worker, the descriptors that the pickle refers to."""
+
+
+class _KeptDescriptor:
+    """Stands in the pickle for a descriptor, as `reduction.DupFd`'s result does."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def detach(self) -> int:
+        return _inherited[self.index]
+
+
+class _Passed:
+    """A descriptor on its way to one particular child."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def __reduce__(self) -> Any:
+        return _detach, (reduction.DupFd(self._descriptor),)
+
+
+def _detach(handle: Any) -> int:
+    descriptor: int = handle.detach()
+    return descriptor
+
+
+class SpawnLauncher:
+    """While it pickles, it plays the part of the `Popen` that `multiprocessing` gives descriptors to."""
+
+    DupFd = _KeptDescriptor
+
+    def __init__(self, config: WorkerConfig, context: Any, by_value: bool) -> None:
+        by_value = by_value or pickling.is_interactive()
+        self._context = context
+        self._lock = threading.RLock()
+        self._children: dict[int, Any] = {}
+        self._served: dict[int, tuple[ExitWatch, ExitWatch]] = {}
+        """Each child of a fork server, and that server."""
+        self._files: list[io.FileIO] = []
+        self._kept: list[object] = []
+        self._counted: list[torch.UntypedStorage] = []
+        self._pickle = forks.not_inherited(memory_file("dataset"))
+        multiprocessing.context.set_spawning_popen(self)  # type: ignore[arg-type]
+        try:
+            with open(self._pickle.fileno(), "wb", closefd=False) as file:
+                _Pickler(file, self._kept, self._counted, by_value).dump(config)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, TypeError | AttributeError | pickle.PicklingError):
+                warnings.warn(
+                    f"rollcage: under {context.get_start_method()}, the dataset, collate_fn and worker_init_fn "
+                    "must pickle. Open files and connections in worker_init_fn; for lambdas and closures, "
+                    "choose the start method with Policy(start_method=...).",
+                    stacklevel=2,
+                )
+            raise
+        finally:
+            multiprocessing.context.set_spawning_popen(None)
+
+    def duplicate_for_child(self, descriptor: int) -> int:
+        self._files.append(forks.not_inherited(io.FileIO(os.dup(descriptor), "r")))
+        return len(self._files) - 1
+
+    def launch(self, ends: Descriptors, identity: ProcessIdentity) -> int:
+        descriptors = [*ends, self._pickle.fileno(), *(file.fileno() for file in self._files)]
+        child = identity.process(self._context, _become, tuple(map(_Passed, descriptors)))
+        with self._lock:
+            try:
+                child.start()
+            except (EOFError, ConnectionError) as error:  # It dies when its fork fails, and is started again.
+                raise OSError(errno.EAGAIN, "The fork server has ended; its traceback above says why") from error
+            self._children[child.pid] = child
+            # Or any thread that starts a process would poll it, and a fork server gives a status only once.
+            multiprocessing.process._children.discard(child)  # type: ignore[attr-defined]
+            if self._context.get_start_method() == "forkserver":
+                server: Any = multiprocessing.forkserver._forkserver
+                self._served[child.pid] = ExitWatch(child.pid), ExitWatch(server._forkserver_pid or os.getppid())
+        for storage in self._counted:
+            _torch.count_storage_user(storage, +1)
+        pid: int = child.pid
+        return pid
+
+    def exit_code(self, pid: int) -> int | None:
+        with self._lock:
+            code: int | None = self._children[pid].exitcode
+            if code == _NO_STATUS and pid in self._served:
+                child, server = self._served[pid]
+                code = None if not child.is_over() else UNKNOWN_STATUS if server.is_over() else code
+            if code is not None:
+                self._children.pop(pid).close()
+                self._served.pop(pid, None)
+            return code
+
+    def maintain(self) -> None:
+        """A pickle needs no care."""
+
+    def close(self) -> None:
+        for file in (self._pickle, *self._files):
+            file.close()
+        while self._counted:
+            _torch.count_storage_user(self._counted.pop(), -1)
+        self._kept.clear()
+
+
+def _become(*descriptors: int) -> None:
+    ends, (source, *rest) = Descriptors(*descriptors[:4]), descriptors[4:]
+    _inherited[:] = rest
+
+    def get_config(_: Start) -> WorkerConfig:
+        # Mapped, not read: every worker shares the descriptor's position.
+        with open(source, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            config: WorkerConfig = pickle.loads(data)
+        return config
+
+    serve.main(get_config, ends)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: Any, kept: list[object], counted: list[torch.UntypedStorage], by_value: bool) -> None:
+        # Set first: the C pickler reads it once, in its constructor.
+        self.dispatch_table = {**(cloudpickle.Pickler.dispatch_table if by_value else {}), **_torch.reducers()}
+        super().__init__(file, 4)
+        self._kept = kept
+        self._counted = counted
+        self._by_value = by_value
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, Policy):  # Reached through a collate_fn that is a method of the loader.
+            return Policy, ()
+        if isinstance(thing, torch.UntypedStorage):
+            if thing.device.type == "cpu" and torch.multiprocessing.get_sharing_strategy() == "file_system":
+                self._counted.append(thing)
+        elif str(getattr(type(thing), "__module__", "")).startswith("multiprocessing."):
+            self._kept.append(thing)  # A lock's name and a Value's memory last only as long as it does.
+        elif self._by_value:
+            definition = isinstance(thing, type | types.FunctionType | pickling.Memoised)
+            # cloudpickle copies all that `__main__` defines, and a batch of a copied class could not come back.
+            if definition and pickling.comes_with_main(thing):
+                return NotImplemented
+            reduced = pickling.reduce_handle(thing)
+            return super().reducer_override(thing) if definition and reduced is NotImplemented else reduced
+        return NotImplemented

@@ -1,0 +1,271 @@
+"""Under fork, workers are forked from a template: a copy of the training process at `iter(loader)`.
+
+By the time of a crash the training process has changed the dataset, opened its lazy handles and started
+threads, so a replacement forked from it would be a different worker. The template is single-threaded,
+runs no dataset code, and only answers requests.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+import multiprocessing
+import multiprocessing.process
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from rollcage.machine.processes import ExitWatch
+from rollcage.records.protocol import Descriptors, Start, Trial, WorkerConfig
+from rollcage.supervisor.launcher import UNKNOWN_STATUS, ProcessIdentity, TemplateLost, poll_intervals
+from rollcage.transport import forks
+from rollcage.transport.channel import Channel, Closed, socket_pair
+from rollcage.worker import inherited_files, serve
+from rollcage.worker.fetch import reachable_from
+
+_ANSWER_SECONDS = 60
+_EXIT_SECONDS = 5.0
+_NAME = "rollcage-fork"
+"""As `ps` shows it."""
+_COPY = "copy"
+
+
+class Template:
+    @classmethod
+    def take(cls, config: WorkerConfig) -> Template:
+        """Of this process as it is now."""
+        if multiprocessing.current_process().daemon:
+            raise AssertionError("daemonic processes are not allowed to have children; use num_workers=0 here")
+        config = dataclasses.replace(config, reachable=reachable_from(config))
+        return cls(lambda end: _fork(config, end))
+
+    def copy(self) -> Template:
+        """Another, which does not depend on this one. Raises OSError or TemplateLost."""
+        return Template(lambda end: self._ask(_COPY, (end.fileno(),)))
+
+    def __init__(self, start: Callable[[socket.socket], int]) -> None:
+        ours, theirs = socket_pair()
+        self._channel = forks.not_inherited(Channel(ours))
+        self._channel.limit_waits(1)
+        self._lock = threading.RLock()
+        self._lost = False
+        with theirs:
+            try:
+                self._process = ExitWatch(start(theirs))
+            except BaseException:
+                self._channel.close()
+                raise
+
+    def has_died(self) -> bool:
+        return self._process.is_over()
+
+    def _ask(self, request: object, descriptors: tuple[int, ...] = ()) -> Any:
+        with self._lock:
+            if self._lost:
+                raise TemplateLost
+            # Until the answer is in: after an interruption, the next would be taken for another's.
+            self._lost = True
+            with contextlib.suppress(Closed):
+                self._channel.send(pickle.dumps(request), descriptors)
+                for _ in range(_ANSWER_SECONDS):  # Counted, not timed, so that suspending the job is safe.
+                    # A fork on another thread may hold its end of the socket.
+                    if not self._channel.read(wait=True) and self.has_died():
+                        break
+                    if (message := self._channel.take()) is not None:
+                        self._lost = False
+                        if isinstance(answer := pickle.loads(message), OSError):
+                            raise answer
+                        return answer
+            raise TemplateLost
+
+    def launch(self, ends: Descriptors, identity: ProcessIdentity) -> int:
+        pid: int = self._ask(identity, ends)
+        return pid
+
+    def exit_code(self, pid: int) -> int | None:
+        try:
+            code: int | None = self._ask(pid)
+        except TemplateLost:
+            return _exit_code_of_orphan(pid)
+        return code
+
+    def close(self) -> None:
+        self._lost = True
+        self._channel.hang_up()
+        with self._lock:
+            self._channel.close()
+        if not any(self.has_died() for _ in poll_intervals(_EXIT_SECONDS)):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._process.pid, signal.SIGKILL)
+            any(self.has_died() for _ in poll_intervals(_EXIT_SECONDS))
+        with contextlib.suppress(ChildProcessError):  # It is a copy, or the job reaps its children itself.
+            os.waitpid(self._process.pid, os.WNOHANG)
+
+
+def _exit_code_of_orphan(pid: int) -> int | None:
+    if not ExitWatch(pid).is_over():
+        return None
+    with contextlib.suppress(ChildProcessError):  # Orphans come to us if we are a container's first process.
+        if (ended := os.waitpid(pid, os.WNOHANG))[0]:
+            return os.waitstatus_to_exitcode(ended[1])
+    return UNKNOWN_STATUS
+
+
+@contextlib.contextmanager
+def _without_stray_pipes() -> Iterator[None]:
+    """When its fork fails, `multiprocessing` leaves two pipes open. With one thread, they have the next numbers."""
+    with contextlib.ExitStack() as probes:
+        free = [probes.enter_context(open(os.devnull, "rb", 0)).fileno() for _ in range(4)]
+    try:
+        yield
+    except OSError:
+        for descriptor in free:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+        raise
+
+
+def _rename(name: str) -> str:
+    """Returns the name that this process had."""
+    with contextlib.suppress(OSError), open("/proc/self/comm", "r+", errors="replace") as file:
+        before = file.read().strip()
+        file.write(name)
+        return before
+    return name
+
+
+def _fork(config: WorkerConfig, end: socket.socket) -> int:
+    for stream in (sys.stdout, sys.stderr):  # Or every worker would print what is buffered again.
+        with contextlib.suppress(AttributeError, ValueError, OSError):
+            stream.flush()
+    parent, collecting = ExitWatch(os.getpid()), gc.isenabled()
+    positions = inherited_files.read_positions(reachable_from(config).descriptors)
+    # The template keeps signals blocked for life: one sent to the whole job must neither end it nor run
+    # the user's handlers in it.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    gc.disable()
+    try:
+        pid = os.fork()
+        if not pid:
+            # A child that collected the parent's dead CUDA events or pinned tensors would abort.
+            gc.freeze()
+            _Server(config, parent, mask, collecting, positions).run(end)
+        return pid
+    finally:
+        if collecting:
+            gc.enable()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+class _Server:
+    """The template itself."""
+
+    def __init__(
+        self, config: WorkerConfig, parent: ExitWatch, mask: Any, collecting: bool, positions: dict[int, int]
+    ) -> None:
+        self._config = config
+        self._parent = parent
+        self._mask = mask
+        self._collecting = collecting
+        self._positions = positions
+        self._launched = 0
+        self._children: dict[int, Any] = {}
+        self._copy: int | None = None
+
+    def run(self, end: socket.socket) -> NoReturn:
+        try:
+            self._name = _rename(_NAME)
+            self._ignored_children = signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN
+            if self._ignored_children:  # The kernel would discard their exit statuses.
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            while True:
+                end = self._serve(forks.not_inherited(Channel(end)))
+        finally:
+            try:
+                for child in self._children.values():
+                    child.kill()
+                for child in self._children.values():
+                    child.join(1)
+                self._reap_copy()
+            finally:
+                os._exit(0)
+
+    def _serve(self, channel: Channel) -> socket.socket:
+        """Returns only in a copy, with that one's socket."""
+        # Starting a process polls the known ones, and those are our parent's.
+        multiprocessing.process._children = set()  # type: ignore[attr-defined]
+        channel.limit_waits(1)
+        while True:
+            if (message := channel.take()) is None:
+                if not channel.read(wait=True) and self._parent.is_over():
+                    raise Closed
+                continue
+            answer: int | OSError | None
+            try:
+                if isinstance(request := pickle.loads(message), ProcessIdentity):
+                    answer = self._launch(request, channel)
+                elif request == _COPY:
+                    with channel.files.popleft() as file:
+                        if not (answer := self._fork_copy()):
+                            return socket.socket(fileno=os.dup(file.fileno()))
+                else:
+                    answer = self._exit_code(request)
+            except OSError as error:
+                answer = error
+            channel.send(pickle.dumps(answer))
+
+    def _fork_copy(self) -> int:
+        self._reap_copy()
+        pid = self._copy = os.fork()
+        if not pid:
+            # These and no others: the user's fork handlers may just have opened files.
+            for child in self._children.values():
+                for descriptor in child._popen.finalizer._args:
+                    os.close(descriptor)
+            self._children, self._copy = {}, None
+        return pid
+
+    def _reap_copy(self) -> None:
+        if self._copy is not None and os.waitpid(self._copy, os.WNOHANG)[0]:
+            self._copy = None
+
+    def _launch(self, identity: ProcessIdentity, channel: Channel) -> int:
+        with contextlib.ExitStack() as stack:
+            files = [stack.enter_context(channel.files.popleft()) for _ in Descriptors._fields]
+            ends = Descriptors(*(file.fileno() for file in files))
+            child = identity.process(multiprocessing.get_context("fork"), self._become, (ends,))
+            with _without_stray_pipes():
+                child.start()
+        self._launched += 1
+        pid: int = child.pid
+        self._children[pid] = child
+        return pid
+
+    def _become(self, ends: Descriptors) -> None:
+        _rename(self._name)
+        if self._ignored_children:
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        if self._collecting:
+            gc.enable()
+
+        def get_config(start: Start) -> WorkerConfig:  # Called once the worker has its own handlers.
+            # A stream's first workers may divide a file among themselves by sharing its position.
+            shares = self._config.iterable and self._launched < self._config.num_workers
+            if not (start.job.shares_files if isinstance(start.job, Trial) else shares):
+                inherited_files.make_private(self._positions)
+            signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+            return self._config
+
+        serve.main(get_config, ends)
+
+    def _exit_code(self, pid: int) -> int | None:
+        code: int | None = self._children[pid].exitcode
+        if code is not None:
+            self._children.pop(pid).close()
+        return code

@@ -1,0 +1,1 @@
+"""Puts batches into page-locked memory for `pin_memory=True`, in place where possible and otherwise by copy."""

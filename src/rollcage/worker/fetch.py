@@ -1,0 +1,282 @@
+"""The dataset inside a worker: set up and read as torch does, leaving breadcrumbs on the way."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rollcage import _torch
+from rollcage.dataset import random_state, reachable
+from rollcage.dataset.loaded_position import LoadedPosition
+from rollcage.dataset.parts import has_position, move_to, parts_of, pickled, position_of, sample_reader, state_holders
+from rollcage.records.protocol import Checkpoint, RandomState, Reachable, WorkerConfig
+from rollcage.transport import digests
+from rollcage.transport.arena import Arena
+from rollcage.transport.collation import direct_collation
+from rollcage.transport.encoding import Packed, Packer
+from rollcage.worker.private_generators import PrivateGenerators
+from rollcage.worker.status_page import COLLATE, FETCH, INIT, POSITION, REPLAYED, SEND, STAGE, STOP
+
+_LARGEST_UNASKED_STATE = 64 << 20
+"""Bytes of tensors and arrays. A stream with more in its `state_dict` is replayed, unless the user wants states."""
+
+
+class Stopped(BaseException):
+    """The training process wants no more batches."""
+
+
+class Exhausted(BaseException):
+    """The iterable dataset has no more batches."""
+
+
+class PositionRepeated(BaseException):
+    """A stream seems to have begun a new epoch from the position that was loaded in the one before."""
+
+
+def reachable_from(config: WorkerConfig) -> Reachable:
+    roots = {"dataset": config.dataset, "collate_fn": config.collate_fn, "worker_init_fn": config.worker_init_fn}
+    return config.reachable or reachable.find(**roots)
+
+
+def fetch_samples(
+    dataset: Any,
+    read: Callable[[Any], Any] | None,
+    task: Any,
+    batched: bool,
+    position: memoryview | list[int],
+    stop: memoryview | tuple[int] = (0,),
+) -> Any:
+    """Fetch the samples of one task from a map-style dataset, as torch's fetcher does.
+
+    `read` is the dataset's `sample_reader`. Before each sample, its place in the batch is written to `position[0]`,
+    which lies in memory that outlasts a crash. Raises Stopped between two samples once `stop[0]` is set.
+    """
+    if not batched:
+        position[0] = 0
+        return dataset[task]
+    if read is None:
+        return dataset.__getitems__(task)
+    samples = []
+    for number, key in enumerate(task):
+        if stop[0]:
+            raise Stopped
+        position[0] = number
+        samples.append(read(key))
+    return samples
+
+
+class Fetcher:
+    def __init__(self, config: WorkerConfig, status: memoryview, arena: Arena) -> None:
+        self.dataset = config.dataset
+        self.position = 0
+        self.digest = 0
+        self.on_first_sample: Callable[[int], None] | None = None
+        """Given the digest of the first sample of each epoch, for a stream that has no state."""
+        self._config = config
+        self._status = status
+        self._position, self._stop = status[POSITION:], status[STOP:]
+        self._arena = arena
+        self._collate = config.collate_fn
+        self._read: Callable[[Any], Any] | None = None
+        self._packer = Packer()
+        self._iterator: Iterator[Any] | None = None
+        self._exhausted = False
+        # A map-style dataset has no position, so only a StatefulDataLoader has a reason to call its `state_dict`.
+        self._holders = state_holders(self.dataset) if config.iterable or config.always_save else []
+        self.stateful = any(map(has_position, self._holders))
+        self._loaded: LoadedPosition | None = None
+        self.generators = PrivateGenerators(reachable_from(config))
+
+    def initialise(self, worker_id: int, workers: int | None = None) -> None:
+        config = self._config
+        self._status[STAGE] = INIT
+        _torch.keep_collation_private()
+        _torch.seed_worker(config.base_seed, worker_id)
+        _torch.seed_datapipe(self.dataset, config.shared_seed)
+        _torch.set_worker_info(worker_id, workers or config.num_workers, config.base_seed + worker_id, self.dataset)
+        try:
+            if config.worker_init_fn is not None:
+                config.worker_init_fn(worker_id)
+        finally:  # After the user's code, which may register reducers and collation rules.
+            self._packer = Packer()
+            self._collate = direct_collation(config.collate_fn, self._arena)
+            self._read = sample_reader(self.dataset) if config.batched and not config.iterable else None
+            self.generators.note_set_up()
+
+    def open(self, shared_seed: int | None = None) -> None:
+        """Start an epoch."""
+        self._status[STAGE] = INIT
+        if self._loaded is not None and not self._loaded.begin_epoch():
+            self._loaded = None
+        self.position = self.digest = 0
+        self._exhausted = False
+        _torch.seed_datapipe(self.dataset, shared_seed)
+        if self._config.iterable:
+            self._iterator = iter(self.dataset)
+            self.stateful = any(map(has_position, [*self._holders, self._iterator]))
+
+    def close(self) -> None:
+        """Drop the iterator, so that a generator's `finally` runs."""
+        self._iterator = None
+
+    def save(self, with_iterator: bool = True) -> bytes:
+        """The positions that the dataset and its iterator offer, by torchdata's protocol."""
+        if not self.stateful:
+            return b""
+        iterator: Any = self._iterator if with_iterator and self._iterator is not self.dataset else None
+        states = [list(map(position_of, things)) for things in (self._holders, state_holders(iterator))]
+        most_bytes = math.inf if self._config.always_save else _LARGEST_UNASKED_STATE
+        return pickled((*states, self._exhausted), most_bytes) if any(states) else b""
+
+    def restore(self, checkpoint: Checkpoint, remake_generators: bool = True) -> bool:
+        """In place of `open`. Returns False if a generator that had to be made again has got another seed."""
+        saved: Any = pickle.loads(checkpoint.saved) if checkpoint.saved else ([], [], False)
+        if self._config.iterable:
+            self._restore_stream(checkpoint, *saved[:3])
+            return True
+        self.open(checkpoint.shared_seed)
+        # First, as loading a batch may change the dataset's state.
+        same_seeds = not remake_generators or self.generators.make_again(checkpoint.random[3], self._load_again)
+        # States of format 1 may hold the generators that were attributes of a worker replaced for its size.
+        for part, generators in zip(parts_of(self.dataset), saved[3] if len(saved) > 3 else (), strict=False):
+            vars(part).update(generators)
+        for holder, state in zip(self._holders, saved[0], strict=False):
+            move_to(holder, state)
+        self.generators.note_set_up()
+        self.generators.take_over(checkpoint.random[3])
+        random_state.restore(checkpoint.random)
+        return same_seeds
+
+    def _restore_stream(
+        self, checkpoint: Checkpoint, of_dataset: list[Any], of_iterator: list[Any], exhausted: bool
+    ) -> None:
+        # Before the dataset's own state, which knows better for any generator that it covers.
+        self.generators.restore_set_up(checkpoint.random[3])
+        ours = self.generators.capture() or {}
+        loaded = LoadedPosition(self._holders, of_dataset, bool(checkpoint.position)) if of_dataset else None
+        if not checkpoint.position:
+            random_state.restore(checkpoint.random)
+        uncovered = {name: state for name, state in (self.generators.capture() or {}).items() if ours[name] == state}
+        self.open(checkpoint.shared_seed)
+        self._loaded = loaded
+        if checkpoint.position:
+            self.generators.rewind(uncovered)
+            for state in of_iterator:
+                move_to(self._iterator, state)
+            random_state.restore(checkpoint.random)
+            self.position, self.digest, self._exhausted = checkpoint.position, checkpoint.digest, exhausted
+
+    def set_random(self, state: RandomState) -> None:
+        """Give every generator of a map-style dataset's worker the state that a predecessor had."""
+        self.generators.make_again(state[3], self._load_again)
+        self.generators.take_over(state[3])
+        random_state.restore(state)
+
+    def redraw(self, number: int) -> None:
+        """Unless `number` is 0, move every generator to another state."""
+        random_state.redraw(number)
+        self.generators.redraw(number)
+
+    def _load_again(self, task: bytes) -> None:
+        self._status[REPLAYED] += 1  # A death in here is not evidence against the task in hand.
+        with contextlib.suppress(Exception):
+            self.load(pickle.loads(task))
+        self._arena.finish_batch()
+        self._status[STAGE], self._status[REPLAYED] = INIT, 0
+
+    def what_is_not_carried(self) -> list[str]:
+        """Sentences that say why this worker may not go on exactly as its predecessor would have."""
+        reasons = []
+        if self.generators.gap is not None:
+            reasons.append(
+                f"Random draws may repeat from here on. Not every private generator's state could be carried over: "
+                f"{self.generators.gap}. Draw from the global generators, or from a few made in worker_init_fn."
+            )
+        if not self._holders and (unasked := next(filter(has_position, state_holders(self.dataset)), None)) is not None:
+            reasons.append(
+                f"What {type(unasked).__name__}.state_dict() holds starts afresh, apart from random generators: "
+                "DataLoader does not call it on a map-style dataset. StatefulDataLoader carries it over."
+            )
+        return reasons
+
+    def load(self, task: Any) -> Packed:
+        """Make one batch. Raises Exhausted at the end of an iterable dataset, and PositionRepeated."""
+        self.position += 1
+        if not self._config.iterable:
+            return self._make(task)
+        try:
+            packed = self._make(task)
+        except (Exception, Exhausted) as error:
+            self.digest = digests.without_batch(isinstance(error, Exhausted), self.digest)
+            raise
+        self.digest = packed.digest(self.digest, whole=self.position.bit_count() == 1)
+        return packed
+
+    def _make(self, task: Any) -> Packed:
+        try:
+            samples = self.fetch(task)
+            self._status[STAGE], self._status[POSITION] = COLLATE, -1
+            batch = self._collate(samples)
+        except StopIteration:
+            if not self._config.iterable:
+                raise
+            if self._loaded is not None and self._loaded.may_be_repeated_by_epoch():
+                raise PositionRepeated from None
+            raise Exhausted from None
+        except Exception:
+            if self._loaded is not None:
+                self._loaded.note_error()
+            raise
+        if self._loaded is not None and self._loaded.is_repeated_by_batch():
+            raise PositionRepeated
+        self._status[STAGE] = SEND
+        try:
+            return self._packer.pack(batch)
+        except Exception as error:
+            raise pickle.PicklingError(
+                f"This batch cannot be sent to the training process: {error}. Have the dataset and collate_fn "
+                "return only tensors, arrays and objects that pickle, or use num_workers=0."
+            ) from error
+
+    def fetch(self, task: Any) -> Any:
+        status = self._status
+        status[POSITION] = -1
+        status[STAGE] = FETCH
+        if self._config.iterable:
+            return self._take(task)
+        return fetch_samples(self.dataset, self._read, task, self._config.batched, self._position, self._stop)
+
+    def next_item(self) -> Any:
+        """Of an iterable dataset, with no batching."""
+        assert self._iterator is not None
+        return next(self._iterator)
+
+    def _take(self, task: Any) -> Any:
+        status, iterator, batched = self._status, self._iterator, self._config.batched
+        if self._exhausted or iterator is None:
+            raise StopIteration
+        wanted = len(task) if batched else 1
+        samples = []
+        for position in range(wanted):
+            if status[STOP]:
+                raise Stopped
+            status[POSITION] = position
+            try:
+                samples.append(next(iterator))
+            except StopIteration:
+                self._exhausted = True
+                break
+            if self.position == 1 and not position:
+                self._note_first_sample(samples[0])
+        if not samples or (self._config.drop_last and len(samples) < wanted):
+            raise StopIteration
+        return samples if batched else samples[0]
+
+    def _note_first_sample(self, sample: object) -> None:
+        """Until a batch has been delivered, this is all that can show a replay to have lost samples."""
+        if self.on_first_sample is not None and not self.stateful:
+            with contextlib.suppress(Exception):  # A sample need not pickle; only a batch must.
+                self.on_first_sample(self._packer.pack(sample).digest(0, whole=True))

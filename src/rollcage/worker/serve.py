@@ -1,0 +1,305 @@
+"""A worker's life: set up, get to where its predecessor was, then answer orders until told to stop."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import pickle
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from rollcage import _torch
+from rollcage.capture import handler, stacks
+from rollcage.dataset import random_state, sample_names
+from rollcage.machine.processes import ExitWatch
+from rollcage.records import protocol
+from rollcage.records.failure import Failure
+from rollcage.records.protocol import UNCHANGED, Descriptors, RandomState, Resume, Start, Step, Trial, WorkerConfig
+from rollcage.transport import digests, encoding
+from rollcage.transport.arena import Arena
+from rollcage.transport.channel import Channel, Closed
+from rollcage.transport.tasks import keys_in
+from rollcage.worker import new_generators, parent_death, status_page
+from rollcage.worker.fetch import Exhausted, Fetcher, PositionRepeated, Stopped
+from rollcage.worker.memory_limit import MemoryLimit
+from rollcage.worker.private_generators import made_in_tasks
+from rollcage.worker.replies import ReplyWriter
+from rollcage.worker.status_page import IDLE, POSITION, REPLAYED, SERIAL, STAGE, STOP, WITHDRAWN
+from rollcage.worker.trial import TrialRun
+
+_CHEAP_SAVE = 50e-6
+_WORK_PER_SAVE = 40
+"""A `state_dict` that is not cheap is taken only after this many times its cost in work."""
+
+
+class Diverged(BaseException):
+    """A replay gave other data than the original, or used other seeds."""
+
+
+def main(get_config: Callable[[Start], WorkerConfig], ends: Descriptors, start: Start | None = None) -> None:
+    for descriptor in ends:
+        os.set_inheritable(descriptor, False)
+    parent_death.hold(ends.parent_pipe, os.getpid())
+    os.dup2(ends.stderr, 2)
+    os.close(ends.stderr)
+    try:
+        channel = Channel(socket.socket(fileno=ends.channel))
+        while start is None:
+            channel.read(wait=True)
+            start = pickle.loads(message) if (message := channel.take()) else None
+        handler.arm_worker(ends.status_page, start.parent_pid, is_trial=isinstance(start.job, Trial))
+        TaskServer(get_config(start), ends, channel, start).live()
+    except (Closed, Stopped):
+        pass
+    except KeyboardInterrupt:
+        # Quietly, as in torch, but so that the training process can tell how.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    except BaseException as error:
+        stacks.write(ends.status_page, stacks.of_traceback(error.__traceback__))
+        if isinstance(error, SystemExit):
+            raise
+        # Straight to the descriptor: sys.stderr may be a notebook's.
+        os.write(2, traceback.format_exc().encode(errors="replace"))
+        sys.exit(1)
+
+
+class TaskServer:
+    def __init__(self, config: WorkerConfig, ends: Descriptors, channel: Channel, start: Start) -> None:
+        self._config = config
+        self._status = status_page.attach(ends.status_page)
+        self._channel = channel
+        self._channel.limit_waits(1)
+        self._arena = Arena(config.num_workers)
+        self._fetcher = Fetcher(config, self._status, self._arena)
+        self._replies = ReplyWriter(self._channel, self._arena, self._status, config.prefetch_factor)
+        self._load = self._fetcher.load
+        if config.checker is not None:
+            examine = config.checker(self._fetcher, self._status)
+            self._load = lambda task: encoding.Packed(examine(task), [], [])
+        self._parent = ExitWatch(start.parent_pid)
+        self._first_sample: int | None = None
+        self._start = start
+        self._ends = ends
+        self._id: int = start.worker_id
+        self._reported: RandomState = UNCHANGED
+        self._init_error: bytes | None = None
+        self._save_due = 0.0
+        self._limit: MemoryLimit | None = None
+
+    def live(self) -> None:
+        try:
+            if isinstance(job := self._start.job, Trial):
+                life = TrialRun(job, self._config, self._fetcher, self._arena, self._status, self._replies)
+                life.live(self._start, self._ends)
+            else:
+                status_page.end_boot(self._ends.status_page)
+                self._resume(job)
+                self._serve()
+        except (Diverged, PositionRepeated) as problem:
+            self._replies.send(protocol.DIVERGED, body=isinstance(problem, PositionRepeated))
+            self._status[STAGE] = IDLE
+            while True:  # Until it is dismissed, or its exit would pass for a death.
+                self._receive()
+        finally:
+            self._fetcher.close()
+            _torch.forget_worker_info()  # As torch does, so that a dataset that was unpickled here is finalised.
+
+    def _receive(self) -> Any:
+        channel = self._channel
+        while not channel.received or (message := channel.take()) is None:
+            # The lifeline fails if native code forked the training process and that child holds its end.
+            if not channel.read(wait=True) and self._parent.is_over():
+                raise Closed
+        return pickle.loads(message)
+
+    def _resume(self, resume: Resume) -> None:
+        fetcher = self._fetcher
+        try:
+            fetcher.initialise(self._id)
+            if resume.checkpoint is None:
+                fetcher.open()
+            elif not fetcher.restore(resume.checkpoint, resume.remakes_generators):
+                raise Diverged
+        except Exception:
+            if resume.init_worked:
+                raise
+            self._init_error = self._wrap_error()
+            return
+        steps = list(resume.steps)
+        # The predecessor reported its generators before it called `iter(dataset)`.
+        opening = [steps.pop()] if steps and steps[-1].task is None else []
+        self._replay(steps)
+        if steps and self._config.iterable:
+            # A generator that was made before the replay began is stale, and so is one that `__iter__` has seeded anew.
+            older = (resume.checkpoint and resume.checkpoint.random[3]) or ()
+            fetcher.generators.take_over(resume.random[3], needed=made_in_tasks(older))
+            random_state.restore(resume.random)
+        self._replay(opening)
+        self._status[REPLAYED] = 0
+        fetcher.redraw(resume.redraw)
+        for reason in fetcher.what_is_not_carried() if resume.checkpoint is not None else ():
+            self._replies.send(protocol.NOTE, body=reason)
+        self._first_sample, fetcher.on_first_sample = resume.first_sample, self._tell_first_sample
+
+    def _replay(self, steps: list[Step]) -> None:
+        fetcher = self._fetcher
+        for step in steps:
+            task = None if step.task is None else pickle.loads(step.task)
+            fetcher.digest = digests.to_compare_with(step.digest, fetcher.digest)
+            for _ in range(step.times):
+                self._status[REPLAYED] += 1
+                before = UNCHANGED if self._config.iterable else self._random_state()
+                with contextlib.suppress(Exception, Exhausted):  # The loop has had these already.
+                    if step.task is None:
+                        fetcher.open(step.shared_seed)
+                    else:
+                        fetcher.load(task)
+                self._arena.finish_batch()
+                self._note_new_generators(step.task, before)
+            if not digests.matches(step.digest, fetcher.digest):
+                raise Diverged
+
+    def _note_new_generators(self, task: bytes | None, before: RandomState) -> None:
+        if new_generators.made:
+            self._fetcher.generators.note_task(None if self._config.iterable else task, before, self._fetcher.position)
+
+    def _tell_first_sample(self, digest: int) -> None:
+        expected, self._first_sample = self._first_sample, None
+        if expected not in (None, digest):
+            raise Diverged
+        self._replies.send(protocol.FIRST_SAMPLE, body=digest)
+
+    def _serve(self) -> None:
+        status = self._status
+        ignoring: int | None = None  # The kind of order that ends the ignoring of the others.
+        # The state that a rejected batch rewinds to. The training process learns it with the first reply.
+        state = self._random_state()
+        self._limit = self._memory_limit()
+        while True:
+            status[STAGE] = IDLE
+            kind, serial, payload, freed, renew = self._receive()
+            if status[STOP]:
+                return
+            if freed:
+                self._arena.give_back(freed)
+            if renew:
+                self._arena.renew()
+            if ignoring not in (None, kind):
+                continue
+            ignoring = None
+            if kind == protocol.REWIND:  # What is sent again is all wanted.
+                status[WITHDRAWN] = 0
+                continue
+            if status[WITHDRAWN] and status_page.is_withdrawn(status, serial) and serial != status[SERIAL]:
+                continue
+            status[SERIAL] = serial
+            if kind == protocol.EPOCH:
+                self._begin_epoch(serial, payload)
+                state = self._random_state()
+            else:
+                answer = self._answer(serial, payload, state, filtered=kind == protocol.TASK)
+                if answer == protocol.RAISED:
+                    self._note_new_generators(payload, state)
+                    self._fetcher.generators.rewind(state[3])
+                    random_state.restore(state)
+                    ignoring = protocol.REWIND
+                else:
+                    state = self._reported
+                    ignoring = protocol.EPOCH if answer == protocol.END else None
+                    if answer == protocol.OVER_MEMORY:
+                        self._replies.send(answer, body=True)
+                        ignoring = answer  # No order is of that kind.
+
+    def _memory_limit(self) -> MemoryLimit | None:
+        if self._config.max_memory is None:
+            return None
+        limit = MemoryLimit(self._config.max_memory)
+        # Its successor would be just as large, or would grow as large again on its way here.
+        if limit.is_exceeded() or (self._config.iterable and not self._fetcher.stateful):
+            self._replies.send(protocol.OVER_MEMORY, body=False)
+            return None
+        return limit
+
+    def _begin_epoch(self, serial: int, shared_seed: int | None) -> None:
+        saved = self._save(with_iterator=False)
+        self._first_sample = None
+        self._replies.send(protocol.READY, serial, None, self._random_changes(), saved)
+        self._init_error = None
+        try:
+            self._fetcher.open(shared_seed)
+        except Exception:
+            self._init_error = self._wrap_error()
+
+    def _answer(self, serial: int, task: bytes, before: RandomState, filtered: bool) -> int:
+        fetcher, began = self._fetcher, time.perf_counter()
+        body: Any
+        if self._init_error is not None:
+            self._replies.send(protocol.ERROR, serial, self._init_error)
+            return protocol.ERROR
+        try:
+            kind, body = protocol.BATCH, encoding.place_buffers(self._load(pickle.loads(task)), self._arena)
+        except Exhausted:
+            kind, body = protocol.END, None
+        except Exception as error:
+            marks_sample = filtered and not self._config.iterable and isinstance(error, self._config.skip_exceptions)
+            if marks_sample and (failure := self._failure(error)).stage in ("fetch", "collate"):
+                self._save_due = 0.0  # A replay would not repeat this attempt's effect on the dataset.
+                if failure.position is not None:
+                    keys = keys_in(pickle.loads(task), self._config.batched)
+                    name = sample_names.look_up(fetcher.dataset, keys[failure.position]).text(
+                        sample_names.files_in(error)
+                    )
+                    failure = dataclasses.replace(failure, sample_name=name)
+                self._replies.send(protocol.RAISED, serial, failure)
+                return protocol.RAISED
+            kind, body = protocol.ERROR, self._wrap_error()
+        seconds = time.perf_counter() - began
+        self._save_due -= seconds
+        saved: bytes | None = None
+        over_memory = self._limit is not None and kind == protocol.BATCH and self._limit.is_exceeded()
+        if not fetcher.stateful:
+            saved = None if self._config.iterable else b""
+        elif over_memory or (kind == protocol.BATCH and self._save_due <= 0):
+            # Not after an error: that finishes a generator, which its state would not show.
+            saved = self._save()
+        if new_generators.made:
+            self._note_new_generators(task, before)
+        self._replies.send(kind, serial, body, self._random_changes(), saved, digests.reported(fetcher.digest), seconds)
+        return protocol.OVER_MEMORY if over_memory and saved is not None else kind
+
+    def _save(self, with_iterator: bool = True) -> bytes | None:
+        began = time.perf_counter()
+        saved = None if self._config.iterable else b""
+        with contextlib.suppress(Exception):  # torch never calls state_dict, so a broken one must not break the job.
+            saved = self._fetcher.save(with_iterator)
+        cost = time.perf_counter() - began
+        self._save_due = 0.0 if cost < _CHEAP_SAVE or self._config.always_save else cost * _WORK_PER_SAVE
+        return saved
+
+    def _random_state(self) -> RandomState:
+        return random_state.capture(self._fetcher.generators.capture())
+
+    def _random_changes(self) -> RandomState:
+        before, self._reported = self._reported, self._random_state()
+        return random_state.changes(before, self._reported)
+
+    def _wrap_error(self) -> bytes:
+        wrapper = _torch.ExceptionWrapper(where=f"in DataLoader worker process {self._id}")
+        try:
+            return pickle.dumps(wrapper)
+        except Exception:  # A class defined inside a function.
+            wrapper.exc_type = RuntimeError
+            return pickle.dumps(wrapper)
+
+    def _failure(self, error: Exception) -> Failure:
+        position = self._status[POSITION]
+        return stacks.failure_of(
+            error, status_page.stage_name(self._status[STAGE]), position if position >= 0 else None
+        )

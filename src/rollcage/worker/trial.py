@@ -1,0 +1,146 @@
+"""What a trial's process does. The task that it has reached stands in its breadcrumbs, counted from 1."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import itertools
+import os
+import pickle
+import signal
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from rollcage import _torch
+from rollcage.capture import handler, resources, stacks
+from rollcage.dataset import pickling, sample_names
+from rollcage.records import protocol
+from rollcage.records.protocol import UNCHANGED, Descriptors, ResourceUse, Start, Trial, WorkerConfig
+from rollcage.transport.arena import Arena
+from rollcage.transport.tasks import is_batch, shaped_like
+from rollcage.worker import new_interpreter, status_page
+from rollcage.worker.fetch import Exhausted, Fetcher, Stopped
+from rollcage.worker.replies import ReplyWriter
+from rollcage.worker.status_page import INIT, POSITION, SERIAL, STAGE, STOP
+
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclasses.dataclass
+class TrialRun:
+    trial: Trial
+    config: WorkerConfig
+    fetcher: Fetcher
+    arena: Arena
+    status: memoryview
+    replies: ReplyWriter
+
+    def live(self, start: Start, ends: Descriptors) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C stops it between two samples, through STOP.
+        trial, failure = self.trial, None
+        try:
+            if trial.call is not None:
+                os.set_inheritable(ends.channel, True)  # It may be to run another program.
+                os.set_inheritable(ends.parent_pipe, True)
+                self._note("answers", trial.call(self.config))
+            elif trial.start_mode in ("clean", "configured", "checked"):
+                start = dataclasses.replace(start, job=dataclasses.replace(trial, start_mode="usual"))
+                new_interpreter.exec_new(self.config, start, ends, trial.start_mode)
+            else:
+                status_page.end_boot(ends.status_page)
+                self._load_all()
+        except pickling.NotPortable as obstacle:
+            self._note("obstacles", str(obstacle))
+        except Exception as error:
+            position, stage = self.status[POSITION], status_page.stage_name(self.status[STAGE])
+            failure = stacks.failure_of(error, stage, position if position >= 0 else None)
+        self.replies.send(protocol.LOADED, 1, failure)
+
+    def _note(self, name: str, entry: object) -> None:
+        self.replies.send(protocol.NOTE, body=(name, entry))
+
+    def _load_all(self) -> None:
+        trial, fetcher = self.trial, self.fetcher
+        for name in new_interpreter.lost_settings:
+            self._note("lost_settings", name)
+        fetcher.initialise(trial.worker_id, trial.workers)
+        handler.leave_no_core()  # Again, as a module of the dataset's or worker_init_fn may have raised the limit.
+        if trial.as_main:
+            _torch.forget_worker_info()
+        for key in trial.about:
+            self._note("names", sample_names.look_up(fetcher.dataset, pickle.loads(key)))
+        if trial.start_mode == "after-use":
+            self._use_and_fork()
+        self.status[STAGE] = INIT
+        with sample_names.observing(
+            partial(self._note, "seen") if trial.observe else None, partial(self._note, "opened")
+        ):
+            if trial.checkpoint is None:
+                fetcher.open()
+            else:
+                fetcher.restore(trial.checkpoint)
+            fetcher.redraw(trial.redraw)
+            ends_at, held = time.monotonic() + trial.most_seconds, self._held()
+            for number, task in enumerate(self._tasks(), 1):
+                self.status[SERIAL] = number
+                try:
+                    self._load(pickle.loads(task))
+                except Exhausted:
+                    if not trial.rounds_until:
+                        return
+                    fetcher.open()
+                fetcher.generators.note_task(None, UNCHANGED)
+                if self.status[STOP]:
+                    raise Stopped
+                if self._held() - held > trial.most_growth or time.monotonic() > ends_at:
+                    return
+
+    def _tasks(self) -> Iterator[bytes]:
+        def in_turn() -> Iterator[bytes]:
+            for lap in itertools.count():
+                for task_run in trial.task_runs:
+                    if task_run.random != UNCHANGED and not lap:
+                        self.fetcher.set_random(task_run.random)
+                        self.fetcher.redraw(trial.redraw)
+                    for _ in range(task_run.times):
+                        yield from task_run.tasks
+                if not trial.rounds_until:
+                    return
+
+        trial = self.trial
+        return itertools.islice(in_turn(), trial.rounds_until or None)
+
+    def _load(self, task: object) -> None:
+        if self.trial.collate:
+            self.fetcher.load(task).digest(0, whole=True)  # Which reads the memory, as sending would.
+            self.arena.finish_batch()
+            return
+        try:
+            self.fetcher.fetch(task)
+        except StopIteration:
+            if self.config.iterable:
+                raise Exhausted from None
+            raise
+
+    def _held(self) -> int:
+        if not self.trial.measure:
+            return resources.anonymous_bytes()
+        measure = ResourceUse(resources.anonymous_bytes(), resources.unshared_bytes(), resources.open_files())
+        self._note("resource_use", measure)
+        return measure.unshared
+
+    def _use_and_fork(self) -> None:
+        """Return in a child, as after a training process has looked at one sample. This process ends as that does."""
+        task = pickle.loads(self.trial.task_runs[0].tasks[0])
+        with contextlib.suppress(Exception):
+            self.fetcher.open()
+            self.fetcher.fetch(shaped_like(task, list(task)[:1]) if is_batch(task, self.config.batched) else task)
+        if not (child := os.fork()):
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+            return
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if code < 0:
+            os.kill(os.getpid(), -code)
+        os._exit(code)

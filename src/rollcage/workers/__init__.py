@@ -1,1 +1,0 @@
-"""Worker processes: starting, watching and ending them, and the code that runs inside."""
