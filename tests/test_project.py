@@ -17,9 +17,10 @@ from click.testing import CliRunner
 
 import rollcage
 from rollcage.cli import main
-from rollcage.records.incident import Frame, Thread, TrialCount, Verdict
+from rollcage.records.incident import Frame, Thread
 from rollcage.records.profile import read as read_profile
 from rollcage.records.store import Store
+from rollcage.records.verdict import TrialCount, Verdict
 from tests.datasets import Augmented, unreadable
 from tests.manual.pages import PAGES, ROOT, blocks, missing_from, text_of
 from tests.records.test_store import incident

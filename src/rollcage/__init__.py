@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from rollcage.loader.dataloader import DataLoader
     from rollcage.loader.stateful import StatefulDataLoader
     from rollcage.loader.why import why
-    from rollcage.records.incident import Incident, Verdict, WorkerError
+    from rollcage.records.incident import Incident, WorkerError
     from rollcage.records.log import incidents
     from rollcage.records.policy import Policy
+    from rollcage.records.verdict import Verdict
     from rollcage.scanner.scan import scan
 del TYPE_CHECKING
 
@@ -34,7 +35,7 @@ _HOMES = {
     "Incident": "records.incident",
     "Policy": "records.policy",
     "StatefulDataLoader": "loader.stateful",
-    "Verdict": "records.incident",
+    "Verdict": "records.verdict",
     "WorkerError": "records.incident",
     "incidents": "records.log",
     "install": "inject.install",

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 import rollcage
 import rollcage.scanner.local
 from rollcage.records import scan as records
+from rollcage.records import scan_messages
 from rollcage.scanner.plan import plan_for
 from tests.datasets import Augmented, FailsToCollate, InBulk, Passing, Stream, segfault, unreadable
 from tests.quality.cases import Calls
@@ -239,7 +240,7 @@ def test_the_saved_progress_of_version_1_opens_whole(store):
     (store / "scans").mkdir(parents=True)
     shutil.copy(sample, store / "scans")
     (loaded,), problems = records.load_all(store)
-    assert (problems, loaded.result().bad_samples) == ([], [3, 5])
+    assert (problems, scan_messages.result(loaded).bad_samples) == ([], [3, 5])
     assert json.loads(sample.read_text()).items() <= json.loads(records.encode(loaded)).items()
 
 

@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from rollcage.records.messages import signal_name
+from rollcage.records.words import signal_name
 from tests.soak import one_round
 from tests.soak.chaos import FATAL, MOVES
 from tests.soak.plan import ROUNDS, scaled

@@ -9,9 +9,9 @@ import os
 import click
 
 from rollcage.cli.streams import columns
-from rollcage.records.messages import printable
 from rollcage.records.profile import NotAProfile
 from rollcage.records.store import default_directory
+from rollcage.records.words import printable
 
 
 @click.command()

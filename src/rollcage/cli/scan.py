@@ -13,6 +13,7 @@ import click
 
 from rollcage.cli import policy_flags
 from rollcage.cli.streams import stdout_to_stderr
+from rollcage.records import scan_messages
 from rollcage.records.keys import plain
 from rollcage.records.scan import FORMAT_VERSION, Scan
 
@@ -54,7 +55,7 @@ def scan(target: str, as_json: bool, hang_timeout: Any, start_method: Any, **opt
         _leave(f"Error: {error}", _COULD_NOT_RUN)
     except Exception:
         _leave(f"{traceback.format_exc()}Error: the scan could not be done, for the exception above.", _COULD_NOT_RUN)
-    result = found.result()
+    result = scan_messages.result(found)
     if as_json:
         fields = {name: value for name, value in vars(result).items() if not name.startswith("_")}
         fields["bad_samples"] = list(map(plain, result.bad_samples))

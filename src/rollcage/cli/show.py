@@ -12,8 +12,8 @@ from rollcage.cli.views import terminal
 from rollcage.records import quarantine, scan
 from rollcage.records.descriptions import A_SCAN, LoaderDescription
 from rollcage.records.incident import Incident, to_plain
-from rollcage.records.messages import counted, printable
 from rollcage.records.store import Store, default_directory, find
+from rollcage.records.words import counted, printable
 
 
 @click.command()

@@ -9,10 +9,10 @@ import click
 
 from rollcage.cli.streams import columns, stdout_to_stderr
 from rollcage.cli.views import terminal
-from rollcage.records import messages
-from rollcage.records.incident import plain_verdict
+from rollcage.records import messages, words
 from rollcage.records.replay import Unreadable
 from rollcage.records.store import NotFound
+from rollcage.records.verdict import plain_verdict
 
 
 @click.command()
@@ -39,7 +39,7 @@ def why(target: str, incident: str | None, budget: float, as_json: bool) -> None
         with stdout_to_stderr():
             found = answer(target, incident, budget)
     except (TargetError, NotFound, Unreadable) as error:
-        raise click.ClickException(messages.printable(str(error))) from None
+        raise click.ClickException(words.printable(str(error))) from None
     if as_json:
         click.echo(json.dumps(plain_verdict(found.verdict)))
     else:

@@ -23,7 +23,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from rollcage.dataset import sample_names
-from rollcage.records import messages
+from rollcage.records import words
 from rollcage.records.quarantine import Entry, key_cell
 
 _MOST_MARKED = 1000
@@ -38,7 +38,7 @@ def described(dataset: Any) -> str:
     size = ""
     if not isinstance(dataset, IterableDataset):  # Whose length may take a pass over the data.
         with contextlib.suppress(Exception):
-            size = f" of {messages.counted(len(dataset), 'sample')}"
+            size = f" of {words.counted(len(dataset), 'sample')}"
     return type(dataset).__name__ + size
 
 

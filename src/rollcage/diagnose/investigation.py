@@ -9,7 +9,7 @@ import msgspec
 from rollcage.diagnose import causes, experiments, machine_evidence
 from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.runner import TrialRunner, Untested
-from rollcage.records.incident import Verdict
+from rollcage.records.verdict import Verdict
 
 BUDGET = 120.0
 UNKNOWN = "unknown"

@@ -10,10 +10,10 @@ from typing import NoReturn
 
 from rollcage.diagnose import script
 from rollcage.diagnose.runner import TrialRunner
-from rollcage.records import log, messages
+from rollcage.records import log, messages, words
 from rollcage.records.failure import Failure
-from rollcage.records.incident import TrialCount
 from rollcage.records.protocol import WorkerConfig
+from rollcage.records.verdict import TrialCount
 from rollcage.recovery.blame import Keys
 from rollcage.worker import new_interpreter
 
@@ -24,9 +24,9 @@ _TERSELY = "import runpy, sys; sys.tracebacklimit = 0; runpy.run_path(sys.argv[1
 def write(runner: TrialRunner, keys: Keys, evidence: list[str]) -> str | None:
     """Returns the script's path. If there is none, or it could not be tried, `evidence` is told why."""
     context, incident = runner.context, runner.context.incident
-    title = f"Loading {messages.samples(keys)}: {messages.manner(incident)} in {context.library or context.line}."
+    title = f"Loading {words.samples(keys)}: {messages.manner(incident)} in {context.library or context.line}."
     request = script.Request(
-        context.task_of(keys), messages.printable(title), context.collates and incident.stage != "fetch"
+        context.task_of(keys), words.printable(title), context.collates and incident.stage != "fetch"
     )
     # A hang cannot be told from a slow start, and nothing is run again to exhaust memory.
     runnable = incident.kind in ("crash", "exit", "exception")

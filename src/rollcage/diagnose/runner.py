@@ -11,10 +11,10 @@ from typing import Any, TypeVar, cast
 
 from rollcage.capture import resources
 from rollcage.diagnose.context import FailureContext
-from rollcage.records import log, messages
+from rollcage.records import log, messages, words
 from rollcage.records.failure import Failure
-from rollcage.records.incident import TrialCount
 from rollcage.records.protocol import StartMode, TaskRun, Trial
+from rollcage.records.verdict import TrialCount
 from rollcage.recovery.blame import Keys
 from rollcage.supervisor.launcher import TemplateLost
 from rollcage.supervisor.pool import GRACE_SECONDS, Pool
@@ -153,8 +153,8 @@ class TrialRunner:
     def _show_progress(self, changed: str | None) -> None:
         if changed is not None and time.monotonic() - (self._spoke_at or 0) >= _QUIET_SECONDS:
             self._spoke_at = time.monotonic()
-            done = messages.counted(sum(row.runs for row in self.trial_counts.values()), "trial")
-            log.say(messages.printable(f"{done} done, {self.left:.0f} s left; trying {changed}"))
+            done = words.counted(sum(row.runs for row in self.trial_counts.values()), "trial")
+            log.say(words.printable(f"{done} done, {self.left:.0f} s left; trying {changed}"))
 
     @contextlib.contextmanager
     def if_possible(self) -> Iterator[None]:

@@ -21,10 +21,11 @@ from rollcage.loader.lane import Lane
 from rollcage.loader.record import FailureGroup, LoaderRecord
 from rollcage.records import log, replay
 from rollcage.records.failure import Failure
-from rollcage.records.incident import Evidence, Incident, Verdict
+from rollcage.records.incident import Evidence, Incident
 from rollcage.records.policy import Policy
 from rollcage.records.protocol import WorkerConfig
 from rollcage.records.store import Store, default_directory
+from rollcage.records.verdict import Verdict
 from rollcage.recovery.blame import BlameResult
 from rollcage.supervisor.launcher import poll_intervals
 from rollcage.supervisor.pool import Pool

@@ -11,7 +11,7 @@ from typing import Any
 from rollcage import _torch
 from rollcage.dataset import samplers
 from rollcage.loader.amendment import Amendment
-from rollcage.records import messages
+from rollcage.records import words
 from rollcage.records.incident import WorkerError
 from rollcage.records.keys import identity
 from rollcage.records.policy import Policy
@@ -90,8 +90,8 @@ class BadSamples:
         """Amend a batch that has samples in quarantine, or return the error to raise. They use up no budget."""
         batch.bad |= {position for position, key in enumerate(batch.keys) if self.in_quarantine(key)}
         ruling = self.convict([], len(batch.keys)) or self.amend(batch, spares)
-        held = messages.samples([key for key in batch.keys if self.in_quarantine(key)])
-        lines = [messages.printable(f"the quarantine has {held}"), *(ruling.explanation if ruling else ())]
+        held = words.samples([key for key in batch.keys if self.in_quarantine(key)])
+        lines = [words.printable(f"the quarantine has {held}"), *(ruling.explanation if ruling else ())]
         return None if ruling is None else WorkerError("\n  ".join(lines))
 
     def _budget(self, batch_size: int) -> int:

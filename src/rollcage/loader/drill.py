@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from rollcage.loader.record import LoaderRecord
-from rollcage.records import events, log, messages, protocol
+from rollcage.records import events, log, protocol, words
 from rollcage.records.protocol import Reply
 from rollcage.supervisor.process import WorkerProcess
 from rollcage.transport import encoding
@@ -64,7 +64,7 @@ class Drill:
             self._pass()
 
     def _pass(self) -> None:
-        batches = messages.counted(self._compared, "batch", "batches")
+        batches = words.counted(self._compared, "batch", "batches")
         self.conclude(f"passed: a worker was killed, and its replacement redid {batches} bit for bit.")
 
     def finish(self, error: str | None) -> None:

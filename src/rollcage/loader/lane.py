@@ -11,7 +11,7 @@ import msgspec
 from rollcage.loader.amendment import Amendment
 from rollcage.loader.drill import Drill
 from rollcage.loader.history import MapHistory, Route, StreamHistory, Trail
-from rollcage.records import log, messages, protocol
+from rollcage.records import log, protocol, words
 from rollcage.records.failure import Failure
 from rollcage.records.incident import Incident
 from rollcage.records.protocol import Reply, Resume
@@ -184,7 +184,7 @@ class Lane:
 
     def report_inexact(self, reason: str) -> None:
         """Add to the incident why the new worker may differ from the old. A resume or a recycling has no incident."""
-        reason, incident = messages.printable(reason), self.recovering_from
+        reason, incident = words.printable(reason), self.recovering_from
         log.say_once(reason, f"a new worker may not go on exactly as the one before it. {reason}")
         if incident is not None and reason not in incident.explanation:
             self.recovering_from = msgspec.structs.replace(incident, explanation=[*incident.explanation, reason])

@@ -13,7 +13,7 @@ from rollcage.loader.history import MapHistory
 from rollcage.loader.lane import DROPPED, FAILED, Item, Lane, Trouble
 from rollcage.loader.record import KnownBadSample
 from rollcage.loader.recovery import Recovery
-from rollcage.records import messages, protocol
+from rollcage.records import protocol, words
 from rollcage.records.failure import Failure
 from rollcage.records.incident import Incident
 from rollcage.records.keys import identity
@@ -311,9 +311,7 @@ class MapRecovery(Recovery):
         """These have been delivered already, unless they are in this very batch, which the restart screens."""
         lane, news = item.lane, [key for key in culprits if identity(key) not in self._ledger.convictions]
         ruling = self.bad_samples.convict(culprits, len(self._batch(item).keys))
-        goes_on = (
-            f"Keeps {messages.samples(culprits)} out from now on. A new worker redoes the batch; training goes on."
-        )
+        goes_on = f"Keeps {words.samples(culprits)} out from now on. A new worker redoes the batch; training goes on."
         action, lines = (ruling.action, ruling.explanation) if ruling else ("retried", (goes_on,))
         error = self._publish(
             lane, incident, action, lines, bad_samples=news, quarantine=self._reporter.entries(incident, news, None)

@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 
 from rollcage.dataset import quarantine_matching
 from rollcage.loader.record import LoaderRecord
-from rollcage.records import log, messages, quarantine
+from rollcage.records import log, quarantine, words
 from rollcage.records.policy import Policy
 from rollcage.records.quarantine import Entry, Invalid, key_cell
 
@@ -38,10 +38,10 @@ def keys_for(dataset: Any, policy: Policy, ledger: LoaderRecord) -> dict[str, An
     found = quarantine_matching.match(dataset, ledger.entries)
     keys = found.keys | bare
     if found.doubts:
-        count = messages.counted(len(found.doubts), "entry", "entries")
+        count = words.counted(len(found.doubts), "entry", "entries")
         text = f"{count} of the quarantine not applied to {loader}: {found.doubts[0]}."
         text += " If it is the same data, scan it again."
-        log.say_once(f"doubts about {loader}", messages.printable(text))
+        log.say_once(f"doubts about {loader}", words.printable(text))
     if keys and keys.keys() != ledger.quarantined.keys():
-        log.say(messages.printable(f"in quarantine for {loader}: {messages.samples(list(keys.values()))}."))
+        log.say(words.printable(f"in quarantine for {loader}: {words.samples(list(keys.values()))}."))
     return keys

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 from rollcage.records import messages
 from rollcage.records.descriptions import LoaderDescription
 from rollcage.records.failure import Failure
-from rollcage.records.incident import Frame, Incident, Verdict
+from rollcage.records.incident import Frame, Incident
 from rollcage.records.quarantine import Entry
 from rollcage.records.statistics import Statistics
+from rollcage.records.verdict import Verdict
 
 if TYPE_CHECKING:
     from rollcage.diagnose.context import FailureContext

@@ -16,11 +16,12 @@ from rollcage.loader.history import LONGEST_REPLAY
 from rollcage.loader.lane import FAILED, Item, Lane, Trouble
 from rollcage.loader.record import LoaderRecord
 from rollcage.loader.reporter import Reporter
-from rollcage.records import log, messages
+from rollcage.records import log, words
 from rollcage.records.failure import Failure, suggests_heap_damage
-from rollcage.records.incident import Incident, Verdict, WorkerError
+from rollcage.records.incident import Incident, WorkerError
 from rollcage.records.policy import Policy
 from rollcage.records.protocol import OVER_MEMORY, Reply, Resume, WorkerConfig
+from rollcage.records.verdict import Verdict
 from rollcage.supervisor.launcher import TemplateLost
 from rollcage.supervisor.pool import GRACE_SECONDS, Pool
 from rollcage.supervisor.trials import OutOfTime
@@ -151,7 +152,7 @@ class Recovery(abc.ABC):
         trouble.last_failure, self._unjudged = failure, None
 
     def _retire(self, lane: Lane) -> None:
-        limit = messages.size(self._policy.max_worker_memory or 0)
+        limit = words.size(self._policy.max_worker_memory or 0)
         text = (
             f"worker {lane.id} has grown past {limit} (Policy.max_worker_memory), and is replaced between two batches."
         )
@@ -200,7 +201,7 @@ class Recovery(abc.ABC):
         warned = verdict is not None and verdict.warning is not None
         if lane.made and incident.kind == "crash" and suggests_heap_damage(incident.message) and not warned:
             epoch, first = lane.made_since
-            made = f"{messages.counted(lane.made, 'batch', 'batches')}, from batch {first} of epoch {epoch} on"
+            made = f"{words.counted(lane.made, 'batch', 'batches')}, from batch {first} of epoch {epoch} on"
             explanation.insert(0, f"Its heap was damaged, perhaps earlier: it had made {made}, which may be affected.")
         error = self._reporter.publish(incident, action, explanation, **fields)
         if incident.kind != "exception":
@@ -226,7 +227,7 @@ class Recovery(abc.ABC):
         if verdict is not None and verdict.confidence == "proven" and self._enforce(lane, item, failure, incident):
             return
         if trouble.deaths > allowed:
-            died = f"{messages.counted(trouble.deaths, 'worker')} died on this batch (Policy.max_retries is {allowed})"
+            died = f"{words.counted(trouble.deaths, 'worker')} died on this batch (Policy.max_retries is {allowed})"
             lines = [*found, f"Stopped: {died}; no sample was left out."]
             if verdict is None or verdict.confidence is None:
                 lines.append(advice(failure, self._pool.forks))

@@ -17,7 +17,7 @@ from rollcage.dataset import labels
 from rollcage.loader.lane import Item, Lane
 from rollcage.loader.record import LoaderRecord
 from rollcage.machine import stored_profile
-from rollcage.records import log, messages
+from rollcage.records import log, messages, words
 from rollcage.records.failure import Failure
 from rollcage.records.incident import Frame, Incident, WorkerError
 from rollcage.records.policy import Policy
@@ -86,7 +86,7 @@ class Reporter:
         lines = [f"worker {lane.id} has spent {worker.clock.seconds:.0f} s on {data or f'its {place.stage} stage'}"]
         lines += messages.stack_lines(stack)
         lines.append("Still waiting. Policy(hang_timeout=SECONDS) sets when such a worker is replaced.")
-        log.say("\n  ".join(map(messages.printable, lines)))
+        log.say("\n  ".join(map(words.printable, lines)))
 
     def entries(self, incident: Incident, keys: Sequence[Any], name: str | None) -> list[list[str]]:
         """For `show --quarantine`."""

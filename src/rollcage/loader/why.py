@@ -20,13 +20,14 @@ from rollcage.diagnose.context import FailureContext, stack_of
 from rollcage.diagnose.investigation import BUDGET, UNKNOWN, investigate
 from rollcage.diagnose.runner import TrialRunner
 from rollcage.loader.record import LoaderRecord
-from rollcage.records import log, messages, replay
+from rollcage.records import log, replay, words
 from rollcage.records.descriptions import LoaderDescription
-from rollcage.records.incident import Incident, Verdict, WorkerError
+from rollcage.records.incident import Incident, WorkerError
 from rollcage.records.policy import Policy
 from rollcage.records.protocol import WorkerConfig
 from rollcage.records.replay import Replay, StoredTaskRun
 from rollcage.records.store import Store, default_directory, find
+from rollcage.records.verdict import Verdict
 from rollcage.supervisor.hangs import HangLimits
 from rollcage.supervisor.pool import Pool
 
@@ -183,7 +184,7 @@ def _load_until_failure(data: Any, name: str, budget: float, deadline: float) ->
             raise
         context = dataclasses.replace(context, incident=error.incident)
         return _investigate(loader, context, False, name, max(deadline - time.monotonic(), budget / 10))
-    loaded = f"{messages.counted(ledger.batches, 'batch', 'batches')} loaded, and no worker failed."
+    loaded = f"{words.counted(ledger.batches, 'batch', 'batches')} loaded, and no worker failed."
     fix = "Put `rollcage run --` before the job's command, so that its next failure is recorded, and ask again then."
     summary = "The failure did not come."
     verdict = Verdict(cause=UNKNOWN, culprits=[], confidence=None, summary=summary, evidence=[loaded], fix=fix)

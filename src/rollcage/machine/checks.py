@@ -14,8 +14,8 @@ from collections.abc import Iterator
 
 from rollcage.machine import known
 from rollcage.machine.kernel import text
-from rollcage.records.messages import counted, size
 from rollcage.records.profile import ERROR, NOTE, WARNING, CheckResult, Facts, Profile
+from rollcage.records.words import counted, size
 
 Results = Iterator[CheckResult | str]
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rollcage.machine import installed, libraries
-from rollcage.records import messages
+from rollcage.records import words
 from rollcage.records.profile import ERROR, CheckResult, Library, Profile, Value
 
 Machines = Mapping[str, Profile]
@@ -67,7 +67,7 @@ def compare(bad: Machines, good: Machines) -> Comparison:
     telling = [difference for difference in found if difference is not None]
     telling.sort(key=lambda difference: (not difference.on_stack, -difference.weight))
     partial = [
-        f"Most libraries of {name}, which has only {messages.counted(len(profile.libraries), 'hash', 'hashes')}. "
+        f"Most libraries of {name}, which has only {words.counted(len(profile.libraries), 'hash', 'hashes')}. "
         "For all of them, run `rollcage doctor --json` on that machine."
         for name, profile in {**bad, **good}.items()
         if len(profile.libraries) < max(len(other.libraries) for other in sides.all) / 2
@@ -77,7 +77,7 @@ def compare(bad: Machines, good: Machines) -> Comparison:
 
 def _shown(name: str, value: Value) -> str:
     if isinstance(value, int | float):
-        return messages.size(value) if name.endswith("_bytes") else f"{value:,}"
+        return words.size(value) if name.endswith("_bytes") else f"{value:,}"
     return "unlimited" if value is None else value
 
 

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 from rollcage.records.incident import SELF, Incident
-from rollcage.records.messages import is_plausible
+from rollcage.records.words import is_plausible
 
 _CHANCE = 0.001
 _FEWEST = 4

@@ -15,8 +15,8 @@ from rollcage.machine import builds, checks, facts, installed, libraries, stacks
 from rollcage.machine.kernel import text
 from rollcage.machine.probe import Probe
 from rollcage.records.incident import Incident
-from rollcage.records.messages import counted
 from rollcage.records.profile import Profile
+from rollcage.records.words import counted
 
 _SYSTEM = re.compile(r"(libc|libm|libstdc\+\+|libgcc_s|libcuda)[-.]")
 

@@ -13,8 +13,8 @@ import msgspec
 
 from rollcage.machine import installed
 from rollcage.machine.installed import NativeFile
-from rollcage.records.messages import counted
 from rollcage.records.profile import NOTE, WARNING, CheckResult, Library, Profile
+from rollcage.records.words import counted
 
 
 def at(paths: Iterable[str], owned: Sequence[NativeFile]) -> list[NativeFile]:

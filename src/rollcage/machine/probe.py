@@ -13,8 +13,8 @@ from typing import Any
 from rollcage.machine import builds, facts
 from rollcage.machine.installed import NativeFile
 from rollcage.records import settings
-from rollcage.records.messages import signal_name
 from rollcage.records.profile import ERROR, NOTE, WARNING, CheckResult
+from rollcage.records.words import signal_name
 
 _SECONDS = 60
 _SHORTEST_SECRET = 8

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from rollcage.records.keys import plain
+from rollcage.records.verdict import TrialCount, Verdict, plain_verdict
 
 FORMAT_VERSION = 1
 
@@ -58,41 +59,8 @@ class Evidence(msgspec.Struct, frozen=True, kw_only=True):
     missing: str | None = None
 
 
-class TrialCount(msgspec.Struct, frozen=True):
-    """One row of a verdict's table of trials."""
-
-    changed: str
-    failures: int
-    runs: int
-
-
 Tally = TrialCount
 """Incidents that the first release pickled have this name for the class."""
-
-
-class Verdict(msgspec.Struct, frozen=True, kw_only=True):
-    """Why a process failed, with the trials that this rests on. docs/why.md has the fields."""
-
-    cause: str
-    culprits: list[Any]
-    confidence: str | None
-    summary: str = ""
-    evidence: list[str]
-    trials: list[TrialCount] = []
-    fix: str
-    fix_confirmed: bool = False
-    warning: str | None = None
-    script: str | None = None
-    same_as: str | None = None
-
-    def __str__(self) -> str:
-        from rollcage.records.messages import verdict_lines
-
-        return "\n".join(verdict_lines(self))
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """For a notebook."""
-        printer.text(str(self))
 
 
 class Incident(Evidence, frozen=True, kw_only=True):
@@ -149,12 +117,6 @@ def to_plain(incident: Incident) -> dict[str, Any]:
     result: dict[str, Any] = msgspec.to_builtins(msgspec.structs.replace(incident, verdict=None, **keys))
     result["verdict"] = incident.verdict and plain_verdict(incident.verdict)
     return {name: result[name] for name in _FIELD_ORDER}
-
-
-def plain_verdict(verdict: Verdict) -> dict[str, Any]:
-    culprits = [plain(key) for key in verdict.culprits]
-    result: dict[str, Any] = msgspec.to_builtins(msgspec.structs.replace(verdict, culprits=culprits))
-    return result
 
 
 class WorkerError(RuntimeError):

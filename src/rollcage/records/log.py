@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rollcage.records import events, job, messages
+from rollcage.records import events, job, messages, words
 from rollcage.records.incident import Incident
 from rollcage.records.incident_cache import IncidentCache
 from rollcage.records.store import Store, default_directory
@@ -178,7 +178,7 @@ def _log_entry(incident: Incident, text: str, series: str) -> str | None:
     if count <= _IN_ONE_LINE:
         return f"{messages.headline(incident)}; {incident.action} ({count} like this so far)"
     unlogged = _state.unlogged[group]
-    unlogged[:] = [*unlogged[-4:], messages.printable(messages.subject(incident) or incident.stage)]
+    unlogged[:] = [*unlogged[-4:], words.printable(messages.subject(incident) or incident.stage)]
     if str(count).rstrip("0") not in ("1", "2", "5"):
         return None
     return (

@@ -6,18 +6,15 @@ import contextlib
 import os
 import re
 import shlex
-import signal
 import sys
 from collections.abc import Sequence
 
-import msgspec
-
-from rollcage.records.incident import Frame, Incident, Verdict
-from rollcage.records.keys import shown
+from rollcage.records.incident import Frame, Incident
+from rollcage.records.verdict import verdict_lines, verdict_title
+from rollcage.records.words import counted, printable, samples
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSTALLED = re.compile(r".*/(?:site-packages|dist-packages|lib(?:64)?/python3\.\d+t?)/|<frozen ")
-_UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _VERBS = {"crash": "crashed", "hang": "hung", "killed": "was killed", "exit": "exited", "exception": "raised"}
 _PLACES = {
     "init": "while starting",
@@ -28,48 +25,8 @@ _PLACES = {
 }
 
 
-def printable(text: str) -> str:
-    """One line of a user's text, with whatever a terminal would obey turned into escapes."""
-    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
-
-
-def counted(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
 def verb(kind: str) -> str:
     return _VERBS.get(kind, "failed")
-
-
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
-
-
-def is_plausible(number: float) -> bool:
-    """A stored record may have been edited to hold NaN, or an integer too large to become a float."""
-    return abs(number) <= 1 << 64
-
-
-def size(amount: float) -> str:
-    if not is_plausible(amount):
-        return "an impossible size"
-    for unit in ("bytes", "KiB", "MiB", "GiB"):
-        if abs(amount) < 1024:
-            return f"{amount:.3g} {unit}" if abs(amount) < 999 else f"{amount:.0f} {unit}"
-        amount /= 1024
-    return f"{amount:,.1f} TiB"
-
-
-def key_list(keys: Sequence[object], most: int = 8) -> str:
-    more = f" and {len(keys) - most:,} more" if len(keys) > most else ""
-    return ", ".join(map(shown, keys[:most])) + more
-
-
-def samples(keys: Sequence[object]) -> str:
-    return f"sample{'s' * (len(keys) != 1)} {key_list(keys)}"
 
 
 def manner(incident: Incident) -> str:
@@ -169,34 +126,6 @@ def place_lines(incident: Incident) -> list[str]:
 def gdb_command(incident: Incident) -> str:
     core = "*".join(shlex.quote(part) if part else "" for part in (incident.core or "").split("*"))
     return f"gdb {shlex.quote(incident.executable or 'python')} {core}"
-
-
-def verdict_title(verdict: Verdict) -> str:
-    return verdict.cause + (f" ({verdict.confidence})" if verdict.confidence else "")
-
-
-def fix_status(verdict: Verdict) -> str:
-    return "A trial confirmed this fix." if verdict.fix_confirmed else "No trial has confirmed this fix."
-
-
-def verdict_rows(verdict: Verdict) -> list[tuple[str, str]]:
-    """Each with its label, which is empty where it continues the one above."""
-    digits = max((len(str(row.runs)) for row in verdict.trials), default=0)
-    sections = {
-        "cause": [f"{verdict_title(verdict)}: {verdict.summary}"],
-        "seen": verdict.evidence,
-        "tried": [f"{row.failures:{digits}} of {row.runs:{digits}} failed: {row.changed}" for row in verdict.trials],
-        "note": [verdict.warning] if verdict.warning else [],
-        "fix": [verdict.fix, *([fix_status(verdict)] if verdict.confidence else [])],
-        "rerun": [f"python {shlex.quote(verdict.script)}"] if verdict.script else [],
-    }
-    return [("" if at else label, text) for label, texts in sections.items() for at, text in enumerate(texts)]
-
-
-def verdict_lines(verdict: Verdict, said: Sequence[str] = ()) -> list[str]:
-    """Without the evidence that has been `said` already."""
-    verdict = msgspec.structs.replace(verdict, evidence=[line for line in verdict.evidence if line not in said])
-    return [printable(f"{label:6}{text}") for label, text in verdict_rows(verdict)]
 
 
 def describe(incident: Incident, stored: bool = True) -> str:

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from rollcage.records import quarantine_rows, reading
 from rollcage.records.files import write_atomically
-from rollcage.records.messages import printable
 from rollcage.records.quarantine_rows import Row
+from rollcage.records.words import printable
 
 FORMAT_VERSION = 1
 

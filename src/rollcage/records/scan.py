@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from rollcage.records import reading, scan_messages
+from rollcage.records import reading
 from rollcage.records.files import Unreadable, read_record
 
 FORMAT_VERSION = 1
@@ -124,29 +124,6 @@ class Scan(PartialScan, kw_only=True):
         for finding in sorted(self.findings, key=lambda finding: finding.position):
             groups[finding.cause].append(finding)
         return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
-
-    def result(self) -> ScanResult:
-        def public(finding: FailedSample) -> dict[str, Any]:
-            return {
-                name: value
-                for name, value in msgspec.structs.asdict(finding).items()
-                if name not in ("entry", "position")
-            }
-
-        return ScanResult(
-            dataset=self.dataset,
-            scanned=self.scanned,
-            complete=not self.missing() and self.stopped is None,
-            bad_samples=[finding.key for finding in sorted(self.findings, key=lambda f: f.position) if finding.alone],
-            findings=[public(finding) for group in self.by_cause().values() for finding in group],
-            warnings=[
-                {"kind": kind, "key": one.key, "name": one.name, "detail": one.detail or title}
-                for kind, title, examples, _ in scan_messages.warnings(self)
-                for one in (examples if kind == "slow" else sorted(examples, key=lambda one: one.position))
-            ],
-            node_faults=list(map(public, self.node_faults)),
-            _text="\n".join(scan_messages.lines(self)),
-        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

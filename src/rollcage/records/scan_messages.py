@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
-from rollcage.records.messages import counted, key_list, printable, samples
+import msgspec
 
-if TYPE_CHECKING:
-    from rollcage.records.scan import FailedSample, SampleWarning, Scan
+from rollcage.records.scan import FailedSample, SampleWarning, Scan, ScanResult
+from rollcage.records.words import counted, key_list, printable, samples
 
 _LISTED = 20
 
@@ -64,6 +64,30 @@ def summary(scan: Scan) -> str:
     found = counted(len(scan.findings), "bad sample") if scan.findings else "no bad sample"
     stopped = f" {scan.stopped}" if scan.stopped else ""
     return printable(f"{scan.dataset}: scanned {scan.scanned:,}{of} in {scan.seconds:,.1f} s, {found}.{stopped}")
+
+
+def result(scan: Scan) -> ScanResult:
+    """Turn a scan's record into what `rollcage.scan` returns."""
+
+    def public(finding: FailedSample) -> dict[str, Any]:
+        return {
+            name: value for name, value in msgspec.structs.asdict(finding).items() if name not in ("entry", "position")
+        }
+
+    return ScanResult(
+        dataset=scan.dataset,
+        scanned=scan.scanned,
+        complete=not scan.missing() and scan.stopped is None,
+        bad_samples=[finding.key for finding in sorted(scan.findings, key=lambda f: f.position) if finding.alone],
+        findings=[public(finding) for group in scan.by_cause().values() for finding in group],
+        warnings=[
+            {"kind": kind, "key": one.key, "name": one.name, "detail": one.detail or title}
+            for kind, title, examples, _ in warnings(scan)
+            for one in (examples if kind == "slow" else sorted(examples, key=lambda one: one.position))
+        ],
+        node_faults=list(map(public, scan.node_faults)),
+        _text="\n".join(lines(scan)),
+    )
 
 
 def _failure(finding: FailedSample) -> str:

@@ -14,10 +14,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rollcage.records import messages
+from rollcage.records import messages, words
 from rollcage.records.failure import Failure
-from rollcage.records.incident import TrialCount
 from rollcage.records.keys import identity
+from rollcage.records.verdict import TrialCount
 
 Keys = list[Any]
 Run = Callable[[list[Keys]], list[Failure | None]]
@@ -88,7 +88,7 @@ class BlameResult:
             present = set(map(identity, keys))
             if present == wanted:
                 company = "alone" if len(wanted) == 1 else "together"
-                changed = f"{messages.samples(subject)} {company}, in a fresh worker"
+                changed = f"{words.samples(subject)} {company}, in a fresh worker"
             elif present & wanted:
                 changed = f"part of the batch with {'it' if len(wanted) == 1 else 'some or all of them'}"
             else:
@@ -221,7 +221,7 @@ class _Search:
                     how = "It loads" if failure is None else "It fails in another way"
                     return self._nobody(f"{how} in a fresh worker, so it was not blamed.")
         *companions, culprit = members
-        others = messages.key_list([self._request.suspects[index] for index in companions])
+        others = words.key_list([self._request.suspects[index] for index in companions])
         company = f"in a batch with {others}" if companions else "alone" if len(suspect) == 1 else "among good samples"
         times = f"{messages.verb(self._request.failure.kind)} {self._repeats} times of {self._repeats}"
         return BlameResult(

@@ -11,7 +11,7 @@ import msgspec
 
 from rollcage.dataset import labels
 from rollcage.diagnose.sample_trials import SampleTrials
-from rollcage.records import messages
+from rollcage.records import messages, words
 from rollcage.records.descriptions import A_SCAN, LoaderDescription
 from rollcage.records.failure import Failure
 from rollcage.records.incident import Incident
@@ -98,7 +98,7 @@ class FailureClassifier:
             lines.append("Check the dataset's paths and arguments, and name its loader if it needs a worker_init_fn.")
         else:
             lines.append("If building the dataset used that library, try --start-method spawn, or ask `rollcage why`.")
-        return "\n  ".join(map(messages.printable, lines))
+        return "\n  ".join(map(words.printable, lines))
 
     def raised(self, position: int, failure: Failure) -> ScanUpdate:
         """For an exception that the worker has confirmed."""

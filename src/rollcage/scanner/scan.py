@@ -16,7 +16,7 @@ import msgspec
 
 from rollcage.dataset.target import TargetError, resolve
 from rollcage.machine import cgroups
-from rollcage.records import log, messages, quarantine
+from rollcage.records import log, quarantine, scan_messages, words
 from rollcage.records.policy import Policy
 from rollcage.records.scan import Scan, ScanResult
 
@@ -55,7 +55,7 @@ def scan(
     """
     options = {"hang_timeout": hang_timeout, "start_method": start_method, "restart": restart}
     found = run(target, workers=workers, limit=limit, out=out, ray=ray, on_progress=LogLines(), **options)  # type: ignore[arg-type]
-    return found.result()
+    return scan_messages.result(found)
 
 
 class Pace:
@@ -159,7 +159,7 @@ def _write(out: str | os.PathLike[str], found: Scan) -> None:
         raise TargetError(
             f"cannot write {out}: {error.strerror}. `rollcage show --quarantine FILE` has the findings."
         ) from None
-    entries = messages.counted(count, "entry", "entries")
+    entries = words.counted(count, "entry", "entries")
     log.say(f"wrote {entries} to {out}. Train with `rollcage run --quarantine {out}` or Policy(quarantine=...).")
 
 

@@ -10,7 +10,7 @@ import msgspec
 from rollcage.capture import evidence, handler
 from rollcage.capture.report import Report
 from rollcage.capture.resources import MemoryHistory
-from rollcage.records import messages
+from rollcage.records import words
 from rollcage.records.failure import Failure
 from rollcage.supervisor.launcher import UNKNOWN_STATUS
 from rollcage.worker.status_page import StatusPage
@@ -26,12 +26,12 @@ def with_manner(failure: Failure, code: int | None, status_page: StatusPage, gar
             if (number := Report(status_page.dump()).numbers.get("signal", 0)) in handler.CRASH_SIGNALS:
                 code = -number
     if code is not None and -code in handler.CRASH_SIGNALS:
-        return dataclasses.replace(failure, kind="crash", signal=messages.signal_name(-code))
+        return dataclasses.replace(failure, kind="crash", signal=words.signal_name(-code))
     if garbled:  # Alike each time, whether or not our signal came first.
         return dataclasses.replace(failure, kind="exit", message=f"{failure.message}\n{_GARBLED}".strip())
     if code is not None and code >= 0:
         return dataclasses.replace(failure, kind="exit", exit_code=code)
-    return dataclasses.replace(failure, kind="killed", signal=None if code is None else messages.signal_name(-code))
+    return dataclasses.replace(failure, kind="killed", signal=None if code is None else words.signal_name(-code))
 
 
 def with_evidence(failure: Failure, written: Report, memory: MemoryHistory, blocked_on: str | None) -> Failure:

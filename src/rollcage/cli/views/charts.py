@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from rollcage.cli.views import facts
-from rollcage.records import messages
+from rollcage.records import messages, words
 from rollcage.records.incident import Incident
 
 LEFT, RIGHT = 150, 880
@@ -93,7 +93,7 @@ def memory(causes: Sequence[Sequence[Incident]]) -> Chart | None:
     curves = [
         (incident, number) for number, cause in enumerate(causes) for incident in cause if incident.memory_history
     ]
-    curves = [curve for curve in curves if all(map(messages.is_plausible, chain(*curve[0].memory_history)))]
+    curves = [curve for curve in curves if all(map(words.is_plausible, chain(*curve[0].memory_history)))]
     curves = sorted(curves, key=lambda curve: -curve[0].memory_history[-1][1])[:_MOST_CURVES]
     if not curves:
         return None
@@ -106,8 +106,8 @@ def memory(causes: Sequence[Sequence[Incident]]) -> Chart | None:
     marks = []
     for incident, cause in curves:
         points = [(round(LEFT + (RIGHT - LEFT) * age / oldest, 1), y_of(held)) for age, held in incident.memory_history]
-        text = f"{messages.headline(incident)}: {messages.size(incident.memory_history[-1][1])}"
+        text = f"{messages.headline(incident)}: {words.size(incident.memory_history[-1][1])}"
         marks.append(Mark(*points[-1], text, cause, " ".join(f"{x},{y}" for x, y in points)))
-    rows = [Mark(LEFT - 14, y_of(largest * at / 4), messages.size(largest * at / 4)) for at in range(5)]
+    rows = [Mark(LEFT - 14, y_of(largest * at / 4), words.size(largest * at / 4)) for at in range(5)]
     ticks = _ticks([f"{oldest * at / 4:,.{1 if oldest < 20 else 0}f} s" for at in range(5)], _PLOT_BOTTOM + 22)
     return Chart(_PLOT_BOTTOM + 30, rows, ticks, marks)

@@ -6,9 +6,10 @@ import datetime
 import os
 from collections.abc import Callable, Hashable, Sequence
 
-from rollcage.records import messages
-from rollcage.records.incident import Frame, Incident, Verdict
+from rollcage.records import messages, words
+from rollcage.records.incident import Frame, Incident
 from rollcage.records.profile import Profile
+from rollcage.records.verdict import Verdict
 
 
 def grouped(incidents: Sequence[Incident], key: Callable[[Incident], Hashable]) -> list[list[Incident]]:
@@ -45,9 +46,9 @@ def basics(incident: Incident) -> dict[str, str]:
         "profile": incident.profile,
         "loader": incident.loader,
         "stage": ", ".join([incident.stage, *position]),
-        "in flight": messages.key_list(incident.samples, 64),
-        "bad": messages.key_list(incident.bad_samples),
-        "stand-in": messages.key_list(incident.stand_ins),
+        "in flight": words.key_list(incident.samples, 64),
+        "bad": words.key_list(incident.bad_samples),
+        "stand-in": words.key_list(incident.stand_ins),
         "action": incident.action,
         "library": incident.library,
         "package": incident.package,
@@ -68,8 +69,8 @@ def machine(profile: Profile) -> str:
     versions = {"torch": profile.packages.get("torch"), **profile.system}
     parts = [
         str(profile.cpu.get("model") or ""),
-        messages.counted(count, "CPU") if isinstance(count, int) else "",
-        messages.size(memory) if isinstance(memory, int) else "",
+        words.counted(count, "CPU") if isinstance(count, int) else "",
+        words.size(memory) if isinstance(memory, int) else "",
         *(f"{title} {versions[name]}" for name, title in names.items() if versions.get(name)),
     ]
     return f"{profile.host}: {', '.join(filter(None, parts))}"
@@ -81,7 +82,7 @@ def resources(incident: Incident) -> dict[str, str]:
         amounts = {"private_when_last_seen_bytes": incident.memory_history[-1][1], **amounts}
     return {
         name.removesuffix("_bytes").replace("dev_shm", "/dev/shm").replace("_", " "): (
-            messages.size(amount) if name.endswith("_bytes") else f"{amount:,}"
+            words.size(amount) if name.endswith("_bytes") else f"{amount:,}"
         )
         for name, amount in amounts.items()
     }

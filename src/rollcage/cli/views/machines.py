@@ -8,7 +8,7 @@ from pathlib import Path
 from rollcage.cli.views import facts
 from rollcage.cli.views.terminal import wrapped
 from rollcage.machine.comparison import Comparison
-from rollcage.records import messages
+from rollcage.records import words
 from rollcage.records.incident import Incident
 from rollcage.records.profile import SEVERITIES, Profile, stored
 
@@ -35,7 +35,7 @@ def findings(profile: Profile, width: int) -> Iterator[str]:
     if profile.stress:
         yield from _list("Stress test", [profile.stress], width)
     counts = {name: sum(finding.severity == name for finding in profile.findings) for name in SEVERITIES}
-    yield "\n" + ", ".join(messages.counted(count, name) for name, count in counts.items()) + "."
+    yield "\n" + ", ".join(words.counted(count, name) for name, count in counts.items()) + "."
     if not profile.stress:
         yield "To test the hardware: rollcage doctor --stress 600"
 
@@ -62,7 +62,7 @@ def comparison(found: Comparison, width: int) -> Iterator[str]:
     if (more := len(found.differences) - _MOST_DIFFERENCES) > 0:
         yield f"\nAnd {more:,} more, which --json lists."
     if found.hidden:
-        yield f"\nHidden: {messages.counted(found.hidden, 'difference')} too small to matter, or not between the sides."
+        yield f"\nHidden: {words.counted(found.hidden, 'difference')} too small to matter, or not between the sides."
     yield from _list("Not compared", found.not_compared, width)
 
 

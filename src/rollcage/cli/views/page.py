@@ -11,7 +11,8 @@ import jinja2
 
 from rollcage.cli.views import charts, facts, machines
 from rollcage.machine import crash_patterns
-from rollcage.records import messages, scan_messages
+from rollcage.records import messages, scan_messages, words
+from rollcage.records import verdict as verdicts
 from rollcage.records.incident import Incident
 from rollcage.records.scan import Scan
 
@@ -26,7 +27,7 @@ def _cause(incident: Incident) -> Hashable:
 
 def _as_text(value: object) -> object:
     """Every value passes through here before it is escaped."""
-    return re.sub("[^\n]+", lambda line: messages.printable(line[0]), value) if type(value) is str else value
+    return re.sub("[^\n]+", lambda line: words.printable(line[0]), value) if type(value) is str else value
 
 
 def render(incidents: Sequence[Incident], with_locals: bool, scans: Sequence[Scan], store: Path) -> str:
@@ -51,5 +52,7 @@ def render(incidents: Sequence[Incident], with_locals: bool, scans: Sequence[Sca
         charts=charts,
         facts=facts,
         messages=messages,
+        words=words,
+        verdicts=verdicts,
         scan_messages=scan_messages,
     )

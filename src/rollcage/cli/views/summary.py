@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rollcage.records.messages import counted, printable, signal_name, totals
+from rollcage.records.messages import totals
+from rollcage.records.words import counted, printable, signal_name
 
 _ECHO = re.compile(
     r"(RuntimeError|Dist\w*Error): .*(gloo|NCCL|by peer|Timed out waiting|DataLoader worker \(pid|c10d|TCPStore)"

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rollcage.cli.views import facts
 from rollcage.machine import crash_patterns
-from rollcage.records import messages
-from rollcage.records.incident import Frame, Incident, Verdict
+from rollcage.records import messages, words
+from rollcage.records.incident import Frame, Incident
+from rollcage.records.verdict import Verdict, verdict_rows, verdict_title
 
 _LISTED_PER_GROUP = 20
 _MOST_GROUPS = 200
@@ -18,7 +19,7 @@ _MOST_GROUPS = 200
 def wrapped(text: str, width: int, lead: str = "", hang: int = 4) -> list[str]:
     """Never inside a word, so that a path can be copied."""
     return textwrap.wrap(
-        messages.printable(text),
+        words.printable(text),
         width,
         initial_indent=lead,
         subsequent_indent=" " * hang,
@@ -34,14 +35,14 @@ def listing(incidents: Sequence[Incident], width: int) -> Iterator[str]:
         yield f"{len(groups) - _MOST_GROUPS:,} earlier groups are not shown; `rollcage show --json` has all.\n"
     for group in groups[-_MOST_GROUPS:]:
         first = group[0]
-        count = messages.counted(len(group), "incident")
+        count = words.counted(len(group), "incident")
         yield from wrapped(
             f"{count} in job {first.job}: {messages.manner(first)} at {first.stage}, {first.action}", width
         )
         for line in [*([f"over  {first.loader}"] if first.loader else []), *messages.place_lines(first)]:
             yield from wrapped(line, width, "  ", 8)
         if found := facts.verdict_among(group):
-            yield from wrapped(f"cause {messages.verdict_title(found)}: {found.summary}", width, "  ", 8)
+            yield from wrapped(f"cause {verdict_title(found)}: {found.summary}", width, "  ", 8)
         for incident in group[:_LISTED_PER_GROUP]:
             about = messages.subject(incident) or messages.who(incident)
             yield from wrapped(f"{incident.id}  {facts.local_time(incident)}  {about}", width, "  ", 12)
@@ -60,7 +61,7 @@ def details(incident: Incident, width: int) -> Iterator[str]:
         yield from wrapped(sentence, width, "  ", 2)
     if incident.verdict is not None:
         same = incident.verdict.same_as
-        yield "\nVerdict" + (f", from the trials for incident {messages.printable(same)}" if same else "")
+        yield "\nVerdict" + (f", from the trials for incident {words.printable(same)}" if same else "")
         yield from verdict(incident.verdict, width)
     yield ""
     yield from _table(facts.basics(incident), width)
@@ -85,14 +86,14 @@ def details(incident: Incident, width: int) -> Iterator[str]:
 
 
 def verdict(found: Verdict, width: int) -> Iterator[str]:
-    for label, text in messages.verdict_rows(found):
+    for label, text in verdict_rows(found):
         yield from wrapped(text, width, f"  {label:7}", 11)
 
 
 def _table(rows: Mapping[str, str], width: int) -> Iterator[str]:
     column = max(map(len, rows)) + 2
     for name, value in rows.items():
-        lead = f"  {messages.printable(name):{column}}"
+        lead = f"  {words.printable(name):{column}}"
         yield from wrapped(value, width, lead, len(lead))
 
 
@@ -102,6 +103,6 @@ def _stack(frames: Sequence[Frame], width: int) -> Iterator[str]:
         lead = "  C  " if facts.is_native(frame) else "  py "
         yield from wrapped(facts.place(frame) + f", {times} times" * (times > 1), width, lead, 9)
         for line in filter(None, [frame.source, *(f"| {n} = {v}" for n, v in (frame.locals or {}).items())]):
-            text = " " * 9 + messages.printable(line)
+            text = " " * 9 + words.printable(line)
             # Code is cut short; a value may be the path that the reader came for.
             yield text if len(text) <= width or line is not frame.source else text[: width - 3] + "..."

@@ -9,7 +9,7 @@ from typing import Protocol, cast
 
 from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.runner import TrialRunner
-from rollcage.records.incident import Verdict
+from rollcage.records.verdict import Verdict
 
 
 class Cause(Protocol):

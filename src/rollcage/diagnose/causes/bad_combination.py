@@ -8,9 +8,9 @@ from rollcage.diagnose import experiments, reproduction, shrinking
 from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.experiments import REPEATS
 from rollcage.diagnose.runner import TrialRunner, Untested
-from rollcage.records import messages
-from rollcage.records.incident import Verdict
+from rollcage.records import words
 from rollcage.records.keys import identity
+from rollcage.records.verdict import Verdict
 from rollcage.recovery.blame import Keys
 
 NAME, RANK = "bad-combination", 70
@@ -53,7 +53,7 @@ def decide(runner: TrialRunner) -> Verdict | str:
         needed = list(range(len(members)))  # One large sample, and enough of any others.
     blamed = [members[at] for at in needed]
     for _ in range(REPEATS):
-        together = fails(set(needed), f"{messages.samples(blamed)} together, in a fresh worker")
+        together = fails(set(needed), f"{words.samples(blamed)} together, in a fresh worker")
         if not together or runner.one("as many other samples together", runner.loading(exchanged(set()))).failure:
             return "no set of its samples fails every time."
     if any(runner.repeats(runner.one("each of them alone", runner.loading([key]))) for key in blamed[:_MOST_MEMBERS]):
@@ -78,7 +78,7 @@ def restate(context: FailureContext, verdict: Verdict) -> Verdict:
 
 
 def _worded(context: FailureContext, verdict: Verdict) -> Verdict:
-    samples = messages.samples(verdict.culprits)
+    samples = words.samples(verdict.culprits)
     return msgspec.structs.replace(
         verdict,
         summary=f"{context.library or 'The worker'} fails on {samples} in one batch, though on none of them alone.",

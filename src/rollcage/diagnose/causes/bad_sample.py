@@ -10,9 +10,9 @@ import msgspec
 from rollcage.diagnose import experiments, reproduction
 from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.runner import TrialRunner, Untested
-from rollcage.records import messages
-from rollcage.records.incident import Verdict
+from rollcage.records import words
 from rollcage.records.keys import identity
+from rollcage.records.verdict import Verdict
 from rollcage.recovery.blame import Keys
 from rollcage.supervisor.trials import Outcome
 from rollcage.transport.tasks import TaskPickler
@@ -87,7 +87,7 @@ def _only_slow(context: FailureContext, outcome: Outcome) -> Verdict:
         cause="unknown",
         culprits=[],
         confidence=None,
-        summary=f"No hang: {messages.samples(context.blamed)} is only slow, and loads in {outcome.seconds:.1f} s.",
+        summary=f"No hang: {words.samples(context.blamed)} is only slow, and loads in {outcome.seconds:.1f} s.",
         evidence=[f"The limit was {context.hang_seconds:g} s."],
         fix=f"To wait for it, {context.option('hang_timeout', math.ceil(3 * outcome.seconds))}.",
     )
@@ -105,7 +105,7 @@ def restate(context: FailureContext, verdict: Verdict) -> Verdict:
 
 def _worded(context: FailureContext, verdict: Verdict) -> Verdict:
     incident = context.incident
-    sample = messages.samples(verdict.culprits) + (f" ({incident.sample_name})" if incident.sample_name else "")
+    sample = words.samples(verdict.culprits) + (f" ({incident.sample_name})" if incident.sample_name else "")
     effect = {"crash": "crashes", "hang": "hangs", "exception": "raises an error in"}.get(incident.kind, "ends")
     summary = f"Loading {sample} {effect} {context.library or 'the process'}, every time."
     fix = f"Repair or remove {sample}, or have {context.line} check its input first."
@@ -113,7 +113,7 @@ def _worded(context: FailureContext, verdict: Verdict) -> Verdict:
         others = [key for other in context.similar for key in other.bad_samples]
         if others:
             summary = (
-                f"The damage is probably in data that collate_fn holds: {sample}, like {messages.samples(others)}, "
+                f"The damage is probably in data that collate_fn holds: {sample}, like {words.samples(others)}, "
                 "may only reach it."
             )
         else:

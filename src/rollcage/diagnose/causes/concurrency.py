@@ -13,8 +13,8 @@ from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.experiments import ENOUGH_FAILURES
 from rollcage.diagnose.runner import TrialRunner, Untested
 from rollcage.records import messages
-from rollcage.records.incident import Verdict
 from rollcage.records.protocol import TaskRun
+from rollcage.records.verdict import Verdict
 from rollcage.worker import inherited_files
 
 NAME, RANK = "concurrency", 100

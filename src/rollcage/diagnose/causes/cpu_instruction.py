@@ -9,7 +9,7 @@ from rollcage.capture import instructions
 from rollcage.diagnose import experiments
 from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.runner import TrialRunner
-from rollcage.records.incident import Verdict
+from rollcage.records.verdict import Verdict
 
 NAME, RANK = "cpu-instruction", 50
 

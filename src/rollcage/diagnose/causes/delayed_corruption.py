@@ -14,11 +14,11 @@ from rollcage.diagnose import experiments, shrinking
 from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.experiments import REPEATS
 from rollcage.diagnose.runner import TrialRunner, Untested
-from rollcage.records import messages
+from rollcage.records import messages, words
 from rollcage.records.failure import suggests_heap_damage
-from rollcage.records.incident import Verdict
 from rollcage.records.keys import identity
 from rollcage.records.protocol import StartMode, TaskRun
+from rollcage.records.verdict import Verdict
 from rollcage.recovery.blame import Keys
 from rollcage.supervisor.trials import Outcome
 from rollcage.transport.tasks import TaskPickler
@@ -108,7 +108,7 @@ def decide(runner: TrialRunner) -> Verdict | str:
     if checked.counts(outcome):
         if not _died_in_the_heap(runner.context) and not any(map(runner.repeats, replays)):
             place = checked.position_of(outcome)
-            at = "" if place is None else f" at {messages.samples([checked.keys[place]])}"
+            at = "" if place is None else f" at {words.samples([checked.keys[place]])}"
             return f"glibc's heap checks do find an overrun{at}, but nothing ties it to this failure."
         return _shrink(*_shortened(checked, outcome))
     if (seconds := sum(task_run.seconds for task_run in runner.context.task_runs)) and len(task_runs) < len(
@@ -148,7 +148,7 @@ def _shrink(history: _History, failed: Outcome) -> Verdict | str:
         if needed is None:
             return "no few samples account for it."
         if not (earlier := [at for at in needed if at != history.victim(failed)]):
-            return f"only {messages.samples([keys[needed[0]]])} matters, on which it fails after any others."
+            return f"only {words.samples([keys[needed[0]]])} matters, on which it fails after any others."
         sets.append((needed, earlier))
         blamed = {identity(keys[at]) for at in earlier}
         innocent -= {at for at, key in enumerate(keys) if identity(key) in blamed}
@@ -157,9 +157,9 @@ def _shrink(history: _History, failed: Outcome) -> Verdict | str:
     for needed, earlier in sets:
         outcomes = []
         for _ in range(REPEATS):
-            redraw, samples = next(history.runner.redraws), messages.samples([keys[at] for at in earlier])
+            redraw, samples = next(history.runner.redraws), words.samples([keys[at] for at in earlier])
             outcomes.append(history.run(f"other samples, with {samples} put back", set(needed), redraw))
-            control = history.run(f"the same batches without {messages.samples(culprits)}", innocent, redraw)
+            control = history.run(f"the same batches without {words.samples(culprits)}", innocent, redraw)
             if control.failure or not history.counts(outcomes[-1]) or outcomes[-1].place != outcomes[0].place:
                 return "no earlier sample accounts for it every time."
     # If it also takes one particular later sample, either could be at fault.
@@ -170,7 +170,7 @@ def _shrink(history: _History, failed: Outcome) -> Verdict | str:
 
 def _verdict(history: _History, culprits: Keys, first: int, proven: bool) -> Verdict:
     runner, context, incident = history.runner, history.runner.context, history.runner.context.incident
-    samples = messages.samples(culprits)
+    samples = words.samples(culprits)
     proven = proven and (history.start_mode != "checked" or _died_in_the_heap(context))
     evidence = ["The worker's batches fail again with it, whatever the other samples are, and load without it."]
     with runner.if_possible():

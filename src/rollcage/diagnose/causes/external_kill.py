@@ -5,7 +5,7 @@ from __future__ import annotations
 from rollcage.diagnose import experiments
 from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.runner import TrialRunner
-from rollcage.records.incident import Verdict
+from rollcage.records.verdict import Verdict
 
 NAME, RANK = "external-kill", 110
 

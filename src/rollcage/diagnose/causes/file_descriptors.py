@@ -8,7 +8,7 @@ import re
 from rollcage.diagnose import experiments
 from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.runner import TrialRunner
-from rollcage.records.incident import Verdict
+from rollcage.records.verdict import Verdict
 
 NAME, RANK = "file-descriptors", 20
 

@@ -6,9 +6,9 @@ from rollcage.diagnose import experiments
 from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.experiments import ENOUGH_FAILURES
 from rollcage.diagnose.runner import TrialRunner, Untested
-from rollcage.records import messages
+from rollcage.records import words
 from rollcage.records.failure import suggests_heap_damage
-from rollcage.records.incident import Verdict
+from rollcage.records.verdict import Verdict
 
 NAME, RANK = "flaky", 120
 
@@ -81,7 +81,7 @@ def _verdict(runner: TrialRunner, rate: int, evidence: list[str], proven: bool) 
         cause=NAME,
         culprits=[],
         confidence="proven" if proven else "likely",
-        summary=f"About once in {messages.counted(rate, 'sample')}, whatever the sample, it fails in {library}.",
+        summary=f"About once in {words.counted(rate, 'sample')}, whatever the sample, it fails in {library}.",
         evidence=evidence,
         fix=fix,
     )

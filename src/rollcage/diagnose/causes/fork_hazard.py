@@ -14,10 +14,10 @@ from rollcage.diagnose import experiments
 from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.experiments import ENOUGH_FAILURES, REPEATS
 from rollcage.diagnose.runner import TrialRunner, Untested
-from rollcage.records import messages
+from rollcage.records import words
 from rollcage.records.descriptions import NOT_MAPPED
-from rollcage.records.incident import Verdict
 from rollcage.records.protocol import StartMode, TaskRun, WorkerConfig
+from rollcage.records.verdict import Verdict
 from rollcage.supervisor.pool import NATIVE
 from rollcage.supervisor.trials import Outcome
 
@@ -159,7 +159,7 @@ def _live_at_fork(runner: TrialRunner) -> list[str]:
     threads, own = runner.pool.threads_at_fork, {frame.module for frame in runner.context.incident.native_stack}
     names = [name for name in threads if name != NATIVE][:8]
     if native := threads.count(NATIVE):
-        names.append(messages.counted(native, "native thread"))
+        names.append(words.counted(native, "native thread"))
     paths = set()
     with runner.if_possible():
         paths = {path for *_, path in _at_fork(runner) if ".so" in path}

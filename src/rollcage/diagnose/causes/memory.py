@@ -12,9 +12,9 @@ import re
 from rollcage.diagnose import experiments
 from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.runner import TrialRunner, Untested
-from rollcage.records import messages
+from rollcage.records import words
 from rollcage.records.descriptions import Sender
-from rollcage.records.incident import Verdict
+from rollcage.records.verdict import Verdict
 from rollcage.recovery.blame import Keys
 
 NAME, RANK = "memory", 40
@@ -79,11 +79,11 @@ def decide(runner: TrialRunner) -> Verdict | str:
         and slope * max(samples, context.samples_per_failure) > grown / 4
     )
     if not certain and not growing:
-        return f"the worker held {messages.size(seen)} of its own, and a trial shows no growth to account for a kill."
+        return f"the worker held {words.size(seen)} of its own, and a trial shows no growth to account for a kill."
     sizes = [other.memory_history[-1][1] for other in (*context.similar, incident) if other.memory_history]
     if not certain and sizes and max(sizes) > 4 * min(sizes):
         return "workers were killed at very different sizes."
-    evidence.append(f"The worker had come to hold about {messages.size(grown)} of its own.")
+    evidence.append(f"The worker had come to hold about {words.size(grown)} of its own.")
     if not certain and incident.resources.get("recent_oom_kills") == 0:
         evidence.append("The kernel counted no out-of-memory kill, so it would be a supervisor's limit.")
     if not growing:
@@ -97,13 +97,11 @@ def decide(runner: TrialRunner) -> Verdict | str:
 def _growing(runner: TrialRunner, growth: _Growth, grown: int, certain: bool, evidence: list[str]) -> Verdict:
     context = runner.context
     if growth.leaked >= growth.copied:
-        summary = f"Each worker keeps about {messages.size(growth.leaked)} more for every sample: a leak or a cache."
+        summary = f"Each worker keeps about {words.size(growth.leaked)} more for every sample: a leak or a cache."
         evidence.append("In a trial its resident size grew, which copying pages from the parent would not do.")
         cure = "Bound or drop what the dataset keeps from one sample to the next"
     else:
-        summary = (
-            f"Each worker copies about {messages.size(growth.copied)} of the dataset for every sample: copy-on-read."
-        )
+        summary = f"Each worker copies about {words.size(growth.copied)} of the dataset for every sample: copy-on-read."
         evidence.append(
             "In a trial its private size grew and its resident size did not: reading an object copies its page."
         )
@@ -129,7 +127,7 @@ def _stays_alive(runner: TrialRunner, limit: int) -> bool:
     """Whether one worker gets to that size, and the next through the batch that was in hand."""
     if limit > runner.most_growth // 2:
         return False
-    changed, tasks = f"workers that are replaced at {messages.size(limit)}", runner.context.spare_tasks
+    changed, tasks = f"workers that are replaced at {words.size(limit)}", runner.context.spare_tasks
     first = runner.one(
         changed, experiments.repeat_tasks(runner, tasks, len(tasks), runner.share(10), measure=True, most_growth=limit)
     )
@@ -139,11 +137,11 @@ def _stays_alive(runner: TrialRunner, limit: int) -> bool:
 
 def _one_sample(runner: TrialRunner, blamed: Keys, evidence: list[str]) -> Verdict | str:
     outcome = runner.one(
-        f"{messages.samples(blamed)}, measuring the worker's memory", runner.loading(blamed, measure=True)
+        f"{words.samples(blamed)}, measuring the worker's memory", runner.loading(blamed, measure=True)
     )
     if not evidence and outcome.growth < _TELLING_GROWTH:
-        return f"loading {messages.samples(blamed)} alone, a worker grew by only {messages.size(outcome.growth)}."
-    grew = [f"Alone, it made a worker grow by {messages.size(outcome.growth)}."] * (outcome.growth >= _MIB)
+        return f"loading {words.samples(blamed)} alone, a worker grew by only {words.size(outcome.growth)}."
+    grew = [f"Alone, it made a worker grow by {words.size(outcome.growth)}."] * (outcome.growth >= _MIB)
     return Verdict(
         cause=NAME,
         culprits=blamed,

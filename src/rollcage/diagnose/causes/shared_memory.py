@@ -10,8 +10,8 @@ import re
 
 from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.runner import TrialRunner, Untested
-from rollcage.records import messages
-from rollcage.records.incident import Verdict
+from rollcage.records import words
+from rollcage.records.verdict import Verdict
 
 NAME, RANK = "shared-memory", 10
 
@@ -33,7 +33,7 @@ def decide(runner: TrialRunner) -> Verdict | str:
     size, free = (incident.resources.get(f"dev_shm_{name}_bytes") for name in ("size", "free"))
     if size is None or free is None:
         raise Untested("the use of /dev/shm was not recorded")
-    use = f"/dev/shm had {messages.size(free)} free of {messages.size(size)}."
+    use = f"/dev/shm had {words.size(free)} free of {words.size(size)}."
     refused = _NO_SPACE.search(runner.context.last_error) is not None
     if free > size // 10 and (not refused or incident.kind == "crash"):
         return use
@@ -43,7 +43,7 @@ def decide(runner: TrialRunner) -> Verdict | str:
         cause=NAME,
         culprits=[],
         confidence="proven" if free <= (size // 4 if refused else 1 << 16) else "likely",
-        summary=f"/dev/shm, which holds only {messages.size(size)}, was full.",
+        summary=f"/dev/shm, which holds only {words.size(size)}, was full.",
         evidence=[use, seen],
         fix=f"Enlarge it (docker run --shm-size={wanted}; in Kubernetes an emptyDir with medium Memory), or have "
         f"{runner.context.line} keep less there. rollcage's own loader needs none of it.",

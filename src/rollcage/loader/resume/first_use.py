@@ -12,7 +12,7 @@ from rollcage.loader.resume.epoch_progress import EpochPosition, Progress
 from rollcage.loader.resume.implicit_state import ImplicitState, of_datasets
 from rollcage.loader.resume.safe_values import is_plain
 from rollcage.loader.resume.state_format import LastBatch, State
-from rollcage.records import log, messages
+from rollcage.records import log, words
 from rollcage.worker.fetch import fetch_samples
 
 
@@ -47,7 +47,7 @@ def make_generators(loader: DataLoader[Any], saved: State) -> None:
         implicit.set_counters(counters)
     if lacking := ImplicitState(loader).lacking(saved.generators[0]):
         text = f"the state has a random generator that this loader lacks ({lacking[0]}), so its draws may repeat."
-        log.say_once(text, messages.printable(f"{text} Make it in the dataset's constructor."))
+        log.say_once(text, words.printable(f"{text} Make it in the dataset's constructor."))
 
 
 def _load(loader: Any, keys: list[Any]) -> None:

@@ -14,7 +14,7 @@ from rollcage import _torch
 from rollcage.loader.resume import state_format
 from rollcage.loader.resume.implicit_state import samplers_of
 from rollcage.loader.resume.state_format import State, refusal
-from rollcage.records.messages import counted
+from rollcage.records.words import counted
 
 _OF_LOADER = ("batch_size", "drop_last", "num_workers", "prefetch_factor", "persistent_workers")
 _OF_SAMPLER = ("rank", "num_replicas", "batch_size", "drop_last", "shuffle", "replacement", "num_samples")

@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass
 
 from rollcage.machine.stress import work
-from rollcage.records.messages import signal_name
+from rollcage.records.words import signal_name
 
 PASSED, WRONG, CRASHED, STOPPED, UNABLE = "passed", "wrong", "crashed", "stopped", "unable"
 

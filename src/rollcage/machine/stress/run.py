@@ -10,8 +10,8 @@ import msgspec
 
 from rollcage.machine import cgroups
 from rollcage.machine.stress.process import CRASHED, PASSED, STOPPED, UNABLE, WRONG, Outcome, StressProcess
-from rollcage.records.messages import counted, size
 from rollcage.records.profile import ERROR, WARNING, CheckResult, Profile
+from rollcage.records.words import counted, size
 
 _OVERHEAD = 64 << 20
 """What a process takes besides its patterns."""
