@@ -85,7 +85,7 @@ def store(tmp_path, monkeypatch, helpers_of_multiprocessing):
 @pytest.fixture
 def no_pauses(monkeypatch):
     """For tests that use up every retry, and are not about the waits between them."""
-    monkeypatch.setattr("rollcage.loader.recovery._PAUSES", ())
+    monkeypatch.setattr("rollcage.recovery.retries.TASK_PAUSES", ())
 
 
 @pytest.fixture

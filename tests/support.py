@@ -94,6 +94,12 @@ def reloaded(state):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
+def processes_of(batches):
+    """The present process of each of an iterator's workers, or None for one that has none."""
+    dispatcher = getattr(batches, "_dispatcher", None)
+    return [dispatcher._processes.by_worker.get(worker) for worker in dispatcher.workers] if dispatcher else []
+
+
 def keys_in(loader):
     """For a dataset whose samples start with their own index."""
     return [batch[0].tolist() for batch in loader]

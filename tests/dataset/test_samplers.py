@@ -9,7 +9,7 @@ from torch.utils.data import (
 )
 
 from rollcage.dataset.samplers import samples_per_epoch, shuffles
-from rollcage.loader.bad_samples import auto_budget
+from rollcage.recovery.bad_samples import auto_budget
 
 DATA = range(40)
 

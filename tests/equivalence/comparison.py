@@ -15,7 +15,7 @@ import rollcage
 from tests.datasets import draws
 from tests.equivalence.data import KINDS, MAPS, Samples
 from tests.equivalence.habits import HABITS
-from tests.support import frozen, generator_states, reloaded, seed_everything
+from tests.support import frozen, generator_states, processes_of, reloaded, seed_everything
 
 
 def unchanged(samples):
@@ -94,8 +94,8 @@ class Loop:
             if not was_cut_short and not is_refused:
                 self.resume(in_epoch)
         elif event.startswith("kill"):
-            lanes = [lane for one in self.iterators for lane in getattr(getattr(one, "_feed", None), "_lanes", ())]
-            for worker in [lane.worker for lane in lanes if lane.worker][: 1 if event == "kill a worker" else None]:
+            processes = [process for one in self.iterators for process in processes_of(one) if process]
+            for worker in processes[: 1 if event == "kill a worker" else None]:
                 with contextlib.suppress(ProcessLookupError):
                     if worker.pid and not worker.failure:
                         os.kill(worker.pid, signal.SIGKILL)

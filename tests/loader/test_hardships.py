@@ -14,10 +14,11 @@ import rollcage
 from rollcage import Policy, WorkerError
 from rollcage.capture.handler import REPORT_SIGNAL
 from rollcage.transport.channel import Channel, Garbled, framed, socket_pair
+from rollcage.worker import status_page
 from tests.datasets import Augmented, Passing, Pids, Stream, hang, hard_exit, sigkill
 from tests.soak import family, traps
 from tests.soak.one_round import unprivileged
-from tests.support import epochs, eventually, frozen, run_program, seed_everything
+from tests.support import epochs, eventually, frozen, processes_of, run_program, seed_everything
 
 
 def scribbling(kind, then, seed=0):
@@ -64,12 +65,10 @@ def test_wiped_breadcrumbs_do_not_hide_a_hang(tmp_path):
     assert [incident.kind for incident in rollcage.incidents()] == ["hang"]
 
 
-def test_a_stray_number_in_the_breadcrumbs_withdraws_no_task():
+def test_a_stray_number_on_the_status_page_withdraws_no_task():
     def stray():
-        status_page = next(
-            number for number, target in family.descriptors("self").items() if "rollcage-notes" in target
-        )
-        os.pwrite(status_page, struct.pack("q", 1 << 40), 8 * status_page.WITHDRAWN)
+        descriptor = next(number for number, target in family.descriptors("self").items() if "rollcage-notes" in target)
+        os.pwrite(descriptor, struct.pack("q", 1 << 40), 8 * status_page.WITHDRAWN)
 
     assert len(list(rollcage.DataLoader(Stream(8, [2], stray), num_workers=1, timeout=30))) == 8
 
@@ -95,7 +94,7 @@ def test_wiped_breadcrumbs_do_not_hide_that_a_stream_has_lost_a_sample(tmp_path)
 
 
 def line_of(batches):
-    return [template._process.pid for template in list(batches._feed._pool._launcher._line)]
+    return [template._process.pid for template in list(batches._dispatcher._pool._launcher._line)]
 
 
 def test_a_spare_takes_over_from_each_template_that_is_killed(monkeypatch):
@@ -111,7 +110,7 @@ def test_a_spare_takes_over_from_each_template_that_is_killed(monkeypatch):
         # It has none of the two for each worker, or they would add up.
         assert eventually(lambda in_use=in_use, spare=spare: spare.num_fds() == in_use.num_fds() - 2)
         os.kill(pid := line_of(batches)[victim], signal.SIGKILL)
-        os.kill(batches._feed._lanes[0].worker.pid, signal.SIGSEGV)
+        os.kill(processes_of(batches)[0].pid, signal.SIGSEGV)
         assert eventually(lambda pid=pid: pid not in line_of(batches))
     assert [*seen, *map(frozen, batches)] == expected
     assert [(incident.kind, incident.signal) for incident in rollcage.incidents()] == [("crash", "SIGSEGV")] * 4

@@ -39,7 +39,7 @@ def next_with_a_signal(batches, step, number):
 def with_replies_waiting(loader):
     """An iterator whose first `next()` takes the same steps each time."""
     batches = iter(loader)
-    assert eventually(lambda: batches._feed._poller.poll(1000))
+    assert eventually(lambda: batches._dispatcher.poller._poll.poll(1000))
     return batches
 
 

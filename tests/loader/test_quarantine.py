@@ -278,9 +278,9 @@ def test_keys_of_any_kind_are_matched(tmp_path):
         ("24\n", "lists index 24, which Augmented of 24 samples.* does not have"),
     ],
 )
-def test_any_other_line_is_an_error_with_its_number(text, last_error, tmp_path):
+def test_any_other_line_is_an_error_with_its_number(text, complaint, tmp_path):
     (tmp_path / "bad.txt").write_text(text)
-    with pytest.raises(ValueError, match=last_error):
+    with pytest.raises(ValueError, match=complaint):
         iter(DataLoader(Augmented(), num_workers=1, policy=Policy(quarantine=tmp_path / "bad.txt")))
 
 

@@ -39,7 +39,7 @@ def test_out_of_order_one_slow_sample_holds_up_no_other_batch(ending, tmp_path):
     assert len(rollcage.incidents()) == (ending != "loads")
     if ending == "loads":
         assert sorted(map(int, (tmp_path / "loaded").read_text().split())) == list(range(40))
-    feed = loader._iterator._feed
-    first_epoch_ends = next(feed._serials)  # On a busy machine the second epoch may withdraw tasks of its own.
+    dispatcher = loader._iterator._dispatcher
+    first_epoch_ends = next(dispatcher._serials)  # On a busy machine the second epoch may withdraw tasks of its own.
     assert sorted(map(int, loader)) == sorted(arrived)
-    assert [serial for lane in feed._lanes for serial in lane._withdrawn if serial < first_epoch_ends] == []
+    assert [serial for worker in dispatcher.workers for serial in worker._withdrawn if serial < first_epoch_ends] == []

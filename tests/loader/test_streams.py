@@ -12,10 +12,10 @@ import torch.utils.data as stock
 
 import rollcage
 from rollcage import DataLoader, Policy, WorkerError
-from rollcage.loader import history
+from rollcage.recovery import history
 from tests.datasets import Passing, Stream, draws, segfault, sigkill, unreadable
 from tests.loader.resume.cases import SkipsOnce
-from tests.support import epochs, frozen, keys_in, seed_everything
+from tests.support import epochs, frozen, keys_in, processes_of, seed_everything
 
 
 def no_fault():
@@ -161,7 +161,7 @@ def test_a_worker_killed_between_epochs_is_replaced(kind):
     seed_everything(0)
     loader = DataLoader(kind(), 7, num_workers=1, persistent_workers=True)
     survived = [list(map(frozen, loader))]
-    os.kill(loader._iterator._feed._lanes[0].worker.pid, signal.SIGKILL)
+    os.kill(processes_of(loader._iterator)[0].pid, signal.SIGKILL)
     survived.append(list(map(frozen, loader)))
     assert survived == epochs(stock.DataLoader(kind(), 7, num_workers=1, persistent_workers=True), 2)
 
@@ -227,7 +227,7 @@ def test_restarting_into_the_same_crash_does_not_go_on_for_ever(no_pauses):
 
 
 def test_a_replay_that_would_take_too_long_is_not_begun(tmp_path, monkeypatch):
-    monkeypatch.setattr("rollcage.loader.recovery.LONGEST_REPLAY", 1e-9)
+    monkeypatch.setattr("rollcage.recovery.stream_rules.LONGEST_REPLAY", 1e-9)
     dataset = Counted(Passing(segfault, tmp_path))
     with pytest.raises(WorkerError, match="replaying it would take too long"):
         list(DataLoader(dataset, 4, num_workers=1))
@@ -272,7 +272,7 @@ def test_restarts_of_a_stream_that_fails_at_changing_places_are_limited(monkeypa
         def __iter__(self):
             return map(self.load, random.sample(range(60), 60))
 
-    monkeypatch.setattr("rollcage.loader.stream_recovery._MOST_RESTARTS", 3)
+    monkeypatch.setattr("rollcage.recovery.stream_rules._MOST_RESTARTS", 3)
     seed_everything(0)
     with pytest.raises(WorkerError, match="restarted 3 times in this epoch"):
         list(DataLoader(Shuffled(segfault), None, num_workers=1, policy=Policy(on_broken_stream="restart")))
@@ -285,7 +285,7 @@ def test_a_stream_that_never_repeats_survives_a_death_between_epochs(caplog):
 
     loader = DataLoader(Noise(), 30, num_workers=1, persistent_workers=True)
     first = keys_in(loader)
-    os.kill(loader._iterator._feed._lanes[0].worker.pid, signal.SIGKILL)
+    os.kill(processes_of(loader._iterator)[0].pid, signal.SIGKILL)
     assert keys_in(loader) == first
     assert "Its epoch was over" in caplog.text
 
@@ -296,7 +296,7 @@ def test_a_worker_killed_between_epochs_does_not_carry_its_finished_state_into_t
         seed_everything(0)
         first = [frozen(batch) for batch in loader]
         if kill:
-            os.kill(loader._iterator._feed._lanes[0].worker.pid, signal.SIGKILL)
+            os.kill(processes_of(loader._iterator)[0].pid, signal.SIGKILL)
         return first, [frozen(batch) for batch in loader]
 
     assert two_epochs(kill=True) == two_epochs(kill=False)

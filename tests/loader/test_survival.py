@@ -36,7 +36,17 @@ from tests.datasets import (
     segfault,
     sigkill,
 )
-from tests.support import START_METHODS, epochs, eventually, frozen, is_gone, keys_in, run_program, seed_everything
+from tests.support import (
+    START_METHODS,
+    epochs,
+    eventually,
+    frozen,
+    is_gone,
+    keys_in,
+    processes_of,
+    run_program,
+    seed_everything,
+)
 
 STAGES = ["init", "fetch", "collate", "send", "idle"]
 TABLE = [
@@ -47,10 +57,6 @@ TABLE = [
 ]
 TABLE += [(fault, stage, [0, 1], Staged, "forkserver") for fault in FAULTS for stage in STAGES]
 TABLE += [("segfault", "fetch", [1], Staged, "spawn"), ("sigkill", "idle", [0, 1], StagedStream, "spawn")]
-
-
-def workers_of(batches):
-    return [lane.worker for lane in batches._feed._lanes]
 
 
 def wait_until_idle(worker, serial):
@@ -81,7 +87,7 @@ def test_any_fault_at_any_stage_leaves_the_stream_as_it_was(fault, stage, victim
     seen = [frozen(next(batches)) for _ in range(2)]
     if stage == "idle":
         for victim in victims:
-            worker = workers_of(batches)[victim]
+            worker = processes_of(batches)[victim]
             wait_until_idle(worker, serial=5 + victim)
             # Again and again: Python puts off a handler whose signal comes just before a system call.
             while not eventually((tmp_path / f"{victim}-0").exists, 0.05):
@@ -120,7 +126,7 @@ def test_a_persistent_worker_killed_before_the_next_epoch_is_replaced(taken):
         batches = iter(loader)
         seen = [frozen(next(batches)) for _ in range(taken)]
         if kind is rollcage.DataLoader:
-            os.kill(workers_of(batches)[1].pid, signal.SIGKILL)
+            os.kill(processes_of(batches)[1].pid, signal.SIGKILL)
         return seen, [frozen(batch) for batch in loader]
 
     assert run(rollcage.DataLoader) == run(stock.DataLoader)
@@ -190,7 +196,7 @@ def test_a_terminated_worker_is_replaced_only_when_its_batch_is_needed(number):
     loader = rollcage.DataLoader(Pids(), num_workers=2)
     batches = iter(loader)
     next(batches)
-    worker = workers_of(batches)[1]
+    worker = processes_of(batches)[1]
     wait_until_idle(worker, serial=4)
     os.kill(worker.pid, number)
     assert eventually(lambda: worker.failure)
@@ -211,7 +217,7 @@ class Counting(torch.utils.data.IterableDataset):
 def test_a_persistent_workers_death_between_epochs_can_be_investigated(dataset, kind, number, no_snapshots, caplog):
     loader = kind(dataset, None, num_workers=1, persistent_workers=True, policy=Policy(investigate="always"))
     assert list(loader) == [0, 1, 2, 3]
-    (worker,) = workers_of(loader._iterator)
+    (worker,) = processes_of(loader._iterator)
     os.kill(worker.pid, number)
     assert eventually(lambda: worker.failure)
     assert list(loader) == list(loader) == [0, 1, 2, 3]
@@ -297,7 +303,7 @@ def test_a_lock_held_at_the_fork_is_escaped_with_a_new_template():
 
 def test_a_worker_that_cannot_be_started_is_retried_and_then_explained(no_pauses, monkeypatch):
     batches = iter(rollcage.DataLoader(Augmented(40, [20], sigkill), num_workers=1))
-    assert eventually(lambda: workers_of(batches)[0]._status_page.fields()[1] == 2)
+    assert eventually(lambda: processes_of(batches)[0]._status_page.fields()[1] == 2)
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
     try:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import rollcage
 from rollcage.supervisor import fork_launcher
-from tests.support import eventually
+from tests.support import eventually, processes_of
 
 
 class Bytes:
@@ -31,11 +31,11 @@ Path("data").write_bytes(bytes(range(20)))
 fork_launcher.SPARE_AFTER_SECONDS, dataset = 0, Bytes()
 os.register_at_fork(after_in_child=dataset.reopen, after_in_parent=die_after_forking)
 batches = iter(rollcage.DataLoader(dataset, None, num_workers=1, timeout=60))
-line = batches._feed._pool._launcher._line
+line = batches._dispatcher._pool._launcher._line
 assert eventually(lambda: len(line) == 2)
 if sys.argv[1] == "killed as it launches":
     Path("doomed").touch()
 else:
     os.kill(line[0]._process.pid, signal.SIGKILL)
-os.kill(batches._feed._lanes[0].worker.pid, signal.SIGKILL)
+os.kill(processes_of(batches)[0].pid, signal.SIGKILL)
 print(list(batches) == list(range(20)), [incident.kind for incident in rollcage.incidents()])

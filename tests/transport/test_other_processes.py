@@ -13,6 +13,7 @@ import torch
 import rollcage
 from rollcage.transport import leases
 from tests.datasets import Images
+from tests.support import processes_of
 from tests.transport.test_batches import arena_bytes, values
 
 FORK = multiprocessing.get_context("fork")
@@ -53,7 +54,7 @@ def test_a_forked_child_and_the_loop_each_have_their_own_array(moment):
 def test_arrays_that_outlive_their_loader_give_their_memory_back_one_by_one():
     batches = iter(arrays(30))
     kept = [next(batches) for _ in range(30)]
-    with open(os.dup(batches._feed._lanes[0].worker.replies.leases._file.fileno()), "rb"):
+    with open(os.dup(processes_of(batches)[0].replies.leases._file.fileno()), "rb"):
         del batches, kept[1:]
         gc.collect()
         assert (arena_bytes(), values(kept[0])) == (kept[0].nbytes, [0])

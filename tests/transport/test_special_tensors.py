@@ -9,7 +9,7 @@ import torch
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
 import rollcage
-from tests.support import eventually
+from tests.support import eventually, processes_of
 
 
 class Labelled(torch.Tensor):
@@ -97,17 +97,17 @@ class SlowOnTheFirst:
 def test_cuda_tensors_are_not_opened_after_their_worker_has_died():
     gate, opener = os.pipe()
     batches = iter(rollcage.DataLoader(SlowOnTheFirst(gate, OnTheGpu()), None, num_workers=2, timeout=0.1))
-    lane = batches._feed._lanes[1]
+    worker = batches._dispatcher.workers[1]
 
     def has_waited_for(condition):
         with pytest.raises(RuntimeError, match="timed out"):
             next(batches)
         return condition()
 
-    assert eventually(lambda: has_waited_for(lambda: lane.made))
-    os.kill(lane.worker.pid, signal.SIGTERM)
-    assert eventually(lambda: has_waited_for(lambda: lane.problem))
-    batches._feed._timeout = 0
+    assert eventually(lambda: has_waited_for(lambda: worker.made))
+    os.kill(processes_of(batches)[1].pid, signal.SIGTERM)
+    assert eventually(lambda: has_waited_for(lambda: worker.interruption))
+    batches._dispatcher._timeout = 0
     os.write(opener, b"!")
     assert next(batches) is True
     with pytest.raises(rollcage.WorkerError, match="CUDA tensors"):

@@ -1,1 +1,1 @@
-"""The DataLoader, its iterators, and recovery."""
+"""Implements torch's loader, and carries out what the package `recovery` decides."""

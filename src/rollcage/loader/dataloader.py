@@ -1,4 +1,4 @@
-"""The public DataLoader: torch's, with another iterator."""
+"""The public DataLoader, which is torch's with another iterator."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from rollcage import _torch
-from rollcage.loader import fallback, hooks
+from rollcage.loader import fallback, hooks, old_pickles
 from rollcage.loader.record import LoaderRecord, callers_line
 from rollcage.records import settings
 from rollcage.records.policy import Policy, require_policy
 from rollcage.records.statistics import Statistics
 
 T_co = TypeVar("T_co", covariant=True)
+
+old_pickles.register()  # A pickle names this module before any other of the loader's.
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
@@ -25,8 +27,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     hangs and retries.
     """
 
-    # Spelled out, and `policy` stored under its own name, because Lightning rebuilds a loader by matching
-    # this signature against its attributes.
+    # The arguments are spelled out, and `policy` is stored under its own name, because Lightning rebuilds a loader
+    # by matching this signature against its attributes.
     def __init__(
         self,
         dataset: Dataset[T_co],
@@ -71,26 +73,26 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             **newer,
         )
-        self.in_order = in_order  # All that torch does with it, and before 2.6 it does not take the argument.
+        self.in_order = in_order  # torch only stores this, and before 2.6 does not take the argument.
         self.policy = policy
         self._rollcage = LoaderRecord(callers_line())
         self._after_construction()
 
     def _after_construction(self) -> None:
-        """For a subclass, whose own constructor would have to spell out the signature again."""
+        """A subclass sets itself up here, because a constructor of its own would have to repeat the signature."""
 
     @property
     def bad_samples(self) -> list[Any]:
-        """The keys of the samples found to be bad, in the order in which they were, after those in quarantine."""
+        """The keys of the samples in quarantine, followed by those of the bad samples in the order of their finding."""
         from rollcage.loader import quarantine
 
-        ledger = self._rollcage
-        if not ledger.epochs:
-            ledger.quarantined = quarantine.keys_for(self.dataset, settings.effective_policy(self.policy), ledger)
-        return [*ledger.quarantined.values(), *(conviction.key for conviction in ledger.convictions.values())]
+        if not self._rollcage.epochs:
+            quarantine.match(self.dataset, settings.effective_policy(self.policy), self._rollcage)
+        bad_samples = self._rollcage.bad_samples
+        return [*bad_samples.quarantined.values(), *(sample.key for sample in bad_samples.known.values())]
 
     def statistics(self) -> Statistics:
-        """Totals over every epoch so far."""
+        """Return the totals over every epoch so far."""
         return self._rollcage.statistics()
 
     def _get_iterator(self) -> _torch.BaseIterator:

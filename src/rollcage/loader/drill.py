@@ -1,4 +1,4 @@
-"""`rollcage run --drill`: kill a worker on purpose, and compare the redone batches with those it had made."""
+"""Carries out `rollcage run --drill`: kills a worker on purpose, and compares the batches that are made again."""
 
 from __future__ import annotations
 
@@ -22,28 +22,28 @@ _WHY_DIFFERENT = (
 
 
 class Drill:
-    def __init__(self, ledger: LoaderRecord, dataset: Any, head_start: int) -> None:
-        ledger.drilled = True
-        self._ledger = ledger
-        self.victim: WorkerProcess | None = None
-        self._loader = ledger.describe(dataset)
+    def __init__(self, record: LoaderRecord, dataset: Any, head_start: int) -> None:
+        record.set_drilled(True)
+        self._record = record
+        self.killed: WorkerProcess | None = None
+        self._loader = record.describe(dataset)
         self._head_start = head_start
-        """Batches to let through first, so that the replacement has some state to take over."""
+        """How many batches to let through first, so that the replacement has some state to take over."""
         self._made: dict[int, Reply] = {}
         self._compared = 0
         self._over = False
 
-    def withholds(self, worker: WorkerProcess, reply: Reply) -> bool:
-        """Whether to act as if this reply had never come. Called with each reply of the lane."""
+    def withholds(self, process: WorkerProcess, reply: Reply) -> bool:
+        """Return whether to act as if this reply had never come. Call it with each reply of the first worker."""
         if self._over:
             return False
-        if self.victim is None and reply.kind == protocol.BATCH:
+        if self.killed is None and reply.kind == protocol.BATCH:
             if self._head_start:
                 self._head_start -= 1
                 return False
-            self.victim = worker
-            worker.kill()
-        if worker is self.victim:
+            self.killed = process
+            process.kill()
+        if process is self.killed:
             if reply.kind == protocol.BATCH:
                 self._made[reply.serial] = reply
             return True
@@ -68,14 +68,14 @@ class Drill:
         self.conclude(f"passed: a worker was killed, and its replacement redid {batches} bit for bit.")
 
     def finish(self, error: str | None) -> None:
-        """The iterator is closing. `error` says why the lane was given up, if it was."""
-        if error is not None and self.victim is not None:
+        """Give the result as the iterator closes. `error` says why the worker was given up, if it was."""
+        if error is not None and self.killed is not None:
             self.conclude(f"FAILED: the killed worker could not be replaced. {error}")
         elif self._compared:
             self._pass()
         elif not self._over:
             announce(self._loader, "not completed: the loop ended too soon.")
-            self._ledger.drilled = False  # The next epoch may be longer.
+            self._record.set_drilled(False)  # The next epoch may be longer.
 
     def conclude(self, text: str) -> None:
         if not self._over:
@@ -94,7 +94,7 @@ def _flat(delivery: encoding.ReceivedBatch) -> object:
 
 
 def difference(one: Any, other: Any, path: str) -> str | None:
-    """Where two batches first differ, such as "batch[0]['image']"."""
+    """Return where two batches first differ, such as "batch[0]['image']"."""
     if type(one).__name__ != type(other).__name__:
         return path
     if isinstance(one, torch.Tensor | np.ndarray):

@@ -1,4 +1,4 @@
-"""Our hooks in torch's own DataLoader class.
+"""Hooks into torch's own DataLoader class.
 
 Under `install()` and `rollcage run` they give every loader our iterator. Without those they do so only
 for a loader that a library has rebuilt from one of ours, as Accelerate and Ray Train do.
@@ -25,15 +25,16 @@ from rollcage.records.policy import Policy
 
 
 @dataclass
-class _Record:
-    """Kept beside a stock loader, not in it, so that one pickled under rollcage still loads without."""
+class _Entry:
+    """What is known of a loader of torch's. It is kept outside, so that the loader's pickle needs no rollcage."""
 
-    ledger: LoaderRecord
+    record: LoaderRecord
     policy: Policy | None = None
     adopted: bool = False
+    """Whether it is one of our loaders, or was rebuilt from one."""
 
 
-_records: dict[int, _Record] = {}
+_entries: dict[int, _Entry] = {}
 _hooked = False
 _every_loader = False
 
@@ -41,7 +42,7 @@ _every_loader = False
 def hook_torch(every_loader: bool = False) -> None:
     global _hooked, _every_loader
     _every_loader |= every_loader
-    # With no hooks, nothing would come to warn for a stock loader.
+    # The warning is given now, because without the hooks nothing would give it for one of torch's own loaders.
     if every_loader and fallback.applies():
         events.tell("fallback", reason=fallback.reason())
     elif not _hooked and not fallback.reason():
@@ -49,52 +50,52 @@ def hook_torch(every_loader: bool = False) -> None:
         _torch.hook_loaders(_on_built, _choose_iterator, _on_iterator, _on_torch_worker)
 
 
-def _record_of(loader: Any) -> _Record | None:
-    if isinstance(ledger := vars(loader).get("_rollcage"), LoaderRecord):
-        return _Record(ledger, loader.policy, adopted=True)
-    return _records.get(id(loader))
+def _entry_of(loader: Any) -> _Entry | None:
+    if isinstance(record := vars(loader).get("_rollcage"), LoaderRecord):
+        return _Entry(record, loader.policy, adopted=True)
+    return _entries.get(id(loader))
 
 
-def _remember(loader: Any, record: _Record) -> _Record:
-    _records[id(loader)] = record
-    weakref.finalize(loader, _records.pop, id(loader), None).atexit = False
-    return record
+def _remember(loader: Any, entry: _Entry) -> _Entry:
+    _entries[id(loader)] = entry
+    weakref.finalize(loader, _entries.pop, id(loader), None).atexit = False
+    return entry
 
 
-def _protects(record: _Record | None) -> bool:
-    return bool(record and record.adopted) or (_every_loader and not settings.of_job().watch_only)
+def _protects(entry: _Entry | None) -> bool:
+    return bool(entry and entry.adopted) or (_every_loader and not settings.of_job().watch_only)
 
 
 @_torch.uncompiled
 def _on_built(loader: Any) -> None:
-    if id(loader) in _records or _is_ours(type(loader)):
+    if id(loader) in _entries or _is_ours(type(loader)):
         return
     with log.guarded("look at a new DataLoader"):
         original = _rebuilt_from(loader)
         if original is None and not _every_loader:
             return
-        record = _remember(loader, original or _Record(LoaderRecord(callers_line())))
+        entry = _remember(loader, original or _Entry(LoaderRecord(callers_line())))
         if _never_calls_torchs_iterator(type(loader)):
-            _leave_alone(loader, record)
+            _leave_alone(loader, entry)
 
 
 def _is_ours(kind: type) -> bool:
     return any(base.__module__ == "rollcage.loader.dataloader" for base in kind.__mro__)
 
 
-def _rebuilt_from(loader: Any) -> _Record | None:
-    """The record of a loader over the same dataset that the library now building `loader` has in hand."""
+def _rebuilt_from(loader: Any) -> _Entry | None:
+    """Return the entry of our loader over the same dataset, if the library that builds `loader` has one in hand."""
     datasets = {id(loader.dataset), id(getattr(loader.dataset, "__dict__", {}).get("dataset"))}
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not messages.is_users(Frame("", frame.f_code.co_filename)):
         for value in list(frame.f_locals.values()):
-            # By the real type, which runs none of the value's code. Accelerate's wrapper holds the loader.
+            # Going by the real type runs none of the value's code. Accelerate's wrapper holds the loader.
             if type(value).__module__ == "accelerate.data_loader":
                 value = getattr(value, "__dict__", {}).get("base_dataloader")
             if value is not loader and issubclass(type(value), _torch.StockLoader):
-                record = _record_of(value)
-                if record is not None and record.adopted and id(value.dataset) in datasets:
-                    return record
+                entry = _entry_of(value)
+                if entry is not None and entry.adopted and id(value.dataset) in datasets:
+                    return entry
         frame = frame.f_back
     return None
 
@@ -109,47 +110,47 @@ def _never_calls_torchs_iterator(kind: type) -> bool:
 
 @_torch.uncompiled
 def _choose_iterator(loader: Any) -> Any:
-    record = _record_of(loader)
-    if not _protects(record) or fallback.applies(loader):
+    entry = _entry_of(loader)
+    if not _protects(entry) or fallback.applies(loader):
         return None
-    record = record or _remember(loader, _Record(LoaderRecord(callers_line())))
-    return make_iterator(loader, record.policy, record.ledger)
+    entry = entry or _remember(loader, _Entry(LoaderRecord(callers_line())))
+    return make_iterator(loader, entry.policy, entry.record)
 
 
 @_torch.uncompiled
-def make_iterator(loader: Any, policy: Policy | None, ledger: LoaderRecord) -> Any:
+def make_iterator(loader: Any, policy: Policy | None, record: LoaderRecord) -> Any:
     from rollcage.loader.in_process import InProcessIterator
     from rollcage.loader.iterator import MultiprocessIterator
 
     if loader.num_workers == 0:
-        return InProcessIterator(loader, settings.effective_policy(policy), ledger)
+        return InProcessIterator(loader, settings.effective_policy(policy), record)
     loader.check_worker_number_rationality()
-    return MultiprocessIterator(loader, settings.effective_policy(policy), ledger)
+    return MultiprocessIterator(loader, settings.effective_policy(policy), record)
 
 
 @_torch.uncompiled
 def _on_iterator(iterator: Any, loader: Any) -> None:
     if not type(iterator).__module__.startswith("rollcage."):
         with log.guarded("watch a DataLoader"):
-            if (record := _record_of(loader)) is not None or _every_loader:
-                _leave_alone(loader, record or _Record(LoaderRecord(callers_line())))
+            if (entry := _entry_of(loader)) is not None or _every_loader:
+                _leave_alone(loader, entry or _Entry(LoaderRecord(callers_line())))
 
 
-def _leave_alone(loader: Any, record: _Record) -> None:
+def _leave_alone(loader: Any, entry: _Entry) -> None:
     from rollcage.capture import context
-    from rollcage.loader.epoch_start import report_loader
+    from rollcage.loader.epoch import report_loader
 
     rank = _torch.rank()
-    context.watch_this_process(rank=rank, loader=record.ledger.describe(loader.dataset))
+    context.watch_this_process(rank=rank, loader=entry.record.describe(loader.dataset))
     report_loader(rank)
-    if _protects(record) and not rank and not fallback.reason(loader):
+    if _protects(entry) and not rank and not fallback.reason(loader):
         name = type(loader).__name__
         text = f"{name} has an iterator of its own, so it is left alone: a crash in it is reported, but not survived."
         log.say_once(f"own iterator of {name}", text)
 
 
 def _on_torch_worker(worker_id: int | None) -> None:
-    """torch has just replaced the handlers of one of its own workers."""
+    """Arm one of torch's own workers again, because torch has just replaced its signal handlers."""
     from rollcage.capture import context, handler
 
     with contextlib.suppress(Exception):

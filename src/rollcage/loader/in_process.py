@@ -1,11 +1,13 @@
-"""The iterator for `num_workers=0`: torch's own, plus breadcrumbs, statistics and `Policy.skip_exceptions`.
+"""The iterator for `num_workers=0`. It adds statistics, notes for the crash handler and bad samples to torch's own.
 
-No crash can be survived here, as there is no other process to carry on.
+No crash can be survived here, as there is no other process to carry on. A quarantined sample, or one that raises a
+listed exception, is left out by the same rules as with workers, but their trials run in this process.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import threading
 import time
 import types
@@ -19,189 +21,185 @@ from rollcage import _torch
 from rollcage.capture import context, handler, stacks
 from rollcage.dataset import random_state, sample_names
 from rollcage.dataset.parts import sample_reader
-from rollcage.loader import epoch_start
-from rollcage.loader.amendment import Amendment
-from rollcage.loader.bad_samples import BadSamples
-from rollcage.loader.map_recovery import LISTED_EXCEPTION
-from rollcage.loader.record import KnownBadSample, LoaderRecord
+from rollcage.loader import epoch
+from rollcage.loader.record import LoaderRecord
 from rollcage.loader.reporter import Reporter
-from rollcage.records import log
 from rollcage.records.failure import Failure
-from rollcage.records.keys import identity
+from rollcage.records.incident import WorkerError
 from rollcage.records.policy import Policy
+from rollcage.recovery.batch_edit import BatchEdit
 from rollcage.recovery.blame import BlameRequest, BlameResult, Keys, blame
-from rollcage.transport.tasks import keys_in
+from rollcage.recovery.decide import decide
+from rollcage.recovery.decisions import Action, Decision, Publish, Refuse
+from rollcage.recovery.events import Event, Raised, Sending
+from rollcage.recovery.facts import Facts, TaskFacts
+from rollcage.recovery.map_rules import LISTED_EXCEPTION
+from rollcage.recovery.questions import Blame, SampleName
+from rollcage.transport.tasks import keys_in, with_keys
+from rollcage.worker.fetch import fetch_samples
+
+_TASKS_AHEAD = 3
 
 
 class InProcessIterator(_torch.InProcessIterator):
-    def __init__(self, loader: DataLoader[Any], policy: Policy, ledger: LoaderRecord) -> None:
+    def __init__(self, loader: DataLoader[Any], policy: Policy, record: LoaderRecord) -> None:
         super().__init__(loader)
         self._policy = policy
-        self._ledger = ledger
+        self._record = record
         self._iterable = isinstance(self._dataset, IterableDataset)
         self._read = sample_reader(self._dataset)
-        self._status: Any = None
-        self._reporter = Reporter(ledger, policy, self._dataset, iterable=False, batched=self._auto_collation)
-        self._bad_samples = BadSamples(policy, self._index_sampler, self._auto_collation, self._dataset)
-        self._reporter.epoch = epoch_start.begin_epoch(
-            ledger, self._dataset, self._bad_samples, self._iterable, workers=0
-        )
-        plain = self._collate_fn in (default_collate, default_convert)
-        context.watch_this_process(iterable=self._iterable, batched=self._auto_collation, default_collate=plain)
+        self._reporter = Reporter(record, policy, self._dataset, iterable=False, batched=self._auto_collation)
+        self._epoch = epoch.begin(record, policy, self, self._iterable)
+        self._reporter.epoch = self._epoch.number
+        is_default = self._collate_fn in (default_collate, default_convert)
+        context.watch_this_process(iterable=self._iterable, batched=self._auto_collation, default_collate=is_default)
         self._context: bytes = handler.settings.context
         self._notes = context.BatchNotes()
+        self._position: memoryview | list[int] = [-1]
+        """Its one element says which sample of the batch is being fetched, or is -1."""
         self._ahead: deque[Any] = deque()
+        """Tasks that were taken from the sampler early, to find stand-ins in."""
         self._last_good: Keys = []
-        self._position: int | None = None
 
     @_torch.uncompiled
     def __next__(self) -> Any:
         if self._IterableDataset_len_called is not None or _torch.profiler_is_on():
             return super().__next__()
-        batch = self._next_data()  # The base class's profiler span would cost more than our notes do.
+        batch = self._next_data()  # The base class would open a profiler span, which costs more than our notes do.
         self._num_yielded += 1
         return batch
 
     def _next_data(self) -> Any:
-        began = time.perf_counter()
+        began, batches = time.perf_counter(), 0
         thread = threading.current_thread().native_id
-        # One loader at a time leaves breadcrumbs: not one inside another's dataset, nor on a second thread.
-        self._status = status = types.SimpleNamespace() if handler.settings.loading_thread else handler.settings
+        # One loader at a time leaves notes for the handler: not one inside another's dataset, nor on a second thread.
+        is_first = not handler.settings.loading_thread
+        status: Any = handler.settings if is_first else types.SimpleNamespace()
         status.loading_thread = thread
         status.batch, status.position, status.context = self._num_yielded, -1, self._context
+        self._position = context.POSITION if is_first else [-1]
         try:
             if self._iterable:
-                batch = self._pinned(self._dataset_fetcher.fetch(self._noted(self._next_index())))
+                batch = self._dataset_fetcher.fetch(self._noted(self._next_index()))
             elif self._is_filtering():
                 batch = self._next_filtered()
             else:
-                batch = self._pinned(self._load(self._next_index()))
+                batch = self._load(self._next_index())
+            if self._pin_memory:
+                batch = _torch.pin(batch, self._pin_memory_device)
+            batches = 1
+            return batch
         finally:
             status.loading_thread = 0
-            self._ledger.seconds_waited += time.perf_counter() - began
-        self._ledger.batches += 1
-        return batch
-
-    def _is_filtering(self) -> bool:
-        """Whether samples may be left out, in which case `_next_filtered` notes the keys of each good batch."""
-        return bool(self._policy.skip_exceptions or self._bad_samples.quarantined)
-
-    def _next_filtered(self) -> Any:
-        while True:
-            task = self._ahead.popleft() if self._ahead else self._next_index()
-            self._bad_samples.tasks_seen += 1
-            batch = Amendment(task, self._auto_collation)
-            for key in batch.keys if self._ledger.convictions else ():
-                self._ledger.convictions.pop(identity(key), None)  # Until it fails again.
-            if any(map(self._bad_samples.in_quarantine, batch.keys)):
-                if refusal := self._bad_samples.keep_out(batch, self._last_good or self._ledger.spare_keys):
-                    raise refusal
-                task = batch.task if batch.rows else None
-            loaded = self._load_amended(batch, task) if batch.rows or not batch.bad else []
-            if batch.bad:
-                self._ledger.samples_left_out += len(batch.bad)
-                log.add_losses(samples=len(batch.bad))
-            if loaded:
-                self._last_good = [row.key for row in batch.rows]
-                return self._pinned(loaded[0])
-
-    def _pinned(self, batch: Any) -> Any:
-        return _torch.pin(batch, self._pin_memory_device) if self._pin_memory else batch
-
-    def _load_amended(self, batch: Amendment, task: Any) -> list[Any]:
-        """The batch, or nothing if every sample of it was skipped."""
-        changes = 0
-        while True:
-            try:
-                return [self._load(task)]
-            except self._policy.skip_exceptions as error:
-                if not self._blame(batch, error):
-                    changes += 1
-                    if not batch.has_stand_ins or changes > self._policy.max_retries:
-                        raise
-                    batch.distrust_stand_ins()
-                    self._bad_samples.amend(batch, self._spares())
-            if not batch.rows:
-                return []
-            task = batch.task
+            self._record.count_call(time.perf_counter() - began, batches)
 
     def _noted(self, task: Any) -> Any:
-        if self._status is handler.settings:
+        """Tell the crash handler which keys are about to be loaded, and with which random draws."""
+        if self._position is context.POSITION:
             keys = [task] if not self._auto_collation else task if isinstance(task, Sized) else []
             self._notes.add(keys, () if self._iterable else random_state.capture()[:3])
         return task
 
     def _load(self, task: Any) -> Any:
-        status, read = self._status, self._read
-        self._position, status.position = None, -1
-        self._noted(task)
-        if not self._auto_collation:
-            self._position = 0
-            samples = self._dataset[task]
-        elif read is None:
-            samples = self._dataset.__getitems__(task)  # type: ignore[attr-defined]
-        else:
-            samples = []
-            for position, key in enumerate(task):
-                self._position = status.position = position
-                samples.append(read(key))
-        self._position, status.position = None, -1
+        position = self._position
+        position[0] = -1
+        samples = fetch_samples(self._dataset, self._read, self._noted(task), self._auto_collation, position)
+        position[0] = -1
         return self._collate_fn(samples)
 
-    def _spares(self) -> Keys:
-        """The last good batch or, before there is one, the next few that the sampler has."""
-        if self._last_good:
-            return self._last_good
+    def _is_filtering(self) -> bool:
+        """Return whether samples may be left out. If so, `_next_filtered` notes the keys of each good batch."""
+        return bool(self._policy.skip_exceptions or self._record.bad_samples.quarantined)
+
+    def _next_filtered(self) -> Any:
+        while True:
+            task = self._ahead.popleft() if self._ahead else self._next_index()
+            self._epoch.count_task()
+            loaded, edit = self._load_without_bad_samples(task)
+            if edit.bad:
+                self._record.count_left_out(len(edit.bad))
+            if loaded:
+                self._last_good = edit.loaded_keys
+                return loaded[0]
+
+    def _load_without_bad_samples(self, task: Any) -> tuple[list[Any], BatchEdit]:
+        """Return a list with the batch, which is empty if every sample was skipped, and how the batch was edited."""
+        bad_samples, edit = self._record.bad_samples, BatchEdit.of(keys_in(task, self._auto_collation))
+        bad_samples.forget(edit.keys)  # An exception is cheap to meet again, so each sample gets another chance.
+        decision = None
+        if bad_samples.quarantined and any(map(bad_samples.in_quarantine, edit.keys)):
+            decision = self._decide(Sending(), task, TaskFacts(serial=0, edit=edit), self._last_good)
+            edit = decision.edit or edit
+        while edit.rows or not edit.bad:
+            try:
+                return [self._load(with_keys(task, edit.loaded_keys, self._auto_collation) if edit.bad else task)], edit
+            except self._policy.skip_exceptions as error:
+                facts = TaskFacts(serial=0, edit=edit, attempts=decision.attempts if decision else TaskFacts().attempts)
+                if (decision := self._after_exception(error, task, facts, edit)).action is Action.PROPAGATE:
+                    raise
+                edit = decision.edit or edit
+        return [], edit
+
+    def _after_exception(self, error: Exception, task: Any, facts: TaskFacts, edit: BatchEdit) -> Decision:
+        row = self._position[0] if self._position[0] >= 0 else None
+        failure = stacks.failure_of(error, "main", row)
+        if row is not None:
+            failure = dataclasses.replace(failure, sample_name=self._name(edit.loaded_keys[row], error).text)
+        # Taking tasks from the sampler early may change its random draws, so that is done only where it is needed.
+        needs_control = row is None and bool(edit.suspects(row))
+        needs_stand_in = self._epoch.mode == "replace" and (
+            len(edit.bad) + 1 >= len(edit.keys) or not edit.suspects(row)
+        )
+        spares = self._last_good or (self._keys_ahead() if needs_control or needs_stand_in else [])
+        try:
+            return self._decide(Raised(failure), task, facts, spares, error)
+        except WorkerError as stop:
+            raise stop from error
+
+    def _decide(
+        self, event: Event, task: Any, of_task: TaskFacts, spares: Keys, error: Exception | None = None
+    ) -> Decision:
+        """Have the rules decide, and publish what they report. Raises WorkerError if they say to stop."""
+        of_loader = self._epoch.facts(loaded_batches=[spares], **self._epoch.sampling())
+        facts = Facts(event=event, policy=self._policy, task=of_task, loader=of_loader)
+        while not isinstance(step := decide(facts), Decision):
+            assert isinstance(step, Blame) and error is not None  # Every other question is about a process.
+            result = self._blame(step.request, task)
+            name = self._name(result.blamed[-1], error) if result.blamed else SampleName()
+            facts = facts.with_answers(blame=(result, name))
+        failure, stop = event.failure if isinstance(event, Raised) else None, None
+        for report in step.reports:
+            if isinstance(report, Refuse):
+                stop = WorkerError(report.text)
+            elif isinstance(report, Publish) and failure is not None:
+                suspects = [facts.edit.keys[position] for position in facts.edit.suspects(failure.position)]
+                stop = self._reporter.publish(
+                    self._reporter.draft(failure, None, self._epoch.tasks - 1, suspects), report
+                )
+        self._epoch.bad_samples.apply(step.bad_samples, failure, stop.incident if stop else None)
+        if stop is not None and step.action in (Action.STOP, Action.FAIL_TASK):
+            raise stop
+        return step
+
+    def _blame(self, request: BlameRequest, task: Any) -> BlameResult:
+        def attempt(keys: Keys) -> Failure | None:
+            try:
+                self._load(with_keys(task, keys, self._auto_collation))
+            except Exception as error:
+                return stacks.failure_of(error, "main", None)
+            return None
+
+        # These trials have no fresh process, and cost the training loop their time, so one repeat has to do.
+        result = blame(dataclasses.replace(request, repeats=1), lambda batches: list(map(attempt, batches)))
+        return dataclasses.replace(result, text=LISTED_EXCEPTION)
+
+    def _name(self, key: Any, error: Exception) -> SampleName:
+        return SampleName(sample_names.look_up(self._dataset, key).text(sample_names.files_in(error)))
+
+    def _keys_ahead(self) -> Keys:
+        """Return the keys of the sampler's next few tasks, which are then kept until their turn."""
         with contextlib.suppress(StopIteration):
-            while len(self._ahead) < 3:
+            while len(self._ahead) < _TASKS_AHEAD:
                 self._ahead.append(self._next_index())
         keys = [key for task in self._ahead for key in keys_in(task, self._auto_collation)]
-        return [key for key in keys if not self._bad_samples.in_quarantine(key)]
-
-    def _attempt(self, batch: Amendment, keys: Keys) -> Failure | None:
-        try:
-            self._load(batch.task_of(keys))
-        except Exception as error:
-            return stacks.failure_of(error, "main", None)
-        return None
-
-    def _blame(self, batch: Amendment, error: Exception) -> bool:
-        """Leave out the sample behind the error, if one is."""
-        failure = stacks.failure_of(error, "main", self._position)
-        if failure.position is not None:
-            if (position := batch.answerable_for(failure.position)) is None:
-                return False
-            finding, suspects = BlameResult(text=LISTED_EXCEPTION, alone=True), [batch.keys[position]]
-        else:
-            if not (rows := [row for row in batch.rows if not row.stand_in]):
-                return False
-            suspects = [row.key for row in rows]
-            case = BlameRequest(failure=failure, suspects=suspects, controls=[self._spares()], repeats=1)
-            finding = blame(case, lambda probes: [self._attempt(batch, keys) for keys in probes])
-            if finding.culprit is None:
-                return False
-            position = rows[finding.culprit].position
-            batch.distrust([suspects[index] for index in finding.companions])
-        key = batch.keys[position]
-        needs_spares = self._bad_samples.mode == "replace" and len(batch.bad) + 1 >= len(batch.keys)
-        ruling = self._bad_samples.leave_out(batch, position, finding.alone, self._spares() if needs_spares else [])
-        conviction = self._ledger.reported.get(identity(key))
-        if conviction is None or ruling.action == "raised":
-            draft = self._reporter.draft(failure, None, self._bad_samples.tasks_seen - 1, suspects)
-            name = sample_names.look_up(self._dataset, key).text(sample_names.files_in(error))
-            stop = self._reporter.publish(
-                draft,
-                ruling.action,
-                [LISTED_EXCEPTION, *ruling.explanation],
-                bad_samples=[key],
-                stand_ins=[row.key for row in batch.rows if row.stand_in and row.position == position],
-                sample_name=name,
-                quarantine=self._reporter.entries(draft, [key] * finding.alone, name),
-            )
-            assert stop.incident is not None
-            conviction = KnownBadSample(key, failure, stop.incident)
-        if finding.alone:
-            self._ledger.convictions[identity(key)] = self._ledger.reported[identity(key)] = conviction
-        if ruling.action == "raised":
-            raise stop from error
-        return True
+        return [key for key in keys if not self._record.bad_samples.in_quarantine(key)]

@@ -15,32 +15,35 @@ from typing import Any, NoReturn
 from torch.utils.data import DataLoader, IterableDataset
 
 from rollcage import _torch
-from rollcage.loader import epoch_start
-from rollcage.loader.bad_samples import BadSamples
-from rollcage.loader.dispatcher import Feed
+from rollcage.loader import epoch
+from rollcage.loader.dispatcher import Dispatcher
 from rollcage.loader.drill import Drill
-from rollcage.loader.lane import DROPPED, FAILED, PINNING, Item
 from rollcage.loader.record import LoaderRecord
-from rollcage.records import log, protocol, settings
+from rollcage.records import protocol, settings
 from rollcage.records.incident import WorkerError
 from rollcage.records.policy import Policy
 from rollcage.records.protocol import WorkerConfig
+from rollcage.recovery.decisions import Restarts
+from rollcage.recovery.history import MapHistory, StreamHistory
+from rollcage.recovery.state import PINNING, Task, TaskState, Worker
 from rollcage.transport import encoding
 from rollcage.transport.pinning.by_copy import Pinner
 from rollcage.transport.pinning.in_place import InPlacePinner
 
-# What an exception that leaves `next()` would cost: nothing, a batch, or a batch's own error.
+# These say what an exception that leaves `next()` would cost: nothing, a batch, or a batch's own error.
 _NOTHING, _BATCH, _ERROR = range(3)
 
 
 class MultiprocessIterator(_torch.WorkerIterator):
-    _feed: Feed | None = None
+    _dispatcher: Dispatcher | None = None
     _in_hand = _NOTHING
-    _is_exiting = staticmethod(sys.is_finalizing)  # Kept here, because a module's globals are cleared at exit.
+    _origin: Any = None
+    """A subclass may note here which step of the sampler gave the latest keys."""
+    _is_exiting = staticmethod(sys.is_finalizing)  # It is kept here because a module's globals are cleared at exit.
 
-    def __init__(self, loader: DataLoader[Any], policy: Policy, ledger: LoaderRecord) -> None:
+    def __init__(self, loader: DataLoader[Any], policy: Policy, record: LoaderRecord) -> None:
         self._policy = policy
-        self._ledger = ledger
+        self._record = record
         self._open(loader)
 
     def _open(self, loader: DataLoader[Any]) -> None:
@@ -48,11 +51,12 @@ class MultiprocessIterator(_torch.WorkerIterator):
         self._prefetch_factor = prefetch_factor = loader.prefetch_factor
         if prefetch_factor is None or prefetch_factor <= 0:
             raise AssertionError(f"prefetch_factor must be greater than 0 with workers; it is {prefetch_factor}")
+        self._iterable = isinstance(self._dataset, IterableDataset)
         config = WorkerConfig(
             dataset=self._dataset,
             collate_fn=self._collate_fn,
             worker_init_fn=_torch.with_sharding(self._dataset, loader.worker_init_fn, self._world_size, self._rank),
-            iterable=isinstance(self._dataset, IterableDataset),
+            iterable=self._iterable,
             batched=self._auto_collation,
             drop_last=self._drop_last,
             num_workers=self._num_workers,
@@ -67,11 +71,11 @@ class MultiprocessIterator(_torch.WorkerIterator):
             context = multiprocessing.get_context(self._policy.start_method)
         self._finished = self._interrupted = False
         self._in_place = InPlacePinner.if_possible(self._pin_memory_device) if self._pin_memory else None
-        epoch_start.before_forking()
-        self._feed = self._make_feed(
-            config,
+        epoch.before_forking()
+        self._dispatcher = Dispatcher(
+            *self._prepare_workers(config),
             self._policy,
-            self._ledger,
+            self._record,
             context,
             in_order=getattr(loader, "in_order", True),
             timeout=self._timeout,
@@ -79,35 +83,35 @@ class MultiprocessIterator(_torch.WorkerIterator):
         )
         self._reset(loader, first_iter=True)
 
-    def _make_feed(self, config: WorkerConfig, *arguments: Any, **options: Any) -> Feed:
-        return Feed(config, *arguments, **options)
+    def _prepare_workers(self, config: WorkerConfig) -> tuple[WorkerConfig, list[Worker]]:
+        history = StreamHistory() if config.iterable else MapHistory()
+        return config, [Worker(worker_id, history, Restarts()) for worker_id in range(config.num_workers)]
 
     @_torch.uncompiled
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
-        feed = self._feed
-        if feed is None or feed.closed or self._interrupted:  # An error or an interruption ends persistent workers.
+        dispatcher = self._dispatcher
+        # An error or an interruption ends persistent workers too.
+        if dispatcher is None or dispatcher.closed or self._interrupted:
             self._shutdown_workers()
             self._open(loader)
             return
         try:
             _torch.BaseIterator._reset(self, loader, first_iter)
             if not first_iter:
-                feed.reopen(self._shared_seed)
-            self._begin_epoch(feed)
+                dispatcher.reopen(self._shared_seed)
+            self._begin_epoch(dispatcher)
             assert self._prefetch_factor is not None
             for _ in range(self._prefetch_factor * self._num_workers):
-                self._order_another(feed)
+                self._submit_another(dispatcher)
         except BaseException:
             self._shutdown_workers()
             raise
 
-    def _begin_epoch(self, feed: Feed) -> None:
-        bad_samples = BadSamples(self._policy, self._index_sampler, self._auto_collation, self._dataset)
-        iterable = isinstance(self._dataset, IterableDataset)
-        epoch = epoch_start.begin_epoch(self._ledger, self._dataset, bad_samples, iterable, self._num_workers)
-        feed.begin_epoch(epoch, bad_samples)
-        if settings.of_job().drill and not self._ledger.drilled:
-            feed.hold(Drill(self._ledger, self._dataset, head_start=self._has_two_rounds()))
+    def _begin_epoch(self, dispatcher: Dispatcher) -> None:
+        self._epoch = epoch.begin(self._record, self._policy, self, self._iterable)
+        dispatcher.begin_epoch(self._epoch)
+        if settings.of_job().drill and not self._record.drilled:
+            dispatcher.hold_drill(Drill(self._record, self._dataset, head_start=self._has_two_rounds()))
 
     def _has_two_rounds(self) -> bool:
         try:
@@ -115,18 +119,18 @@ class MultiprocessIterator(_torch.WorkerIterator):
         except TypeError:
             return True
 
-    def _order_another(self, feed: Feed) -> None:
+    def _submit_another(self, dispatcher: Dispatcher) -> None:
         try:
-            task = self._next_index()
+            keys = self._next_index()
         except StopIteration:
             return
         except Exception:  # As in torch, the sampler's error takes the place of the batch in hand.
             self._in_hand = _ERROR
             raise
         try:
-            feed.submit(task)
+            dispatcher.submit(keys, self._origin)
         except BaseException:
-            feed.close()
+            dispatcher.close()
             raise
 
     def __next__(self) -> Any:
@@ -160,19 +164,22 @@ class MultiprocessIterator(_torch.WorkerIterator):
         return batch
 
     def _next_data(self) -> Any:
-        began = time.perf_counter()
+        began, batches = time.perf_counter(), 0
         try:
             if self._in_place:
                 self._in_place.catch_up()
-            return self._hand_out(self._take())
+            batch = self._unpack(self._take())
+            batches = 1
+            return batch
         finally:
-            self._ledger.seconds_waited += time.perf_counter() - began
+            self._record.count_call(time.perf_counter() - began, batches)
 
-    def _take(self) -> Item:
-        feed = self._feed
+    def _take(self) -> Task:
+        """Return the next task that has a batch or an error for the training loop, and submit another."""
+        dispatcher = self._dispatcher
         if self._finished:
             raise StopIteration
-        if feed is None or feed.closed or self._interrupted:
+        if dispatcher is None or dispatcher.closed or self._interrupted:
             raise WorkerError(
                 "This iterator's workers were shut down before the end of the epoch, by an error, an "
                 "interruption or a fork. Call iter(loader) again."
@@ -180,43 +187,40 @@ class MultiprocessIterator(_torch.WorkerIterator):
         self._in_hand = _BATCH
         while True:
             try:
-                item = feed.take()
+                task = dispatcher.take()
             except BaseException:
                 # Anywhere but in the wait, a batch may be half taken in, and going on could lose it.
-                if feed.waiting:
-                    self._in_hand, feed.waiting = _NOTHING, False
+                if dispatcher.poller.is_waiting:
+                    self._in_hand, dispatcher.poller.is_waiting = _NOTHING, False
                 else:
-                    feed.close()
+                    dispatcher.close()
                 raise
-            if item is None:
+            if task is None:
                 self._in_hand = _NOTHING
                 if not self._persistent_workers:
                     self._finished = True
-                    feed.close()
+                    dispatcher.close()
                 raise StopIteration
-            if item.result == FAILED and isinstance(item.body, WorkerError):
-                feed.close()
-                return item
-            if item.result == protocol.END:
-                if not item.lane.active:
+            if task.result is None and isinstance(task.body, WorkerError):
+                dispatcher.close()
+                return task
+            if task.result == protocol.END:
+                if not (worker := dispatcher.workers[task.worker_id]).is_active:
                     continue
-                feed.end_lane(item.lane, for_good=not self._persistent_workers)
-            elif item.trouble and item.trouble.batch and item.trouble.batch.bad:
-                self._ledger.samples_left_out += len(item.trouble.batch.bad)
-                log.add_losses(samples=len(item.trouble.batch.bad))
-            self._order_another(feed)
-            if item.result not in (protocol.END, DROPPED):
-                return item
+                dispatcher.end_stream(worker, for_good=not self._persistent_workers)
+            elif task.edit is not None and task.edit.bad:
+                self._record.count_left_out(len(task.edit.bad))
+            self._submit_another(dispatcher)
+            if task.result != protocol.END and (task.result is not None or task.state is TaskState.FAILED):
+                return task
 
-    def _hand_out(self, item: Item) -> Any:
-        body, item.body = item.body, None
-        if item.result == protocol.BATCH and self._in_place:
-            batch = self._in_place.unpack(body)
-        elif item.result == protocol.BATCH:
-            batch = encoding.unpack(body)
-        elif item.result == PINNING:
+    def _unpack(self, task: Task) -> Any:
+        result, body = task.result, task.take_body()
+        if result == protocol.BATCH:
+            batch = self._in_place.unpack(body) if self._in_place else encoding.unpack(body)
+        elif result == PINNING:
             batch = body.result()
-        elif item.result == protocol.ERROR:
+        elif result == protocol.ERROR:
             batch = pickle.loads(body)
         else:
             self._in_hand = _ERROR
@@ -224,25 +228,24 @@ class MultiprocessIterator(_torch.WorkerIterator):
         if isinstance(batch, _torch.ExceptionWrapper):
             self._in_hand = _ERROR
             _reraise(batch)
-        self._ledger.batches += 1
         return batch
 
     def _shutdown_workers(self) -> None:
-        # torch's `__del__` calls this, perhaps while modules are being torn down. Every feed is closed before then.
+        # torch's `__del__` calls this, perhaps while modules are being torn down. Every dispatcher is closed by then.
         if not self._is_exiting():
-            self._close_feed()
+            self._close_dispatcher()
 
     @_torch.uncompiled
-    def _close_feed(self) -> None:
-        if self._feed is not None:
-            self._feed.close()
+    def _close_dispatcher(self) -> None:
+        if self._dispatcher is not None:
+            self._dispatcher.close()
 
 
 def _reraise(wrapper: _torch.ExceptionWrapper) -> NoReturn:
     try:
         wrapper.reraise()
     except Exception as error:
-        # Without the frame of `reraise`, which refers to the error: that cycle would keep the iterator,
-        # and so its workers, alive until the next collection.
+        # The frame of `reraise` is dropped, because it refers to the error. That cycle would keep the iterator, and
+        # so its workers, alive until the next collection.
         raise error.with_traceback(None)  # noqa: B904
     raise AssertionError("unreachable")

@@ -1,4 +1,4 @@
-"""The public names whose own modules cannot even be imported on anything but Linux."""
+"""Stands in for the public names whose own modules cannot be imported on anything but Linux."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class StatefulDataLoader(DataLoader[T_co]):
-    """Here it loads as torch's loader does, and has no state."""
+    """On this platform it loads as torch's loader does, and has no state."""
 
     def state_dict(self) -> NoReturn:
         raise fallback.no_state(fallback.NEEDS_LINUX)
@@ -21,5 +21,5 @@ class StatefulDataLoader(DataLoader[T_co]):
 
 
 def why(target: Any, incident: Any = None, *, budget: float = 0.0) -> NoReturn:
-    """Needs Linux."""
+    """Raise ValueError, because finding a cause needs Linux."""
     raise ValueError("why needs Linux. Run it on the machine where the job runs.")

@@ -1,9 +1,9 @@
-"""`Policy.quarantine`: which of a loader's samples are never to be loaded."""
+"""Applies `Policy.quarantine`: finds which of a loader's samples are never to be loaded."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any, cast
+from typing import Any
 
 from torch.utils.data import IterableDataset
 
@@ -14,16 +14,26 @@ from rollcage.records.policy import Policy
 from rollcage.records.quarantine import Entry, Invalid, key_cell
 
 
-def keys_for(dataset: Any, policy: Policy, ledger: LoaderRecord) -> dict[str, Any]:
-    """By their cells. They are matched anew for each epoch, as the dataset may have changed. Raises Invalid."""
-    if (source := policy.quarantine) is None:
-        return {}
-    if ledger.entries is None and isinstance(source, tuple):
-        ledger.entries = [Entry("", key_cell(key)) for key in source]
-    elif ledger.entries is None:
-        ledger.entries = quarantine.read(cast(str, source))
-    bare = {entry.key: int(entry.key) for entry in ledger.entries if not entry.dataset}
-    loader = ledger.describe(dataset)
+def match(dataset: Any, policy: Policy, record: LoaderRecord) -> None:
+    """Note in the record which keys are in quarantine. Call it for each epoch, as the dataset may have changed.
+
+    Raises Invalid.
+    """
+    if policy.quarantine is not None and record.entries is None:
+        record.set_entries(_read(policy.quarantine))
+    keys = {} if policy.quarantine is None else _keys_of(record.entries or [], dataset, record.describe(dataset))
+    if keys and keys.keys() != record.bad_samples.quarantined.keys():
+        log.say(words.printable(f"in quarantine for {record.describe(dataset)}: {words.samples(list(keys.values()))}."))
+    record.bad_samples.set_quarantined(keys)
+
+
+def _read(source: Any) -> list[Entry]:
+    return [Entry("", key_cell(key)) for key in source] if isinstance(source, tuple) else quarantine.read(source)
+
+
+def _keys_of(entries: list[Entry], dataset: Any, loader: str) -> dict[str, Any]:
+    """Return the keys that the entries mean, by their cells."""
+    bare = {entry.key: int(entry.key) for entry in entries if not entry.dataset}
     if isinstance(dataset, IterableDataset):
         if bare:
             raise Invalid(
@@ -35,13 +45,10 @@ def keys_for(dataset: Any, policy: Policy, ledger: LoaderRecord) -> dict[str, An
             raise Invalid(
                 f"the quarantine lists index {last}, which {loader} does not have. Is it another dataset's list?"
             )
-    found = quarantine_matching.match(dataset, ledger.entries)
-    keys = found.keys | bare
+    found = quarantine_matching.match(dataset, entries)
     if found.doubts:
         count = words.counted(len(found.doubts), "entry", "entries")
         text = f"{count} of the quarantine not applied to {loader}: {found.doubts[0]}."
         text += " If it is the same data, scan it again."
         log.say_once(f"doubts about {loader}", words.printable(text))
-    if keys and keys.keys() != ledger.quarantined.keys():
-        log.say(words.printable(f"in quarantine for {loader}: {words.samples(list(keys.values()))}."))
-    return keys
+    return found.keys | bare

@@ -1,4 +1,4 @@
-"""What one loader remembers from epoch to epoch. It is plain data, so a loader still pickles and copies."""
+"""What one loader remembers from epoch to epoch."""
 
 from __future__ import annotations
 
@@ -8,42 +8,30 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from rollcage.records import messages
+from rollcage.records import log, messages
 from rollcage.records.descriptions import LoaderDescription
-from rollcage.records.failure import Failure
 from rollcage.records.incident import Frame, Incident
+from rollcage.records.keys import identity
 from rollcage.records.quarantine import Entry
 from rollcage.records.statistics import Statistics
-from rollcage.records.verdict import Verdict
+from rollcage.recovery.bad_samples import BadSamples, KnownBadSample
+from rollcage.recovery.searches import FailureGroup
 
 if TYPE_CHECKING:
     from rollcage.diagnose.context import FailureContext
 
-
-@dataclass(frozen=True)
-class KnownBadSample:
-    key: Any
-    failure: Failure
-    incident: Incident
-    listed_name: str | None = None
-    """What the dataset's tables called it, to tell later whether the key still means the same sample."""
-    delayed: bool = False
-    """Whether it loads, and does damage that a later sample dies of."""
-
-
-@dataclass
-class FailureGroup:
-    """The deaths that share one stack."""
-
-    deaths: int = 0
-    latest: list[Incident] = field(default_factory=list)
-    verdict: Verdict | None = None
-    origin: str = ""
-    """The id of the incident that the verdict was found for."""
+_PICKLE_VERSION = 1
+_MOST_GROUPS = 64
+_PLAIN_FIELDS = (
+    "built_at description epochs drilled batches restarts samples_left_out seconds_waited unexplained_crashes "  # noqa: SIM905
+    "snapshotted".split()
+)
 
 
 @dataclass
 class LoaderRecord:
+    """Only its own methods assign its fields."""
+
     built_at: str
     description: str | None = None
     epochs: int = 0
@@ -52,20 +40,14 @@ class LoaderRecord:
     restarts: int = 0
     samples_left_out: int = 0
     seconds_waited: float = 0.0
-    unexplained_deaths: int = 0
+    bad_samples: BadSamples = field(default_factory=BadSamples)
+    entries: list[Entry] | None = None
+    """The entries of the quarantine file, which is read only once."""
     unexplained_crashes: int = 0
-    dockets: dict[Hashable, FailureGroup] = field(default_factory=dict)
+    failure_groups: dict[Hashable, FailureGroup] = field(default_factory=dict)
     last_context: FailureContext | None = None
     snapshotted: list[int] = field(default_factory=list)
-    convictions: dict[Hashable, KnownBadSample] = field(default_factory=dict)
-    entries: list[Entry] | None = None
-    """Of the quarantine file, which is read once."""
-    quarantined: dict[str, Any] = field(default_factory=dict)
-    """The keys that those mean in this epoch, by their cells."""
-    reported: dict[Hashable, KnownBadSample] = field(default_factory=dict)
-    """Samples once rejected for an exception. Each epoch tries them again, and says nothing if they fail."""
-    spare_keys: list[Any] = field(default_factory=list)
-    """Samples that were seen to load, for an epoch whose very first batch needs a stand-in."""
+    """The signatures of the crashes that need no further snapshot. The pool adds to it."""
 
     def describe(self, dataset: Any) -> str:
         if self.description is None:
@@ -82,9 +64,81 @@ class LoaderRecord:
             seconds_waited=self.seconds_waited,
         )
 
+    def count_epoch(self) -> int:
+        """Count one more epoch, and return its number."""
+        self.epochs += 1
+        return self.epochs - 1
+
+    def continue_at(self, epoch: int) -> None:
+        """Make this the number of the next epoch."""
+        self.epochs = epoch
+
+    def count_call(self, seconds: float, batches: int) -> None:
+        """Count one `next()` of the training loop's."""
+        self.seconds_waited += seconds
+        self.batches += batches
+
+    def count_restart(self) -> None:
+        self.restarts += 1
+
+    def count_left_out(self, samples: int) -> None:
+        self.samples_left_out += samples
+        log.add_losses(samples=samples)
+
+    def set_drilled(self, drilled: bool) -> None:
+        self.drilled = drilled
+
+    def set_entries(self, entries: list[Entry]) -> None:
+        self.entries = entries
+
+    def count_death(self, context: FailureContext, is_unexplained_crash: bool) -> None:
+        self.last_context = context
+        self.unexplained_crashes += is_unexplained_crash
+
+    def group_of(self, key: Hashable) -> FailureGroup:
+        """Return the group of the deaths with this key. Past a limit, all further keys share one group."""
+        has_own = key in self.failure_groups or len(self.failure_groups) < _MOST_GROUPS
+        return self.failure_groups.setdefault(key if has_own else None, FailureGroup())
+
+    # A loader may be pickled and then loaded by a later release, so the pickle names only classes of `records`.
+
+    def __getstate__(self) -> dict[str, Any]:
+        bad = self.bad_samples
+        return {
+            "version": _PICKLE_VERSION,
+            **{name: getattr(self, name) for name in _PLAIN_FIELDS},
+            "known": [_as_tuple(sample) for sample in bad.known.values()],
+            "reported": [_as_tuple(sample) for sample in bad.reported.values()],
+            "quarantined": bad.quarantined,
+            "spare_keys": bad.spare_keys,
+            "unexplained_deaths": bad.unexplained_deaths,
+            "entries": self.entries,
+            "groups": {
+                key: (one.deaths, one.latest, one.verdict, one.origin) for key, one in self.failure_groups.items()
+            },
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        known, reported = (
+            {identity(fields[0]): KnownBadSample(*fields) for fields in state[name]} for name in ("known", "reported")
+        )
+        vars(self).update(
+            {name: state[name] for name in _PLAIN_FIELDS},
+            bad_samples=BadSamples(
+                known, reported, state["quarantined"], state["spare_keys"], state["unexplained_deaths"]
+            ),
+            entries=state["entries"],
+            failure_groups={key: FailureGroup(*fields) for key, fields in state["groups"].items()},
+            last_context=None,
+        )
+
+
+def _as_tuple(sample: KnownBadSample) -> tuple[Any, Any, Incident, str | None, bool]:
+    return sample.key, sample.failure, sample.incident, sample.listed_name, sample.delayed
+
 
 def callers_line() -> str:
-    """The innermost line of the user's own code that led here."""
+    """Return the innermost line of the user's own code that led here, such as "train.py:12"."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if messages.is_users(Frame("", frame.f_code.co_filename)):

@@ -1,4 +1,4 @@
-"""Turns failures into incidents. A death is stored as soon as it is seen, and again once it is dealt with."""
+"""Turns failures into incidents. A death is stored as soon as it is seen, and again once it has been dealt with."""
 
 from __future__ import annotations
 
@@ -14,26 +14,27 @@ import msgspec
 
 from rollcage import _torch
 from rollcage.dataset import labels
-from rollcage.loader.lane import Item, Lane
 from rollcage.loader.record import LoaderRecord
 from rollcage.machine import stored_profile
 from rollcage.records import log, messages, words
 from rollcage.records.failure import Failure
 from rollcage.records.incident import Frame, Incident, WorkerError
 from rollcage.records.policy import Policy
+from rollcage.recovery.decisions import Publish, Revise
+from rollcage.recovery.state import Task, Worker
 from rollcage.supervisor.process import WorkerProcess
 from rollcage.transport.tasks import keys_in
 
 _UNATTENDED_SECONDS = 15.0
-"""How long a death may wait for the loop before it is logged without what was done about it."""
+"""How long a death may wait for the training loop before it is logged without what was done about it."""
 _NOT_YET = "The training loop has not asked for its batch since; it is replaced when the loop does."
 
 
 class Reporter:
-    def __init__(self, ledger: LoaderRecord, policy: Policy, dataset: Any, iterable: bool, batched: bool) -> None:
+    def __init__(self, record: LoaderRecord, policy: Policy, dataset: Any, iterable: bool, batched: bool) -> None:
         log.begin()
         self.epoch = 0
-        self._ledger = ledger
+        self._record = record
         self._policy = policy
         self._dataset = dataset
         self._iterable = iterable
@@ -44,62 +45,82 @@ class Reporter:
         self._announced: weakref.WeakSet[WorkerProcess] = weakref.WeakSet()
 
     def draft(self, failure: Failure, worker_id: int | None, batch: int | None, samples: list[Any]) -> Incident:
-        loader = self._ledger.description
+        """Return a failure's incident as it stands before anything has been decided."""
+        loader = self._record.description
         place = {"rank": self._rank, "worker": worker_id, "loader": loader, "epoch": self.epoch, "batch": batch}
         return failure.incident(**place, samples=samples, profile=stored_profile.reference())
 
-    def draft_in(self, lane: Lane, failure: Failure) -> Incident:
-        item = next((item for item in list(lane.pending) if item.serial == failure.serial), None)
-        if failure.kind == "exception":
-            item = lane.pending[0]
-        return self.draft(failure, lane.id, item.number if item else None, self._in_flight(item, failure))
+    def draft_for(self, worker: Worker, failure: Failure) -> Incident:
+        tasks = list(worker.tasks)  # The watcher thread calls this too.
+        task = next((task for task in tasks if task.serial == failure.serial or failure.kind == "exception"), None)
+        return self.draft(failure, worker.id, task.number if task else None, self._in_flight(task, failure))
 
-    def _in_flight(self, item: Item | None, failure: Failure) -> list[Any]:
-        if item is None or item.number is None or self._iterable or failure.stage in ("init", "idle"):
+    def _in_flight(self, task: Task | None, failure: Failure) -> list[Any]:
+        if task is None or task.number is None or self._iterable or failure.stage in ("init", "idle"):
             return []
         with contextlib.suppress(Exception):
-            keys = keys_in(pickle.loads(item.payload), self._batched)
+            keys = keys_in(pickle.loads(task.payload), self._batched)
             return keys if failure.position is None else [keys[failure.position]]
         return []
 
-    def notice(self, lane: Lane, worker: WorkerProcess) -> Incident:
-        """The incident for a dead worker, made and stored by whichever thread comes first."""
-        assert worker.failure is not None
+    def notice(self, worker: Worker, process: WorkerProcess) -> Incident:
+        """Return the draft for a dead process. Whichever thread comes first makes and stores it."""
+        assert process.failure is not None
         with self._lock:
-            if worker not in self._drafts:
-                self._drafts[worker] = self.draft_in(lane, worker.failure)
-                log.keep(self._drafts[worker])
-            return self._drafts[worker]
+            if process not in self._drafts:
+                self._drafts[process] = self.draft_for(worker, process.failure)
+                log.keep(self._drafts[process])
+            return self._drafts[process]
 
-    def unattended(self, lane: Lane, worker: WorkerProcess) -> None:
-        """The worker is dead, and the loop is busy elsewhere."""
-        if worker.failure is None or worker.failure.may_be_shutdown:
+    def unattended(self, worker: Worker, process: WorkerProcess) -> None:
+        """Store a death while the training loop is busy elsewhere, and log it if that lasts."""
+        if process.failure is None or process.failure.may_be_shutdown:
             return
-        incident = self.notice(lane, worker)
-        if time.monotonic() - worker.failed_at > _UNATTENDED_SECONDS and worker not in self._announced:
-            self._announced.add(worker)
+        incident = self.notice(worker, process)
+        if time.monotonic() - process.failed_at > _UNATTENDED_SECONDS and process not in self._announced:
+            self._announced.add(process)
             log.say(messages.describe(msgspec.structs.replace(incident, explanation=[_NOT_YET]), stored=False))
 
-    def slow(self, lane: Lane, worker: WorkerProcess, stack: Sequence[Frame]) -> None:
-        place = worker.current_step()
-        data = messages.subject(self.draft_in(lane, place))
-        lines = [f"worker {lane.id} has spent {worker.clock.seconds:.0f} s on {data or f'its {place.stage} stage'}"]
+    def slow(self, worker: Worker, process: WorkerProcess, stack: Sequence[Frame]) -> None:
+        step = process.current_step()
+        data = messages.subject(self.draft_for(worker, step))
+        lines = [f"worker {worker.id} has spent {process.clock.seconds:.0f} s on {data or f'its {step.stage} stage'}"]
         lines += messages.stack_lines(stack)
         lines.append("Still waiting. Policy(hang_timeout=SECONDS) sets when such a worker is replaced.")
         log.say("\n  ".join(map(words.printable, lines)))
 
-    def entries(self, incident: Incident, keys: Sequence[Any], name: str | None) -> list[list[str]]:
-        """For `show --quarantine`."""
-        with log.guarded("note a sample for the quarantine"):
-            return [list(labels.entry_for(self._dataset, key, name, messages.cause(incident))) for key in keys]
-        return []
+    def note_inexact(self, worker: Worker, reason: str) -> None:
+        """Say why a new process may differ from the old one, also in the incident if the old one died."""
+        reason, incident = words.printable(reason), worker.open_incident
+        log.say_once(reason, f"a new worker may not go on exactly as the one before it. {reason}")
+        if incident is not None and reason not in incident.explanation:
+            incident = msgspec.structs.replace(incident, explanation=[*incident.explanation, reason])
+            worker.note_incident(incident)
+            log.keep(incident)
 
-    def publish(self, incident: Incident, action: str, explanation: Sequence[str], **fields: Any) -> WorkerError:
-        """Give the incident its final form. Returns the error to raise, should that be the action."""
-        final = msgspec.structs.replace(incident, action=action, explanation=list(explanation), **fields)
+    def completed(self, draft: Incident, report: Publish) -> Incident:
+        """Return the draft with what was decided."""
+        entries = []
+        with log.guarded("note a sample for the quarantine"):
+            cause = messages.cause(draft)
+            entries = [list(labels.entry_for(self._dataset, key, name, cause)) for key, name in report.for_quarantine]
+        return msgspec.structs.replace(
+            draft,
+            action=report.action,
+            explanation=list(report.explanation),
+            bad_samples=list(report.bad_samples),
+            stand_ins=list(report.stand_ins),
+            sample_name=report.sample_name,
+            verdict=report.verdict,
+            quarantine=entries,
+        )
+
+    def publish(self, draft: Incident, report: Publish) -> WorkerError:
+        """Store and log the incident in its final form. Returns the error to raise, if that is the action."""
+        final = self.completed(draft, report)
         return WorkerError(log.publish(final, self._policy.on_incident), final)
 
-    def revise(self, incident: Incident, action: str, explanation: Sequence[str], **fields: Any) -> WorkerError:
-        """Correct a published incident, whose recovery took another turn."""
-        final = msgspec.structs.replace(incident, action=action, explanation=list(explanation), **fields)
+    def revise(self, incident: Incident, report: Revise) -> WorkerError:
+        """Store and log a published incident again. Returns the error to raise, if that is the action."""
+        final = msgspec.structs.replace(incident, action=report.action, explanation=list(report.explanation))
         return WorkerError(log.revise(final), final)

@@ -1,4 +1,4 @@
-"""The public StatefulDataLoader. `resume/` has its parts."""
+"""The public StatefulDataLoader. Its parts are in the package `resume`."""
 
 from __future__ import annotations
 
@@ -6,13 +6,24 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+import msgspec
 from torch.utils.data import IterableDataset
 
 from rollcage import _torch
 from rollcage.dataset.loaded_position import LoadedPosition
 from rollcage.loader import fallback
 from rollcage.loader.dataloader import DataLoader
-from rollcage.loader.resume import first_use, known_bad, lightning, parent_dataset, save, settings_check, state_format
+from rollcage.loader.resume import (
+    first_use,
+    known_bad,
+    lightning,
+    old_progress,
+    parent_dataset,
+    safe_values,
+    save,
+    settings_check,
+    state_format,
+)
 from rollcage.loader.resume.deferred_epoch import DeferredEpoch
 from rollcage.loader.resume.epoch_progress import Progress
 from rollcage.loader.resume.implicit_state import ImplicitState, changed, of_datasets
@@ -23,6 +34,16 @@ from rollcage.loader.resume.steppers import SamplerStepper, StreamStepper, load_
 from rollcage.records import settings
 
 T_co = TypeVar("T_co", covariant=True)
+_NOT_PICKLED = ("_loaded", "_progress", "_copied_epoch", "_earlier_batch", "_deferred", "_loaded_position")
+
+
+class _PickledPlace(msgspec.Struct):
+    """Where a pickled loader was. It is pickled as plain values, so that any later release can load it."""
+
+    loaded: State | None
+    epoch: save.EpochPart | None
+    earlier_batch: LastBatch | None
+    version: int = 1
 
 
 class StatefulDataLoader(DataLoader[T_co]):
@@ -32,34 +53,53 @@ class StatefulDataLoader(DataLoader[T_co]):
     `state_dict` and `load_state_dict`, as for torchdata's loader of this name.
     """
 
-    _position: LoadedPosition | None = None
+    _loaded_position: LoadedPosition | None = None
     """What was last loaded into a stream that is read in this process."""
     _earlier_batch: LastBatch | None = None
     """The last batch of the epochs before the latest, if there are no workers."""
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_deferred": None, "_position": None}
+    _progress: Progress | None = None
+    _copied_epoch: save.EpochPart | None = None
+    """In a copy or an unpickled loader, this says where the original's latest epoch was."""
+    _deferred: weakref.ref[DeferredEpoch] | None = None
+    _loaded: State | None = None
+    """The state that was loaded, until the next epoch or the rest of its own has begun."""
 
     def _after_construction(self) -> None:
         # A seed belongs to the state even if it never changes, as a generator does.
         self._as_built = {name: value for name, value in ImplicitState(self).counters().items() if "seed" not in name}
-        self._progress: Progress | None = None
         self._epochs = 0
         self._touched = False
         """Whether it has been iterated over or given a state."""
-        self._deferred: weakref.ref[DeferredEpoch] | None = None
-        self._loaded: State | None = None
-        """Until the next epoch or the rest of this one has begun."""
         self._pending: list[Any] = []
-        """With a state from between epochs: the tasks that persistent workers have yet to run and drop."""
+        """After a state from between epochs, these are the tasks that persistent workers have yet to run and drop."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        place = _PickledPlace(self._loaded, self._epoch_part(None), self._earlier_batch)
+        attributes = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
+        return attributes | {"_place": safe_values.encode(place)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if (place := vars(self).pop("_place", None)) is not None:
+            place = msgspec.convert(safe_values.decode(place), _PickledPlace)
+            self._loaded, self._copied_epoch, self._earlier_batch = place.loaded, place.epoch, place.earlier_batch
+        else:  # The first release pickled it.
+            self._pending = vars(self).pop("_owed")
+            self._loaded = self._loaded and msgspec.convert(self._loaded, State)
+            self._progress = self._progress and old_progress.progress(self._progress, self._rollcage.bad_samples)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the latest iterator is, after the last batch that it gave. This has no effect on the batches."""
+        """Return where the latest iterator is, after the last batch that it gave. This has no effect on the batches."""
         self._require_our_iterator()
         saved = self._loaded or save.take(
-            self, self._rollcage, self._progress, self._as_built, self._epochs, self._earlier_batch
+            self, self._rollcage, self._epoch_part(lightning.view()), self._as_built, self._epochs, self._earlier_batch
         )
         return state_format.write(saved)
+
+    def _epoch_part(self, view: lightning.View | None) -> save.EpochPart | None:
+        if self._progress is None:
+            return self._copied_epoch
+        return save.epoch_part(self, self._progress, self._as_built, view)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Make the next `iter()` go on from a state, or from this rank's in a list of every rank's.
@@ -84,15 +124,17 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     def _leave_epoch(self) -> None:
         if (progress := self._progress) is not None:
-            self._earlier_batch = first_use.last_batch_at(progress.latest.position, progress) or self._earlier_batch
-        self._progress = None
+            self._earlier_batch = save.last_batch_at(progress.latest.position, progress) or self._earlier_batch
+        elif self._copied_epoch is not None:
+            self._earlier_batch = self._copied_epoch.last_batch or self._earlier_batch
+        self._progress = self._copied_epoch = None
 
     def _load(self, saved: State) -> None:
         self._earlier_batch = first_use.last_batch_in(saved)
         first_use.make_generators(self, saved)
         implicit, epoch = ImplicitState(self), saved.epoch
         if epoch is None or epoch.over:
-            # Now rather than at `iter()`, so that what the loop does to prepare the next epoch comes on top.
+            # This cannot wait for `iter()`: what the loop does to prepare the next epoch has to come on top.
             set_already = {} if self._touched else changed(implicit.counters(), self._as_built)
             if epoch is not None:
                 self._pending = self._replay(saved).pending
@@ -104,8 +146,8 @@ class StatefulDataLoader(DataLoader[T_co]):
             parent_dataset.restore(self, saved.parent_dataset)
             implicit.set_counters(epochs)
         ImplicitState(self).set_generators(saved.generators[0])
-        known_bad.read(saved, self._rollcage)
-        self._rollcage.epochs = 0 if epoch is None else epoch.number + 1
+        known_bad.read(saved, self._rollcage.bad_samples, self._rollcage.description)
+        self._rollcage.continue_at(0 if epoch is None else epoch.number + 1)
 
     def _replay(self, saved: State) -> ReplayedState:
         implicit, epoch = ImplicitState(self), saved.epoch
@@ -116,14 +158,16 @@ class StatefulDataLoader(DataLoader[T_co]):
             return ReplayedState(saved, None, [])
         iterable = isinstance(self.dataset, IterableDataset)
         stepper = (
-            StreamStepper(self, epoch.shared_seed, self._position) if iterable else SamplerStepper(implicit.samplers)
+            StreamStepper(self, epoch.shared_seed, self._loaded_position)
+            if iterable
+            else SamplerStepper(implicit.samplers)
         )
         steps = [pending.step for pending in epoch.pending]
         try:
             recorder, tasks = StepRecorder.replayed(stepper, implicit, epoch.recording, counters, set(steps))
         finally:
             implicit.set_generators(generators)
-            self._position = stepper.loaded if isinstance(stepper, StreamStepper) else None
+            self._loaded_position = stepper.loaded if isinstance(stepper, StreamStepper) else None
         return ReplayedState(saved, recorder, [tasks[step] for step in steps])
 
     def __iter__(self) -> Any:
@@ -152,7 +196,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         self._loaded, self._pending, self._epochs, self._touched = None, [], self._rollcage.epochs, True
         return iterator
 
-    def _resume(self, saved: State, epoch: state_format.Epoch) -> Any:
+    def _resume(self, saved: State, epoch: state_format.SavedEpoch) -> Any:
         implicit = ImplicitState(self)
         of_dataset = of_datasets(implicit.counters())
         generators = implicit.generators() if epoch.over else saved.generators[0]
@@ -163,7 +207,7 @@ class StatefulDataLoader(DataLoader[T_co]):
             replayed = self._replay(saved)
             load_states(save.holders_in_process(self), saved.dataset)
             parent_dataset.restore(self, saved.parent_dataset)
-        self._rollcage.epochs = epoch.number
+        self._rollcage.continue_at(epoch.number)
         iterator = self._make_iterator(replayed)
         if self.persistent_workers:  # They have the dataset as it was when the first ones started.
             self._iterator = iterator
@@ -177,9 +221,9 @@ class StatefulDataLoader(DataLoader[T_co]):
     def _make_iterator(self, replayed: ReplayedState | None) -> Any:
         policy = settings.effective_policy(self.policy)
         if not self.num_workers:
-            if replayed is None and self._position is not None and not self._position.begin_epoch():
-                self._position = None
-            return SavableInProcessIterator(self, policy, self._rollcage, replayed, self._position)
+            if replayed is None and self._loaded_position is not None and not self._loaded_position.begin_epoch():
+                self._loaded_position = None
+            return SavableInProcessIterator(self, policy, self._rollcage, replayed, self._loaded_position)
         self.check_worker_number_rationality()
         return SavableWorkerIterator(self, policy, self._rollcage, replayed)
 

@@ -1,4 +1,4 @@
-"""`rollcage.why`: the investigation of a stored incident, or of one that it first brings about."""
+"""The public `why()`, which investigates a stored incident, or one that it first brings about."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from rollcage.diagnose import replay_files
 from rollcage.diagnose.context import FailureContext, stack_of
 from rollcage.diagnose.investigation import BUDGET, UNKNOWN, investigate
 from rollcage.diagnose.runner import TrialRunner
+from rollcage.loader.iterator import MultiprocessIterator
 from rollcage.loader.record import LoaderRecord
 from rollcage.records import log, replay, words
 from rollcage.records.descriptions import LoaderDescription
@@ -36,6 +37,8 @@ _MOST_EPOCHS = 20
 
 @dataclasses.dataclass(frozen=True)
 class Answer:
+    """The verdict, with what the command line shows beside it."""
+
     incident: Incident | None
     verdict: Verdict
     interrupted: bool = False
@@ -81,7 +84,7 @@ def answer(target: Any, wanted: Incident | str | None, budget: float) -> Answer:
     deadline = time.monotonic() + budget
     if incident is not None:
         recorded = replay.load(store, incident.id) or _from_incident(incident)
-        context = _with_relatives(
+        context = _with_similar(
             replay_files.context_of(incident, recorded, isinstance(dataset, IterableDataset)), known
         )
         found = _investigate(data, context, recorded.default_collate, name, budget)
@@ -98,7 +101,7 @@ def _dataset_in(loader: str | None) -> str:
 
 
 def _from_incident(incident: Incident) -> Replay:
-    """For a worker of torch's own, or a sample that raised."""
+    """Make a replay for an incident that has none: one in a worker of torch's own, or a sample that raised."""
     in_worker = incident.worker is not None
     return Replay(
         task_runs=[StoredTaskRun(tasks=[repr(incident.samples)])] if incident.samples else [],
@@ -108,7 +111,7 @@ def _from_incident(incident: Incident) -> Replay:
     )
 
 
-def _with_relatives(context: FailureContext, known: list[Incident]) -> FailureContext:
+def _with_similar(context: FailureContext, known: list[Incident]) -> FailureContext:
     own = context.incident
     alike = [
         i for i in known if (i.job, i.rank, stack_of(i)) == (own.job, own.rank, stack_of(own)) and i.time < own.time
@@ -148,7 +151,7 @@ def _investigate(data: Any, context: FailureContext, plain_collate: bool, name: 
 
 
 def _any_tasks(context: FailureContext, dataset: Any) -> list[bytes]:
-    """To compare with, where none were recorded and the keys are indices."""
+    """Make up tasks to compare with, where none were recorded and the keys are indices."""
     if context.iterable or not context.batch or not all(type(key) is int for key in context.batch):
         return []
     with contextlib.suppress(TypeError):
@@ -158,21 +161,20 @@ def _any_tasks(context: FailureContext, dataset: Any) -> list[bytes]:
 
 
 def _load_until_failure(data: Any, name: str, budget: float, deadline: float) -> Answer:
-    from rollcage.loader.iterator import MultiprocessIterator
-
+    """Load the target until a worker fails, and investigate that."""
     loader = copy.copy(data) if isinstance(data, DataLoader) else DataLoader(data, 8, num_workers=2, collate_fn=len)
     changes = {"num_workers": loader.num_workers or 1, "prefetch_factor": 2, "pin_memory": False, "timeout": 0}
     vars(loader).update(changes, persistent_workers=False)
-    with contextlib.suppress(Exception):  # Iterating moves them on, and they are the caller's.
+    with contextlib.suppress(Exception):  # Iterating would advance the caller's samplers, so copies are used.
         parts = {name: vars(loader)[name] for name in ("sampler", "batch_sampler", "generator")}
         vars(loader).update(copy.deepcopy(parts, {id(loader.dataset): loader.dataset}))
-    # It forks, as spawn would import the target's script in each worker.
+    # The workers are forked, because spawn would import the target's script in each worker.
     stop = {"on_bad_sample": "raise", "max_retries": 0, "investigate": "never", "start_method": "fork"}
-    policy, ledger = Policy(hang_timeout=budget / 8, **stop), LoaderRecord(name)  # type: ignore[arg-type]
+    policy, record = Policy(hang_timeout=budget / 8, **stop), LoaderRecord(name)  # type: ignore[arg-type]
     until, interrupted = deadline - budget / 2, False
     try:
-        while ledger.epochs < _MOST_EPOCHS and time.monotonic() < until:
-            batches = MultiprocessIterator(loader, policy, ledger)
+        while record.epochs < _MOST_EPOCHS and time.monotonic() < until:
+            batches = MultiprocessIterator(loader, policy, record)
             try:
                 any(time.monotonic() >= until for _ in batches)
             finally:
@@ -180,11 +182,11 @@ def _load_until_failure(data: Any, name: str, budget: float, deadline: float) ->
     except KeyboardInterrupt:
         interrupted = True
     except WorkerError as error:
-        if (context := ledger.last_context) is None or error.incident is None:
+        if (context := record.last_context) is None or error.incident is None:
             raise
         context = dataclasses.replace(context, incident=error.incident)
         return _investigate(loader, context, False, name, max(deadline - time.monotonic(), budget / 10))
-    loaded = f"{words.counted(ledger.batches, 'batch', 'batches')} loaded, and no worker failed."
+    loaded = f"{words.counted(record.batches, 'batch', 'batches')} loaded, and no worker failed."
     fix = "Put `rollcage run --` before the job's command, so that its next failure is recorded, and ask again then."
     summary = "The failure did not come."
     verdict = Verdict(cause=UNKNOWN, culprits=[], confidence=None, summary=summary, evidence=[loaded], fix=fix)

@@ -57,6 +57,10 @@ class Failure:
         # Outside a worker the stage is not known.
         return other is not None and self._manner() == other._manner() and self.stage in (other.stage, "main")
 
+    def is_at_same_place_as(self, other: Failure | None) -> bool:
+        """Return whether `other` is a repeat of this failure, and at the same sample of the batch."""
+        return other is not None and self.is_like(other) and other.position == self.position
+
     def _manner(self) -> tuple[object, ...]:
         return self.kind, self.signal, self.exit_code, self.exception
 

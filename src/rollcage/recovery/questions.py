@@ -1,16 +1,103 @@
-from dataclasses import dataclass
+"""What the rules may ask for before they decide, and the answers.
+
+Most answers take trials, so `decide` cannot find them itself. It returns the question, and its caller adds the answer
+to the facts and calls it again.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+from rollcage.records.failure import Failure
+from rollcage.records.verdict import Verdict
+from rollcage.recovery.bad_samples import KnownBadSample
+from rollcage.recovery.blame import BlameRequest, BlameResult, Keys
+from rollcage.recovery.decisions import Publish
+
+
+@dataclass(frozen=True)
+class Blame:
+    """Is one of these samples at fault?"""
+
+    request: BlameRequest
+
+
+@dataclass(frozen=True)
+class TryOtherDraws:
+    """Does this batch fail with the random draws that it got, and load with others?"""
+
+    keys: Keys
+    failure: Failure
+    redraw: int
+    repeats: int
+
+
+@dataclass(frozen=True)
+class Recheck:
+    """Is this sample, which was bad in an earlier epoch, still the same sample and still bad?"""
+
+    sample: KnownBadSample
+
+
+@dataclass(frozen=True)
+class LookUpNames:
+    """What are these samples called in the dataset's attributes?"""
+
+    keys: Keys
+
+
+@dataclass(frozen=True)
+class Investigate:
+    """What is the cause of this death? The answer is None if no search is due."""
+
+    report: Publish
+    """What would be published without a verdict. A search is always due before the job stops."""
+    blame: BlameResult | None
+    no_trials: str | None
+    """Why no trial may be run, if there is a reason."""
+
+
+@dataclass(frozen=True)
+class RenewTemplate:
+    """Can a new template be forked from the training process? If it can, later workers come from that one."""
+
+
+Question = Blame | TryOtherDraws | Recheck | LookUpNames | Investigate | RenewTemplate
+
+
+class NoAnswer(enum.Enum):
+    NOT_ASKED = enum.auto()
+    OUT_OF_TIME = enum.auto()
+    COULD_NOT_START = enum.auto()
 
 
 @dataclass(frozen=True)
 class SampleName:
     text: str | None = None
+    """The name to show, such as "path='a.jpg'"."""
     listed: str | None = None
-    """From the dataset's tables alone."""
+    """The name as found in the dataset's attributes, such as `ImageFolder.samples`, without loading the sample."""
 
 
 @dataclass(frozen=True)
 class FatalDraws:
-    """The batch fails with the random draws that it got, and loads with others."""
+    """A batch has proved to fail with the random draws that it got, and to load with others."""
 
     redraw: int
+    """The number of the draws that it loads with."""
     last_file: str | None
+    """The file at which the fatal draws ended, if the others never reach it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answers:
+    """The answers so far, with one field for each kind of question."""
+
+    blame: tuple[BlameResult, SampleName] | NoAnswer = NoAnswer.NOT_ASKED
+    draws: FatalDraws | NoAnswer | None = NoAnswer.NOT_ASKED
+    is_still_bad: Mapping[Hashable, bool | NoAnswer] = field(default_factory=dict)
+    names: list[str | None] | NoAnswer = NoAnswer.NOT_ASKED
+    verdict: Verdict | NoAnswer | None = NoAnswer.NOT_ASKED
+    has_renewed_template: bool | NoAnswer = NoAnswer.NOT_ASKED

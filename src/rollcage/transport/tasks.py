@@ -55,3 +55,8 @@ def shaped_like(task: object, keys: list[Any]) -> object:
     if isinstance(task, np.ndarray):
         return np.array(keys, dtype=object if task.dtype == object else None)
     return tuple(keys) if isinstance(task, tuple) else keys
+
+
+def with_keys(task: object, keys: list[Any], batched: bool) -> Any:
+    """Return a task like this one that loads other keys. Without batching there must be exactly one."""
+    return shaped_like(task, keys) if is_batch(task, batched) else keys[0]

@@ -133,7 +133,7 @@ def test_no_draw_is_repeated_after_a_batch_was_moved_from_a_slow_worker():
     slow, quick = FirstIsStuck(0.05), FirstIsStuck(0)
     first, second = (StatefulDataLoader(one, None, num_workers=2, in_order=False) for one in (slow, quick))
     batches, seen = iter(first), []
-    while batches._feed._lanes[0].stuck_on is None:
+    while batches._dispatcher.workers[0].stuck_on is None:
         seen.append(next(batches))
     time.sleep(0.3)  # The moved batch and the one before it are both done, and are taken the other way round.
     seen += [next(batches), next(batches)]

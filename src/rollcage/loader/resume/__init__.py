@@ -1,1 +1,1 @@
-"""How `StatefulDataLoader` knows where it is in an epoch, and gets there again in another process."""
+"""Saves where a `StatefulDataLoader` is in an epoch, and gets there again in another process."""

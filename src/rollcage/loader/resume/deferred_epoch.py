@@ -1,7 +1,8 @@
-"""The first epoch after Lightning has restarted between two.
+"""Holds back the first epoch after Lightning has restarted from a checkpoint between two epochs.
 
-It then calls `iter()` before `set_epoch`, and may call it again without having trained on anything. So the epoch
-begins with the first `next()`. Under `max_steps` it may also go on counting steps from where the last epoch ended.
+Lightning then calls `iter()` before `set_epoch`, and may call it again without having trained on anything. So the
+epoch begins only with the first `next()`. Under `max_steps`, Lightning may also go on counting steps from where the
+last epoch ended.
 """
 
 from __future__ import annotations
@@ -25,12 +26,14 @@ _NOT_PREPARED = (
 
 
 class DeferredEpoch:
+    """An iterator that begins the real epoch when its first batch is asked for."""
+
     def __init__(self, loader: Any) -> None:
         self._loader = loader
         self._implicit = ImplicitState(loader)
         self._dataset_matters = not loader.persistent_workers
         self._epochs = self._dataset_epochs()
-        """As the state was loaded, and then as the first batch was made."""
+        """The dataset's epoch counters as the state was loaded, and later as the first batch was made."""
         self._batches: Any = None
         self._ahead: list[Any] = []
         """The first batch, if it was fetched ahead and no other has been asked for."""
@@ -40,7 +43,7 @@ class DeferredEpoch:
         return of_datasets(self._implicit.counters())
 
     def give_again(self) -> bool:
-        """At another `iter()`: whether Lightning has dropped the first batch unused, and so is owed it."""
+        """At another `iter()`, return whether Lightning has dropped the first batch unused and so gets it again."""
         self._again = bool(self._ahead)
         return self._again
 
@@ -49,7 +52,7 @@ class DeferredEpoch:
 
     def __next__(self) -> Any:
         if self._batches is None:
-            if lightning.steps_counted()[1]:  # It would end the epoch after one batch. This way it begins another.
+            if lightning.steps_counted()[1]:  # Lightning would end the epoch after one batch, so let it begin the next.
                 raise StopIteration
             return self._first()
         if self._ahead:

@@ -1,4 +1,4 @@
-"""How far an epoch has got. Plain data, so that a state can still be taken when the iterator is gone.
+"""How far an epoch has got. It refers to no iterator, so that a state can still be taken when that is gone.
 
 Each `next()` publishes one immutable `EpochPosition` with one assignment. So a state that is taken from a signal
 handler, or after an error, is never half updated: it is that of before the call.
@@ -6,40 +6,42 @@ handler, or after an error, is never half updated: it is that of before the call
 
 from __future__ import annotations
 
-import pickle
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rollcage.loader.amendment import Amendment
-from rollcage.loader.bad_samples import BadSamples
-from rollcage.loader.resume import known_bad, state_format
-from rollcage.loader.resume.histories import History
-from rollcage.loader.resume.implicit_state import changed
 from rollcage.loader.resume.recorder import StepLog, StepPosition, TaskOrigin
-from rollcage.loader.resume.safe_values import is_plain
 from rollcage.loader.resume.state_format import Counters, GeneratorStates
+from rollcage.recovery.bad_samples import EpochBadSamples
+from rollcage.recovery.batch_edit import BatchEdit
+from rollcage.recovery.history import History
+from rollcage.recovery.state import Task
 
 _CALLS_KEPT = 3
-"""One in progress, one that a framework has fetched ahead, and one whose training step has failed."""
+"""One may be in progress, one may have been fetched ahead by a framework, and one's training step may have failed."""
 
 
 class PendingTask(NamedTuple):
+    """What a state needs of a `Task`. A loader without workers has these instead."""
+
     origin: TaskOrigin
-    worker: int = 0
+    worker_id: int = 0
     number: int = 0
+    edit: BatchEdit | None = None
 
 
 class EpochPosition(NamedTuple):
+    """Where an epoch is between two calls of `next()`. `SavedEpoch` explains the fields that it shares."""
+
     batches: int
     over: bool = False
-    step_position: StepPosition = StepPosition()
-    pending: tuple[PendingTask, ...] = ()
+    steps: StepPosition = StepPosition()
+    pending: tuple[Task | PendingTask, ...] = ()
     histories: tuple[History, ...] = ()
-    ended: frozenset[int] = frozenset()
+    ended: tuple[int, ...] = ()
     turn: int = 0
-    numbered: int = 0
+    tasks: int = 0
     last_good: tuple[Any, ...] = ()
-    """With workers, the pickled task of the last batch of each. Without, the keys of the last batch."""
+    """With workers, this has the payload of each one's last batch. Without, it has the keys of the last batch."""
     last_tried: tuple[Any, ...] = ()
     """Without workers, the keys that were loaded last, even if that raised. It is empty if samples may be left out."""
 
@@ -66,12 +68,10 @@ class Progress:
     base_seed: int
     shared_seed: int | None
     step_log: StepLog | None
-    bad_samples: BadSamples
+    bad_samples: EpochBadSamples
     latest: Latest = field(default_factory=lambda: Latest(EpochPosition(0)))
-    amendments: dict[int, Amendment] = field(default_factory=dict)
-    """By the number of the batch."""
     miscounted: int = 0
-    """Steps of the epoch before that Lightning counts in this one."""
+    """The steps of the epoch before that Lightning counts in this one."""
 
     def begin_call(self, generators: GeneratorStates, dataset: list[Any] | Exception) -> None:
         position, calls, unfinished = self.latest
@@ -82,40 +82,6 @@ class Progress:
         self.latest = Latest(position, self.latest.calls)
 
     def undo_call(self) -> None:
-        """Go back to before the last call, whose batch never reached the loop."""
+        """Go back to before the last call, whose batch never reached the training loop."""
         calls = self.latest.calls
         self.latest = Latest(calls[-1].position, calls, True)
-
-    def write(self, position: EpochPosition, over: bool, as_built: Counters, left_out: int) -> state_format.Epoch:
-        pending = [
-            state_format.SavedTask(
-                step=origin.step,
-                worker=worker,
-                number=number,
-                edit=known_bad.write_amendment(self.amendments.get(number)),
-            )
-            for origin, worker, number in position.pending
-        ]
-        if position.histories:
-            last_good = [[pickle.loads(task)] if task else [] for task in position.last_good]
-        else:
-            last_good = [list(position.last_good)]
-        return state_format.Epoch(
-            number=self.number,
-            batches=position.batches,
-            over=over,
-            miscounted=self.miscounted,
-            counters=changed(self.counters, as_built),
-            base_seed=self.base_seed,
-            shared_seed=self.shared_seed,
-            recording=self.step_log.recording(position.step_position, [order.origin for order in position.pending])
-            if self.step_log
-            else None,
-            pending=pending,
-            workers=[history.write() for history in position.histories],
-            ended=sorted(position.ended),
-            turn=position.turn,
-            numbered=position.numbered,
-            left_out=left_out,
-            last_good=[keys if is_plain(keys) else [] for keys in last_good],
-        )

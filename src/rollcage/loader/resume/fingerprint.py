@@ -1,4 +1,4 @@
-"""A checksum of a task or a batch that is the same in every process, which that of a pickle need not be."""
+"""Makes a checksum of a task or a batch that is the same in every process, which that of a pickle need not be."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 _MOST_VALUES = 16_384
-"""Of a larger tensor or array, only this many values count, spread evenly."""
+"""Only this many values of a larger tensor or array count, spread evenly."""
 _DEEPEST = 8
 _LITERALS = {type(None), bool, int, float, str, bytes, range, slice}
 
 
 def fingerprint(value: Any, digest: int, depth: int = 0) -> int:
-    """Continues `digest`."""
+    """Return the checksum of the value, continued from `digest`."""
     kind = type(value)
     if kind in _LITERALS or (kind is list and _LITERALS.issuperset(map(type, value))):
         return zlib.crc32(repr(value).encode(), digest)

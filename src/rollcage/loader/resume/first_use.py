@@ -1,4 +1,4 @@
-"""Has a dataset in the training process make the generators that it makes on first use, so that they can be set."""
+"""Makes a dataset in the training process create the generators that it creates on first use, so they can be set."""
 
 from __future__ import annotations
 
@@ -8,22 +8,14 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from rollcage.dataset.parts import sample_reader
-from rollcage.loader.resume.epoch_progress import EpochPosition, Progress
 from rollcage.loader.resume.implicit_state import ImplicitState, of_datasets
-from rollcage.loader.resume.safe_values import is_plain
 from rollcage.loader.resume.state_format import LastBatch, State
 from rollcage.records import log, words
 from rollcage.worker.fetch import fetch_samples
 
 
-def last_batch_at(position: EpochPosition, progress: Progress) -> LastBatch | None:
-    """The epoch's last batch up to that place, or None if there is none whose keys a state can hold."""
-    keys = [] if position.histories else list(position.last_good or position.last_tried)
-    return LastBatch(keys=keys, counters=of_datasets(progress.counters)) if keys and is_plain(keys) else None
-
-
 def last_batch_in(saved: State) -> LastBatch | None:
-    """The last batch before the state was taken, in whichever epoch that was."""
+    """Return the last batch before the state was taken, in whichever epoch that was."""
     if (epoch := saved.epoch) is not None and not epoch.workers and any(epoch.last_good):
         return LastBatch(keys=epoch.last_good[0], counters=of_datasets(epoch.counters))
     return saved.earlier_batch

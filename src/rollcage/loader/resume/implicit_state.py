@@ -1,4 +1,4 @@
-"""What decides a loader's batches in the training process and has no `state_dict`: generators and counters."""
+"""Reads and sets what decides a loader's batches and has no `state_dict`: random generators and counters."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.Ra
 
 
 def samplers_of(loader: DataLoader[Any]) -> list[Any]:
-    """Outermost first."""
+    """Return the loader's sampler and those that it wraps, outermost first."""
     return list(samplers.layers_of(loader.sampler if loader.batch_sampler is None else loader.batch_sampler))
 
 
@@ -61,7 +61,7 @@ def _storable(state: bytes) -> bytes:
 def _from_storable(state: Any) -> bytes:
     if isinstance(state, Pickled):
         return random_state.PICKLED + state
-    if not isinstance(state, bytes) or state[:1] == random_state.PICKLED:  # It would be unpickled.
+    if not isinstance(state, bytes) or state[:1] == random_state.PICKLED:  # Bytes from a file are never unpickled.
         raise refusal(_DAMAGED)
     return state
 
@@ -122,7 +122,10 @@ def _set(generator: Any, state: Any) -> None:
 
 
 class ImplicitState:
-    """It does not refer to the loader, which must be freed, with its workers, as soon as the user drops it."""
+    """The generators and counters of one loader in the training process.
+
+    It does not refer to the loader, which must be freed, with its workers, as soon as the user drops it.
+    """
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.samplers = samplers_of(loader)
@@ -147,7 +150,7 @@ class ImplicitState:
         self._found: dict[str, tuple[Any, Callable[[], bytes]]] | None = None
 
     def _private(self) -> dict[str, tuple[Any, Callable[[], bytes]]]:
-        """Each further generator that the dataset or `collate_fn` can reach, with a reader of its state."""
+        """Return each further generator that the dataset or `collate_fn` can reach, with a reader of its state."""
         if self._found is None:
             known = {id(getattr(part, name, None)) for part, name in self._generators.values()}
             found = reachable.find(**self._roots).generators.items()
@@ -157,11 +160,11 @@ class ImplicitState:
         return self._found
 
     def private_generators(self) -> GeneratorStates:
-        """With workers, these are the generators that each new one starts from."""
+        """Return the states of the generators that the search has found. New workers start from these."""
         return {label: _storable(read()) for label, (_, read) in self._private().items()}
 
     def lacking(self, generators: GeneratorStates) -> list[str]:
-        """The names of the generators among these that this process does not have."""
+        """Return the names of the generators among these that this process does not have."""
         return [label.removeprefix(_PRIVATE) for label in sorted(generators.keys() - self.generators().keys())]
 
     def generators(self) -> GeneratorStates:
@@ -181,7 +184,7 @@ class ImplicitState:
                 random_state.set_state(self._private()[label][0], _from_storable(state))
 
     def counters(self) -> Counters:
-        """Of a dataset only the epoch: its other integers may be a process id or a descriptor."""
+        """Return the samplers' integers and the datasets' epochs. Any other may be a pid or a descriptor."""
         return {
             f"{label}.{name}": value
             for label, part in self._counting.items()
@@ -203,6 +206,7 @@ class ImplicitState:
 
 
 def changed(counters: Counters, since: Counters) -> Counters:
+    """Return the counters whose values differ from the earlier ones."""
     return {name: value for name, value in counters.items() if since.get(name) != value}
 
 

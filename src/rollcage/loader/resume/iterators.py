@@ -1,4 +1,4 @@
-"""The loader's two iterators, each able to say where it is and to start from there."""
+"""The loader's two iterators, extended so that each can say where it is and can start from there."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from torch.utils.data import DataLoader, IterableDataset
 from rollcage import _torch
 from rollcage.dataset.loaded_position import LoadedPosition
 from rollcage.dataset.parts import state_holders
-from rollcage.loader.bad_samples import BadSamples
+from rollcage.loader.dispatcher import Dispatcher
+from rollcage.loader.epoch import Epoch
 from rollcage.loader.in_process import InProcessIterator
 from rollcage.loader.iterator import MultiprocessIterator
 from rollcage.loader.record import LoaderRecord
-from rollcage.loader.resume import known_bad
+from rollcage.loader.resume import known_bad, saved_workers
 from rollcage.loader.resume.epoch_progress import EpochPosition, PendingTask, Progress
-from rollcage.loader.resume.feed import SavableFeed
 from rollcage.loader.resume.implicit_state import ImplicitState, of_datasets
 from rollcage.loader.resume.recorder import StepPosition, StepRecorder, TaskOrigin
 from rollcage.loader.resume.state_format import GeneratorStates, State
@@ -27,6 +27,7 @@ from rollcage.loader.resume.steppers import SamplerStepper, StreamStepper, state
 from rollcage.records.incident import WorkerError
 from rollcage.records.policy import Policy
 from rollcage.records.protocol import WorkerConfig
+from rollcage.recovery.state import Worker
 from rollcage.transport.tasks import keys_in
 
 
@@ -37,11 +38,11 @@ class ReplayedState:
     state: State
     recorder: StepRecorder | None
     pending: list[Any]
-    """What the replay gave for each step that the loop is owed."""
+    """The keys that the replay gave for each task whose batch the training loop has not had."""
 
 
 class _InertLoader:
-    """The loader, for a constructor that must neither start its sampler or stream nor draw from a generator."""
+    """Stands for the loader in a constructor that must neither start its sampler or stream nor draw a seed."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = loader
@@ -49,14 +50,14 @@ class _InertLoader:
         if not isinstance(loader.dataset, IterableDataset):
             self._index_sampler = ()
         if not loader.num_workers:
-            self._dataset_kind = _torch.MAP_KIND  # Or it would call `iter(dataset)`.
+            self._dataset_kind = _torch.MAP_KIND  # Otherwise the constructor would call `iter(dataset)`.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
 
-class _Calls:
-    """Keeps a `Progress` up to date."""
+class _TracksProgress:
+    """Keeps a `Progress` up to date around each `next()`."""
 
     progress: Progress
     _implicit: ImplicitState
@@ -65,7 +66,7 @@ class _Calls:
     _calls: int
     _coming_generators: deque[GeneratorStates]
 
-    def _place(self, over: bool) -> EpochPosition | None:
+    def _epoch_position(self, over: bool) -> EpochPosition | None:
         raise NotImplementedError
 
     def _start_at(self, progress: Progress, saved: State | None) -> None:
@@ -95,12 +96,12 @@ class _Calls:
         return batch
 
     def _publish(self, over: bool) -> None:
-        if (position := self._place(over)) is not None:
+        if (position := self._epoch_position(over)) is not None:
             self.progress.end_call(position)
 
 
-class SavableWorkerIterator(_Calls, MultiprocessIterator):
-    _feed: SavableFeed | None
+class SavableWorkerIterator(_TracksProgress, MultiprocessIterator):
+    _origin = TaskOrigin(0, None)
 
     def __init__(
         self, loader: DataLoader[Any], policy: Policy, record: LoaderRecord, replayed: ReplayedState | None
@@ -110,14 +111,14 @@ class SavableWorkerIterator(_Calls, MultiprocessIterator):
         self._implicit = ImplicitState(loader)
         super().__init__(loader if replayed is None else _InertLoader(loader), policy, record)  # type: ignore[arg-type]
 
-    def _make_feed(self, config: WorkerConfig, *arguments: Any, **options: Any) -> SavableFeed:
-        saved = self._replayed.state.epoch if self._replayed else None
-        config = dataclasses.replace(config, always_save=True)
-        if saved is not None:
+    def _prepare_workers(self, config: WorkerConfig) -> tuple[WorkerConfig, list[Worker]]:
+        config, workers = super()._prepare_workers(dataclasses.replace(config, always_save=True))
+        if self._replayed is not None and (saved := self._replayed.state.epoch) is not None:
             config = dataclasses.replace(config, base_seed=saved.base_seed, shared_seed=saved.shared_seed)
+            workers = saved_workers.read(saved, config.iterable)
         self._seeds = config.base_seed, config.shared_seed
         self._at_worker_start = of_datasets(self._implicit.counters())
-        return SavableFeed(saved, config, *arguments, **options)
+        return config, workers
 
     @_torch.uncompiled
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
@@ -131,44 +132,50 @@ class SavableWorkerIterator(_Calls, MultiprocessIterator):
         self._implicit = implicit = ImplicitState(loader)
         self._counters = implicit.counters()
         self._stepper = SamplerStepper(implicit.samplers)
-        self._recorder = (
-            None if isinstance(loader.dataset, IterableDataset) else StepRecorder.blank(self._stepper, implicit)
-        )
+        self._recorder = None if self._iterable else StepRecorder.blank(self._stepper, implicit)
         super()._reset(loader, first_iter)
         self._publish(over=False)
 
     def _continue(self, replayed: ReplayedState) -> None:
-        saved, feed = replayed.state.epoch, self._feed
-        assert saved is not None and feed is not None
-        self._recorder, self._counters = replayed.recorder, saved.counters
-        if self._recorder is not None:
-            self._recorder.implicit = self._implicit
-        iterable = isinstance(self._dataset, IterableDataset)
-        if not iterable:
+        """Go on with a saved epoch. Each task that was pending goes again to the worker that had it."""
+        saved, dispatcher, recorder = replayed.state.epoch, self._dispatcher, replayed.recorder
+        assert saved is not None and dispatcher is not None
+        self._recorder, self._counters = recorder, saved.counters
+        if recorder is not None:
+            recorder.implicit = self._implicit
+        if not self._iterable:
             self._index_sampler = self._implicit.samplers[0]
-        self._begin_epoch(feed)
-        known_bad.continue_epoch(replayed.state, self.progress.bad_samples)
-        tasks = [self._next_index() for _ in saved.pending] if iterable else replayed.pending
-        feed.continue_epoch(saved, tasks, self._recorder.step_position.latest.checkpoint if self._recorder else None)
+        self._begin_epoch(dispatcher)
+        known_bad.continue_epoch(replayed.state, self._epoch)
+        checkpoint = recorder.position.latest.checkpoint if recorder else None
+        all_keys = [self._next_index() for _ in saved.pending] if self._iterable else replayed.pending
+        for task, keys in zip(saved.pending, all_keys, strict=True):
+            edit = None
+            if task.edit is not None and self._epoch.mode != "raise":
+                edit = known_bad.read_edit(task.edit, keys_in(keys, self._auto_collation))
+            dispatcher.submit_to(
+                dispatcher.workers[task.worker], keys, task.number, TaskOrigin(task.step, checkpoint), edit
+            )
+        dispatcher.assignment.begin_at(saved.turn)
+        for worker_id in saved.ended:
+            dispatcher.workers[worker_id].set_active(False)
         self._num_yielded, self._replayed = saved.batches, None
         self._publish(over=False)
 
-    def _begin_epoch(self, feed: Any) -> None:
+    def _begin_epoch(self, dispatcher: Dispatcher) -> None:
         if self._recorder is not None and self._replayed is None:
             self._stepper.adopt(self._sampler_iter)
-        super()._begin_epoch(feed)
+        super()._begin_epoch(dispatcher)
         counters, step_log = self._counters | self._at_worker_start, self._recorder.step_log if self._recorder else None
-        progress = Progress(self._ledger.epochs - 1, counters, *self._seeds, step_log, feed.bad_samples)
-        progress.amendments = feed.amendments
+        progress = Progress(self._epoch.number, counters, *self._seeds, step_log, self._epoch.bad_samples)
         self._start_at(progress, self._replayed.state if self._replayed else None)
 
     def _next_index(self) -> Any:
         if self._recorder is None:
             return next(self._sampler_iter)
-        task = self._recorder.step()
-        assert self._feed is not None
-        self._feed.origin = self._recorder.step_position.latest
-        return task
+        keys = self._recorder.step()
+        self._origin = self._recorder.position.latest
+        return keys
 
     def _next_data(self) -> Any:
         return self._tracked(super()._next_data)
@@ -177,15 +184,24 @@ class SavableWorkerIterator(_Calls, MultiprocessIterator):
         self.progress.undo_call()
         super()._abandon_call()
 
-    def _place(self, over: bool) -> EpochPosition | None:
-        if self._feed is None or (self._feed.closed and not over):
+    def _epoch_position(self, over: bool) -> EpochPosition | None:
+        if (dispatcher := self._dispatcher) is None or (dispatcher.closed and not over):
             return None
-        return self._feed.position(
-            self._batches, over, self._recorder.step_position if self._recorder else StepPosition()
+        workers = dispatcher.workers
+        return EpochPosition(
+            self._batches,
+            over,
+            self._recorder.position if self._recorder else StepPosition(),
+            tuple(dispatcher.queue),
+            tuple([worker.taken_history for worker in workers]),
+            tuple([worker.id for worker in workers if not worker.is_active]) if self._iterable else (),
+            dispatcher.assignment.turn,
+            self._epoch.tasks,
+            tuple([worker.taken_batch for worker in workers]),
         )
 
 
-class SavableInProcessIterator(_Calls, InProcessIterator):
+class SavableInProcessIterator(_TracksProgress, InProcessIterator):
     def __init__(
         self,
         loader: DataLoader[Any],
@@ -198,8 +214,9 @@ class SavableInProcessIterator(_Calls, InProcessIterator):
         iterable = isinstance(loader.dataset, IterableDataset)
         self._holders = [] if iterable else state_holders(loader.dataset)
         self._pending: deque[tuple[TaskOrigin, Any]] = deque()
+        """The tasks that a saved state had taken from the sampler early."""
         self._origins: deque[TaskOrigin] = deque(maxlen=8)
-        """The last few, of which some may be waiting in `_ahead`."""
+        """The origins of the last few tasks, some of which may be waiting in `_ahead`."""
         self._last_tried: list[Any] = []
         if replayed is None:
             counters = implicit.counters()
@@ -214,9 +231,8 @@ class SavableInProcessIterator(_Calls, InProcessIterator):
             self._continue(loader, replayed)
         if iterable:
             self._dataset_fetcher = _RecordedFetcher(self._recorder)
-        progress = Progress(
-            record.epochs - 1, counters, 0, self._shared_seed, self._recorder.step_log, self._bad_samples
-        )
+        epoch = self._epoch
+        progress = Progress(epoch.number, counters, 0, self._shared_seed, self._recorder.step_log, epoch.bad_samples)
         self._start_at(progress, replayed.state if replayed else None)
         self._publish(over=False)
 
@@ -226,15 +242,12 @@ class SavableInProcessIterator(_Calls, InProcessIterator):
         self._recorder, self._shared_seed, self._num_yielded = replayed.recorder, saved.shared_seed, saved.batches
         self._recorder.implicit = self._implicit
         self._dataset_kind, self._index_sampler = loader._dataset_kind, loader._index_sampler
-        self._bad_samples = BadSamples(self._policy, self._index_sampler, self._auto_collation, self._dataset)
-        self._bad_samples.quarantined = self._ledger.quarantined
-        known_bad.continue_epoch(replayed.state, self._bad_samples)
+        sampling = self._index_sampler, self._auto_collation, self._dataset
+        self._epoch = Epoch(self._epoch.number, self._policy, self._record, *sampling)
+        known_bad.continue_epoch(replayed.state, self._epoch)
         self._last_good = list(saved.last_good[0])
-        checkpoint = self._recorder.step_position.latest.checkpoint
-        self._pending.extend(
-            (TaskOrigin(pending.step, checkpoint), task)
-            for pending, task in zip(saved.pending, replayed.pending, strict=True)
-        )
+        origins = [TaskOrigin(task.step, self._recorder.position.latest.checkpoint) for task in saved.pending]
+        self._pending.extend(zip(origins, replayed.pending, strict=True))
 
     def _next_index(self) -> Any:
         if self._iterable:
@@ -242,7 +255,7 @@ class SavableInProcessIterator(_Calls, InProcessIterator):
         if self._pending:
             origin, task = self._pending.popleft()
         else:
-            task, origin = self._recorder.step(), self._recorder.step_position.latest
+            task, origin = self._recorder.step(), self._recorder.position.latest
         self._origins.append(origin)
         if not self._is_filtering() and (not self._auto_collation or isinstance(task, Sized)):
             self._last_tried = keys_in(task, self._auto_collation)
@@ -258,22 +271,21 @@ class SavableInProcessIterator(_Calls, InProcessIterator):
             self._last_good = self._last_tried
         return batch
 
-    def _place(self, over: bool) -> EpochPosition:
+    def _epoch_position(self, over: bool) -> EpochPosition:
         ahead = list(self._origins)[-len(self._ahead) :] if self._ahead else []
-        pending = tuple(map(PendingTask, [*ahead, *(origin for origin, _ in self._pending)]))
         return EpochPosition(
             self._batches,
             over,
-            self._recorder.step_position,
-            pending,
-            numbered=self._bad_samples.tasks_seen,
+            self._recorder.position,
+            tuple(map(PendingTask, [*ahead, *(origin for origin, _ in self._pending)])),
+            tasks=self._epoch.tasks,
             last_good=tuple(self._last_good),
             last_tried=tuple(self._last_tried),
         )
 
 
 class _RecordedFetcher:
-    """Takes the place of torch's fetcher for an iterable dataset."""
+    """Takes the place of torch's fetcher for an iterable dataset, so that each of its steps is recorded."""
 
     def __init__(self, recorder: StepRecorder) -> None:
         self._recorder = recorder

@@ -1,4 +1,4 @@
-"""Bad samples in a state, so that a resumed job neither crashes on them again nor forgets its count.
+"""Keeps bad samples in a state, so that a resumed job neither crashes on them again nor forgets its count.
 
 A key of the user's own class would need a pickle, so it is left out. That sample is then found again, as it was
 the first time.
@@ -6,21 +6,22 @@ the first time.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from rollcage.loader.amendment import Amendment, Row
-from rollcage.loader.bad_samples import BadSamples
-from rollcage.loader.record import KnownBadSample, LoaderRecord
+from rollcage.loader.epoch import Epoch
 from rollcage.loader.resume.safe_values import is_plain
-from rollcage.loader.resume.state_format import BadSample, SavedBatchEdit, State
+from rollcage.loader.resume.state_format import SavedBadSample, SavedBatchEdit, State
 from rollcage.records.failure import Failure
 from rollcage.records.keys import identity
+from rollcage.recovery.bad_samples import BadSamples, EpochBadSamples, KnownBadSample
+from rollcage.recovery.batch_edit import BatchEdit, Row
 
 
-def write(record: LoaderRecord, epoch: BadSamples | None) -> list[BadSample]:
-    """Without any that stopped the job, as the user will have repaired those."""
+def write(epoch: EpochBadSamples) -> list[SavedBadSample]:
+    """List the known bad samples, except any that stopped the job, as the user will have repaired those."""
     return [
-        BadSample(
+        SavedBadSample(
             key=one.key,
             kind=one.failure.kind,
             stage=one.failure.stage,
@@ -29,52 +30,46 @@ def write(record: LoaderRecord, epoch: BadSamples | None) -> list[BadSample]:
             exception=one.failure.exception,
             listed_name=one.listed_name,
             delayed=one.delayed,
-            this_epoch=epoch is not None and name in epoch.convicted,
+            this_epoch=name in epoch.excluded,
         )
-        for name, one in list(record.convictions.items())
+        for name, one in list(epoch.of_loader.known.items())
         if one.incident.action != "raised" and is_plain(one.key)
     ]
 
 
-def read(saved: State, record: LoaderRecord) -> None:
-    record.convictions.clear()
-    record.reported.clear()
-    record.spare_keys = list(saved.spare_keys)
+def read(saved: State, bad_samples: BadSamples, loader: str | None) -> None:
+    """Put the state's bad samples in place of the loader's."""
+    known = []
     for one in saved.bad_samples:
         failure = Failure(
             kind=one.kind, stage=one.stage, signal=one.signal, exit_code=one.exit_code, exception=one.exception
         )
-        incident = failure.incident(loader=record.description, samples=[one.key], bad_samples=[one.key])
-        conviction = KnownBadSample(one.key, failure, incident, one.listed_name, one.delayed)
-        record.convictions[name := identity(one.key)] = conviction
-        if one.kind == "exception":
-            record.reported[name] = conviction
+        incident = failure.incident(loader=loader, samples=[one.key], bad_samples=[one.key])
+        known.append(KnownBadSample(one.key, failure, incident, one.listed_name, one.delayed))
+    bad_samples.start_from(known, saved.spare_keys)
 
 
-def count_left_out(record: LoaderRecord, epoch: BadSamples) -> int:
-    """Those that `write` has, and those that were bad in one batch only."""
-    saved = {identity(one.key) for one in write(record, epoch)}
-    return sum(name in saved or name not in epoch.convicted for name in list(epoch.charged))
+def count_left_out(epoch: EpochBadSamples, written: Sequence[SavedBadSample]) -> int:
+    """Count the epoch's bad samples that are written to the state, and those that were bad in one batch only."""
+    saved = {identity(one.key) for one in written}
+    return sum(name in saved or name not in epoch.excluded for name in list(epoch.counted))
 
 
-def continue_epoch(saved: State, epoch: BadSamples) -> None:
+def continue_epoch(saved: State, epoch: Epoch) -> None:
+    """Give a new epoch the counts of the saved one."""
     assert saved.epoch is not None
-    names = {identity(one.key) for one in saved.bad_samples if one.this_epoch}
-    epoch.tasks_seen = saved.epoch.numbered
+    epoch.continue_after(saved.epoch.tasks)
     if epoch.mode != "raise":
-        epoch.convicted |= names
-        epoch.charged |= names | {object() for _ in range(saved.epoch.left_out - len(names))}
+        epoch.bad_samples.continue_with([one.key for one in saved.bad_samples if one.this_epoch], saved.epoch.left_out)
 
 
-def write_amendment(batch: Amendment | None) -> SavedBatchEdit | None:
-    """Which stand-in a batch gets can depend on timing, so the choice is kept."""
-    if batch is None or not batch.bad or any(row.position in batch.bad and not row.stand_in for row in batch.rows):
+def write_edit(edit: BatchEdit | None) -> SavedBatchEdit | None:
+    """Keep the stand-ins of a task, because which ones it gets can depend on timing."""
+    if edit is None or not edit.bad:
         return None
-    rows = [(row.key, row.position, row.stand_in) for row in batch.rows]
-    return SavedBatchEdit(rows=rows, bad=sorted(batch.bad)) if is_plain(rows) else None
+    rows = [(row.key, row.position, row.stand_in) for row in edit.rows]
+    return SavedBatchEdit(rows=rows, bad=sorted(edit.bad)) if is_plain(rows) else None
 
 
-def read_amendment(saved: SavedBatchEdit, task: Any, batched: bool) -> Amendment:
-    batch = Amendment(task, batched)
-    batch.rows, batch.bad = [Row(*row) for row in saved.rows], set(saved.bad)
-    return batch
+def read_edit(saved: SavedBatchEdit, keys: list[Any]) -> BatchEdit:
+    return BatchEdit(keys, [Row(*row) for row in saved.rows], frozenset(saved.bad))

@@ -1,4 +1,4 @@
-"""What Lightning knows about an epoch and does not tell a loader, read from its loop while that is calling.
+"""Reads from Lightning's training loop, while that is calling, what it knows about an epoch and does not tell a loader.
 
 Lightning ends an epoch by counting, without asking for a batch past the last. It fetches one ahead from a loader
 with no length. It redoes a step that an exception has cut short. And it saves a loader's state in a checkpoint
@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 
 
 class View(NamedTuple):
+    """How far Lightning has got in an epoch."""
+
     over: bool
     batches: int | None
-    """Those it has trained on in this epoch. None if the training step takes batches for itself."""
+    """How many it has trained on in this epoch, or None if the training step takes batches for itself."""
     mid_step: bool
 
 
@@ -31,7 +33,7 @@ def _calling_loop(method: str) -> Any:
 
 
 def view() -> View | None:
-    """None unless Lightning is taking a checkpoint."""
+    """Return Lightning's progress if it is taking a checkpoint, and otherwise None."""
     if (loop := _calling_loop("on_save_checkpoint")) is None:
         return None
     progress = loop.epoch_loop.batch_progress
@@ -42,7 +44,7 @@ def view() -> View | None:
 
 
 def steps_counted() -> tuple[int, bool]:
-    """While it fetches a batch to train on: the steps it has counted in this epoch, and whether that is all."""
+    """If Lightning is fetching a batch, return the steps that it has counted in this epoch, and whether that is all."""
     if (loop := _calling_loop("advance")) is None:
         return 0, False
     steps = loop.epoch_loop.batch_progress.current.ready
@@ -54,7 +56,7 @@ def is_setting_up() -> bool:
 
 
 def claim_unloaded_state(loader: object) -> Any:
-    """The loader's entry in the checkpoint that Lightning is restarting from, if it has not loaded that."""
+    """Return the loader's state from the checkpoint that Lightning is restarting from, if it has not loaded that."""
     loop = _calling_loop("setup_data")
     if not (states := getattr(loop, "_combined_loader_states_to_load", None)) or loop._combined_loader is None:
         return None

@@ -1,7 +1,7 @@
-"""The training process's own dataset, which the loop may change between epochs and which new workers start from.
+"""Saves the training process's own dataset, which the loop may change between epochs and new workers start from.
 
-A map-style one is given its state back. A stream is only compared: many keep a loaded state until their next
-`iter()`, which this one never gets, so every later worker would start from that state.
+A map-style dataset is given its state back. A stream is only compared, because many keep a loaded state until their
+next `iter()`. This one never gets that call, so every later worker would start from the loaded state.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ _NOT_RESTORED = (
 
 
 def _states(loader: DataLoader[Any]) -> list[Any]:
-    with contextlib.suppress(Exception):  # It may work only in a worker.
-        # Of copies, so that whatever `state_dict` opens lazily is not inherited by the next workers.
+    with contextlib.suppress(Exception):  # Its `state_dict` may work only in a worker.
+        # Copies are asked, so that whatever `state_dict` opens lazily is not inherited by the next workers.
         return states_of([copy.copy(holder) for holder in state_holders(loader.dataset)])
     return []
 

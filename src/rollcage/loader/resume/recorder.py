@@ -1,11 +1,11 @@
-"""Steps through a reel, noting what it takes to do so again.
+"""Advances a sampler or a stream, and records what a resumed job needs to reach the same position.
 
-A `state_dict` is never taken on trust: many leave out a shuffle buffer, or count one item too few. The state
-kept is the one from before the latest steps, so that a resume redoes them and can compare. If they differ, or
-there is no state, the reel is replayed from its opening.
+A `state_dict` is never taken on trust: many leave out a shuffle buffer, or count one item too few. The state that is
+kept is the one from before the latest steps, so that a resume redoes them and can compare. If they differ, or there is
+no state, everything is replayed from before `iter()`.
 
-The generators are shared with the training loop, which a replay does not run. So whenever a step draws from one
-that something else has moved, the state in which it found it is noted: a throw.
+The random generators are shared with the training loop, which a replay does not run. So whenever a step draws from
+one that other code has advanced, the state in which the step found it is recorded as a reset.
 """
 
 from __future__ import annotations
@@ -17,19 +17,23 @@ from typing import Any, NamedTuple
 
 from rollcage.loader.resume.fingerprint import fingerprint
 from rollcage.loader.resume.implicit_state import ImplicitState
-from rollcage.loader.resume.state_format import Counters, GeneratorStates, Recording, StepCheckpoint, refusal
+from rollcage.loader.resume.state_format import Counters, GeneratorStates, Recording, StepCheckpoint, diverged
 from rollcage.loader.resume.steppers import Stepper, load_states, states_of
 
 _MOST_RESETS = 256
-"""Each takes up to 10 kB of the state."""
+"""Each reset takes up to 10 kB of the state."""
 
 
 class TaskOrigin(NamedTuple):
+    """The step that gave a task, and the checkpoint from which a replay would reach that step."""
+
     step: int
     checkpoint: StepCheckpoint | None
 
 
 class StepPosition(NamedTuple):
+    """How many steps have been taken, and the checksum of all that they gave."""
+
     steps: int = 0
     digest: int = 0
     latest: TaskOrigin = TaskOrigin(0, None)
@@ -37,7 +41,7 @@ class StepPosition(NamedTuple):
 
 
 class StepLog:
-    """One epoch's. Plain data, which outlasts the iterator."""
+    """What has been recorded of the steps of one epoch. It refers to no sampler, and outlasts the iterator."""
 
     def __init__(self, opening: StepCheckpoint) -> None:
         self.opening = opening
@@ -45,24 +49,25 @@ class StepLog:
         self.generator_resets: deque[tuple[int, GeneratorStates]] = deque(maxlen=_MOST_RESETS)
         self.complete_from = 0
 
-    def recording(self, step_position: StepPosition, pending: Iterable[TaskOrigin]) -> Recording:
-        checkpoint = min([step_position.latest, *pending], key=lambda origin: origin.step).checkpoint
+    def recording(self, position: StepPosition, pending: Iterable[TaskOrigin]) -> Recording:
+        checkpoint = min([position.latest, *pending], key=lambda origin: origin.step).checkpoint
         first = checkpoint.step if checkpoint and self.complete_from else self.complete_from
         return Recording(
             opening=self.opening,
             checkpoint=checkpoint,
             digests={
-                **{at: one for at, one in self.digests.items() if at < step_position.steps},
-                step_position.steps: step_position.digest,
+                **{at: one for at, one in self.digests.items() if at < position.steps},
+                position.steps: position.digest,
             },
             generator_resets=[
-                (step, generators) for step, generators in self.generator_resets if first <= step < step_position.steps
+                (step, generators) for step, generators in self.generator_resets if first <= step < position.steps
             ],
             complete_from=max(first, self.complete_from),
         )
 
 
 def obstacle(recording: Recording, name: str, first_epoch: bool) -> str | None:
+    """Return why the recording cannot be replayed, if a reason is known already."""
     if recording.complete_from > (recording.checkpoint.step if recording.checkpoint else 0):
         return (
             f"the {name} and the training loop have taken turns at one random generator more than {_MOST_RESETS} "
@@ -81,18 +86,18 @@ class StepRecorder:
     def __init__(self, stepper: Stepper, implicit: ImplicitState, step_log: StepLog) -> None:
         self.stepper = stepper
         self.step_log = step_log
-        self.step_position = StepPosition()
+        self.position = StepPosition()
         self.implicit = implicit
-        """The iterator's own, which repeats the search for generators as the epoch goes on."""
+        """This is the iterator's own object, because that repeats the search for generators as the epoch goes on."""
         self._checkpoints: deque[StepCheckpoint] = deque(maxlen=stepper.steps_to_check)
-        self._left: GeneratorStates = {}
-        """Each generator as the last step that drew from it left it."""
+        self._after_last_draw: GeneratorStates = {}
+        """The state of each generator after the last step that drew from it."""
 
     @classmethod
     def blank(cls, stepper: Stepper, implicit: ImplicitState) -> StepRecorder:
-        """To be called just before the reel is opened."""
+        """Make a recorder for a new epoch. Call this just before `iter()` is called on the sampler or the stream."""
         states = None
-        with contextlib.suppress(Exception):  # It may rely on attributes that `__iter__` sets.
+        with contextlib.suppress(Exception):  # Its `state_dict` may rely on attributes that `__iter__` sets.
             states = states_of(stepper.holders)
         return cls(
             stepper,
@@ -101,7 +106,7 @@ class StepRecorder:
         )
 
     def step(self) -> Any:
-        step, digest, latest = self.step_position
+        step, digest, latest = self.position
         before = self.implicit.generators()
         checkpoint = self._checkpoint_to_resume_from(step, before)
         try:
@@ -113,8 +118,8 @@ class StepRecorder:
             raise
         finally:
             self._note_resets(step, before)
-            self.step_position = StepPosition(step + 1, digest, latest)
-            if self.step_position.steps.bit_count() == 1:  # So that a replay which has gone wrong gives up early.
+            self.position = StepPosition(step + 1, digest, latest)
+            if self.position.steps.bit_count() == 1:  # These let a replay that has gone wrong give up early.
                 self.step_log.digests[step + 1] = digest
 
     def _checkpoint_to_resume_from(self, step: int, generators: GeneratorStates) -> StepCheckpoint | None:
@@ -126,10 +131,10 @@ class StepRecorder:
         return oldest if oldest and step + 1 - oldest.step >= self.stepper.steps_to_check else None
 
     def _checkpoint(self, generators: GeneratorStates) -> StepCheckpoint | None:
-        with contextlib.suppress(Exception):  # Then the replay starts from the opening.
+        with contextlib.suppress(Exception):  # Without a checkpoint, a replay starts from before `iter()`.
             if (iterators := self.stepper.iterators()) or self.stepper.holders:
                 states, of_iterator = states_of(self.stepper.holders), states_of(iterators)
-                step, digest, _ = self.step_position
+                step, digest, _ = self.position
                 return StepCheckpoint(
                     step=step, digest=digest, generators=generators, states=states, of_iterator=of_iterator
                 )
@@ -139,11 +144,11 @@ class StepRecorder:
         if (after := self.implicit.generators()) == before:
             return
         used = [name for name, state in before.items() if after.get(name) != state]
-        if reset := {name: before[name] for name in used if self._left.get(name) != before[name]}:
+        if reset := {name: before[name] for name in used if self._after_last_draw.get(name) != before[name]}:
             if len(generator_resets := self.step_log.generator_resets) == generator_resets.maxlen:
                 self.step_log.complete_from = generator_resets[0][0] + 1
             generator_resets.append((step, reset))
-        self._left |= {name: after.get(name) for name in used}
+        self._after_last_draw |= {name: after.get(name) for name in used}
 
     @classmethod
     def replayed(
@@ -154,7 +159,10 @@ class StepRecorder:
         counters: Counters,
         wanted: Collection[int],
     ) -> tuple[StepRecorder, dict[int, Any]]:
-        """The tape where the recording ends, and what the `wanted` steps gave. Moves generators and counters."""
+        """Replay a recording. Returns a recorder that goes on from its end, and what the `wanted` steps gave.
+
+        This changes the generators and the counters. Raises ValueError if no replay matches.
+        """
         step_log = StepLog(recording.opening)
         step_log.digests = {at: digest for at, digest in recording.digests.items() if at.bit_count() == 1}
         step_log.generator_resets.extend(recording.generator_resets)
@@ -175,7 +183,7 @@ class StepRecorder:
                     return recorder, values
                 implicit.search_again()  # A generator that this attempt has made can be set for another.
                 is_worth_trying = len(implicit.lacking(checkpoint.generators)) < len(lacking)
-        raise refusal(diverged(stepper.name))
+        raise diverged(stepper.name)
 
     def _go_to(self, checkpoint: StepCheckpoint, with_states: bool) -> None:
         self.stepper.load(checkpoint.states if with_states else None, mid_epoch=bool(checkpoint.step))
@@ -203,15 +211,7 @@ class StepRecorder:
             if step in wanted:
                 values[step] = value
         self._checkpoints.extend([checkpoint] if checkpoint.step else [])
-        self.step_position = StepPosition(
+        self.position = StepPosition(
             steps, digest, TaskOrigin(checkpoint.step, checkpoint if checkpoint.step else None)
         )
         return values
-
-
-def diverged(name: str) -> str:
-    return (
-        f"replaying the {name} gave other results than the first time. Either it has changed, or it depends on "
-        "something that was not saved, such as the time, a queue or a generator that it seeds itself. Give it a "
-        "complete state_dict and load_state_dict, or load {} to begin a new epoch."
-    )

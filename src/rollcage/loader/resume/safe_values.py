@@ -1,4 +1,4 @@
-"""Values to and from the few types that `torch.load(weights_only=True)` accepts.
+"""Converts values to and from the few types that `torch.load(weights_only=True)` accepts.
 
 A pickle kept as bytes would pass that check too, but only by defeating it. So nothing here unpickles what it
 is given: pickles made in this job are opened on the way out, and made afresh on the way in.
@@ -66,7 +66,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 
 
 def encode(value: Any, strict: bool = False) -> Any:
-    """An object of any other type stands as it is or, if `strict`, raises TypeError."""
+    """Return the value in safe types. One of an unknown type stays as it is or, if `strict`, raises TypeError."""
 
     def tagged(name: str, *parts: Any) -> dict[str, Any]:
         return {_TAG: name, "parts": [encode(part, strict) for part in parts]}
@@ -108,6 +108,7 @@ def encode(value: Any, strict: bool = False) -> Any:
 
 
 def is_plain(value: Any) -> bool:
+    """Return whether the value can be stored without a pickle."""
     try:
         encode(value, strict=True)
     except TypeError:

@@ -1,4 +1,4 @@
-"""Whether a state belongs to this loader, on this rank."""
+"""Checks that a state was taken from a loader with these settings, on this rank."""
 
 from __future__ import annotations
 
@@ -32,9 +32,9 @@ def _ranks() -> int:
 
 
 def describe(loader: DataLoader[Any]) -> dict[str, Any]:
-    """The settings that decide which batches come."""
+    """Return the settings that decide which batches come. States hold these keys, so they must not be reworded."""
     found: dict[str, Any] = {"the number of ranks": _ranks(), "the dataset": type(loader.dataset).__name__}
-    if not isinstance(loader.dataset, IterableDataset):  # Whose length may take a pass over the data.
+    if not isinstance(loader.dataset, IterableDataset):  # A stream's length may take a pass over the data.
         with contextlib.suppress(TypeError):
             found["the dataset's length"] = len(loader.dataset)  # type: ignore[arg-type]
     found |= {name: getattr(loader, name) for name in _OF_LOADER}
@@ -51,7 +51,7 @@ def describe(loader: DataLoader[Any]) -> dict[str, Any]:
 
 
 def choose(saved: object) -> State:
-    """From one state, or from a list with every rank's."""
+    """Read this rank's state, given either that or a list with the state of every rank."""
     if not isinstance(saved, Sequence) or isinstance(saved, str | bytes):
         return state_format.read(saved)
     if len(saved) != _ranks():
@@ -61,13 +61,14 @@ def choose(saved: object) -> State:
 
 
 def check(saved: State, loader: DataLoader[Any]) -> None:
+    """Raise ValueError, with the reason, unless this loader can resume from the state."""
     if saved.obstacle is not None:
         raise refusal(saved.obstacle)
     if saved.rank != rank():
         raise refusal(
             f"it was taken on rank {saved.rank} and this is rank {rank()}, which has other samples and other random "
             "draws. Save each rank's state, and load this rank's or the list of all. Lightning keeps only rank 0's "
-            "unless on_save_checkpoint gathers them, as rollcage's docs/resume.md shows."
+            "unless on_save_checkpoint gathers them, as rollcage's docs/frameworks.md shows."
         )
     here = describe(loader)
     names = [name for name in {**saved.settings, **here} if saved.settings.get(name) != here.get(name)]

@@ -1,4 +1,7 @@
-"""The format of a saved state. tests/samples/ has one of each version, which must keep loading."""
+"""The format of a saved state. tests/samples/ has one of each version, which must keep loading.
+
+A field that is stored under another name than it has here says so with `msgspec.field`.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
+from msgspec import Struct, field
 
 from rollcage.loader.resume import safe_values
 from rollcage.records import nesting
@@ -19,93 +23,94 @@ Counters = dict[str, int]
 """Integer attributes such as a sampler's epoch, by name. A state has those that have changed since construction."""
 
 
-class StepCheckpoint(msgspec.Struct, frozen=True, kw_only=True):
-    """A sampler, or a stream in the training process, just before one of its steps."""
+class StepCheckpoint(Struct, frozen=True, kw_only=True):
+    """The state of a sampler, or of a stream in the training process, just before one of its steps."""
 
     step: int
     digest: int
-    generators: GeneratorStates = msgspec.field(name="dice")
+    generators: GeneratorStates = field(name="dice")
     states: list[Any] | None
-    """Of each of its parts that has `state_dict`. None if that failed."""
+    """The `state_dict` of each of its parts that has one, or None if taking those failed."""
     of_iterator: list[Any] = []
 
 
-class Recording(msgspec.Struct, frozen=True, kw_only=True):
-    """Enough to take the same steps again, and to tell whether they came out the same."""
+class Recording(Struct, frozen=True, kw_only=True):
+    """What it takes to repeat the steps of a sampler or a stream, and to tell whether they came out the same."""
 
     opening: StepCheckpoint
-    """From before `iter()`."""
-    checkpoint: StepCheckpoint | None = msgspec.field(name="mark")
+    """The state from before `iter()`."""
+    checkpoint: StepCheckpoint | None = field(name="mark")
     digests: dict[int, int]
-    """By the number of steps taken. The last is where the recording ends."""
-    generator_resets: list[tuple[int, GeneratorStates]] = msgspec.field(name="throws")
-    """Generators that a step drew from after something else had, as that step found them."""
+    """Checksums by the number of steps taken. The last one is where the recording ends."""
+    generator_resets: list[tuple[int, GeneratorStates]] = field(name="throws")
+    """Each entry has a step's number and the states, before that step, of generators that other code had advanced.
+    A replay restores them, because it does not run the training loop."""
     complete_from: int
-    """Earlier steps may have lost their throws."""
+    """The steps before this one may have lost their `generator_resets`."""
 
 
-class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
-    generators: GeneratorStates = msgspec.field(name="dice")
+class SavedCheckpoint(Struct, frozen=True, kw_only=True):
+    generators: GeneratorStates = field(name="dice")
     saved: Any
     shared_seed: int | None = None
     position: int = 0
     digest: int = 0
 
 
-class Step(msgspec.Struct, frozen=True, kw_only=True):
+class SavedStep(Struct, frozen=True, kw_only=True):
     task: Any
     times: int = 1
     digest: int | None = None
     shared_seed: int | None = None
 
 
-class Route(msgspec.Struct, frozen=True, kw_only=True):
-    checkpoint: Checkpoint | None
-    steps: list[Step]
+class SavedPlan(Struct, frozen=True, kw_only=True):
+    checkpoint: SavedCheckpoint | None
+    steps: list[SavedStep]
 
 
-class Stream(msgspec.Struct, frozen=True, kw_only=True):
-    """A worker's history with an iterable dataset."""
+class SavedStream(Struct, frozen=True, kw_only=True):
+    """The history of a worker of an iterable dataset. `StreamHistory` explains the fields."""
 
     task: Any
-    start: Checkpoint | None
+    start: SavedCheckpoint | None
     first_epoch: bool
     position: int
     digest: int
     digests: dict[int, int]
     seconds: float
-    checkpoints: list[tuple[Checkpoint, float]] = msgspec.field(name="marks")
-    past: list[Step] | None
+    checkpoints: list[tuple[SavedCheckpoint, float]] = field(name="marks")
+    past: list[SavedStep] | None
     past_seconds: float
-    lead_in: list[Route]
+    lead_in: list[SavedPlan]
     exhausted: bool
     only_errors: bool = False
 
 
-class Worker(msgspec.Struct, frozen=True, kw_only=True):
-    """As it was after the last of its batches that the loop was given."""
+class SavedWorker(Struct, frozen=True, kw_only=True):
+    """A worker as it was after the last of its batches that the training loop was given."""
 
-    generators: GeneratorStates = msgspec.field(name="dice")
-    route: Route | None = None
-    """With a map-style dataset."""
-    stream: Stream | None = None
+    generators: GeneratorStates = field(name="dice")
+    plan: SavedPlan | None = field(default=None, name="route")
+    """A worker of a map-style dataset has a plan, and one of an iterable dataset has a stream."""
+    stream: SavedStream | None = None
 
 
-class SavedBatchEdit(msgspec.Struct, frozen=True, kw_only=True):
+class SavedBatchEdit(Struct, frozen=True, kw_only=True):
     rows: list[tuple[Any, int, bool]]
     bad: list[int]
 
 
-class SavedTask(msgspec.Struct, frozen=True, kw_only=True):
-    """A task that the sampler has given and whose batch the loop has not had."""
+class SavedTask(Struct, frozen=True, kw_only=True):
+    """A task that the sampler has given, and whose batch the training loop has not had."""
 
     step: int
     worker: int = 0
     number: int = 0
-    edit: SavedBatchEdit | None = msgspec.field(default=None, name="amended")
+    edit: SavedBatchEdit | None = field(default=None, name="amended")
 
 
-class BadSample(msgspec.Struct, frozen=True, kw_only=True):
+class SavedBadSample(Struct, frozen=True, kw_only=True):
     key: Any
     kind: str
     stage: str
@@ -117,62 +122,74 @@ class BadSample(msgspec.Struct, frozen=True, kw_only=True):
     delayed: bool = False
 
 
-class Epoch(msgspec.Struct, frozen=True, kw_only=True):
+class SavedEpoch(Struct, frozen=True, kw_only=True):
     number: int
     batches: int
-    """Given to the loop so far."""
+    """How many batches the training loop has had in this epoch."""
     over: bool
     counters: Counters
-    """As the epoch began, and for the dataset, as the workers did."""
+    """The samplers' counters as the epoch began, and the dataset's as the workers started."""
     base_seed: int
     shared_seed: int | None
     recording: Recording | None
-    """None for an iterable dataset in workers."""
-    pending: list[SavedTask] = msgspec.field(name="owed")
-    workers: list[Worker]
+    """It is None for an iterable dataset that workers read."""
+    pending: list[SavedTask] = field(name="owed")
+    workers: list[SavedWorker]
     ended: list[int]
-    """The workers whose stream the loop has seen the end of."""
+    """The workers whose stream the training loop has seen the end of."""
     turn: int
-    numbered: int
+    """The worker that gets the next task."""
+    tasks: int = field(name="numbered")
+    """How many tasks the sampler has given."""
     left_out: int
     last_good: list[Any]
-    """For each worker, a list with the task of its last batch, or an empty one."""
+    """For each worker, a list with the task of its last batch, or an empty list."""
     miscounted: int = 0
+    """The steps of the epoch before that Lightning counts in this one."""
 
 
-class LastBatch(msgspec.Struct, frozen=True, kw_only=True):
+class LastBatch(Struct, frozen=True, kw_only=True):
     """The last batch that a map-style dataset has loaded in the training process."""
 
     keys: list[Any]
     counters: Counters
-    """The dataset's, in the epoch of that batch."""
+    """The dataset's counters in the epoch of that batch."""
 
 
-class State(msgspec.Struct, frozen=True, kw_only=True):
+class State(Struct, frozen=True, kw_only=True):
     rank: int
-    settings: dict[str, Any] = msgspec.field(name="fit")
-    generators: Annotated[list[GeneratorStates], msgspec.Meta(min_length=1)] = msgspec.field(name="dice")
-    """To go on from. Any further ones are for the following calls of `next()`, which had been made already."""
+    settings: dict[str, Any] = field(name="fit")
+    generators: Annotated[list[GeneratorStates], msgspec.Meta(min_length=1)] = field(name="dice")
+    """The first is to go on from. Any others are for the following calls of `next()`, which had been made already."""
     counters: Counters
     dataset: list[Any] = []
     """The states of a dataset that is read in the training process."""
-    parent_dataset: list[Any] = msgspec.field(default_factory=list, name="original")
-    """Those of the dataset that the next epoch would start from, or for a stream, their checksum."""
+    parent_dataset: list[Any] = field(default_factory=list, name="original")
+    """The states of the dataset that the next epoch's workers would start from or, for a stream, their checksum."""
     sampler: list[Any] = []
-    """Only before the first epoch."""
-    epoch: Epoch | None = None
+    """The states of the samplers, if no epoch has begun yet."""
+    epoch: SavedEpoch | None = None
     earlier_batch: LastBatch | None = None
-    """For an epoch that has given no batch yet: the last that raised in it, or else the last of an earlier epoch."""
-    bad_samples: list[BadSample] = []
+    """If the epoch has given no batch yet, the last that raised in it, or else the last of an earlier epoch."""
+    bad_samples: list[SavedBadSample] = []
     spare_keys: list[Any] = []
     early_iter: bool = False
     """Whether `iter()` will come before the next epoch has been prepared, as it does in Lightning."""
     obstacle: str | None = None
-    """Why it cannot be resumed, if that was known as it was taken."""
+    """Why the state cannot be resumed, if that was known as it was taken."""
 
 
 def refusal(reason: str) -> ValueError:
     return ValueError(f"StatefulDataLoader cannot resume from this state: {reason}")
+
+
+def diverged(name: str) -> ValueError:
+    """Return the error for a sampler or a dataset whose replay has not matched."""
+    return refusal(
+        f"replaying the {name} gave other results than the first time. Either it has changed, or it depends on "
+        "something that was not saved, such as the time, a queue or a generator that it seeds itself. Give it a "
+        "complete state_dict and load_state_dict, or load {} to begin a new epoch."
+    )
 
 
 def write(state: State) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The two things that the training process itself steps through: a sampler, and with no workers, a stream."""
+"""Gives one interface to what the training process itself steps through: a sampler, or a stream without workers."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from torch.utils.data import BatchSampler, DataLoader
 from rollcage import _torch
 from rollcage.dataset.loaded_position import LoadedPosition
 from rollcage.dataset.parts import has_state_methods, move_to, position_of, state_holders
-from rollcage.loader.history import batches_to_check
 from rollcage.loader.resume.state_format import refusal
 from rollcage.records import log
+from rollcage.recovery.history import batches_to_check
 
 _ONE_ITER_ONLY = "Let a position given to load_state_dict apply to one iter() only, or remove the two methods."
 _REPEATED = f"the dataset has begun a new epoch at the position that was loaded in the one before. {_ONE_ITER_ONLY}"
@@ -49,11 +49,13 @@ def load_states(holders: list[Any], states: list[Any]) -> None:
 
 
 class Stepper(abc.ABC):
+    """A sampler or a stream, which can be opened, advanced by one step, and given a saved state."""
+
     name: str
     holders: list[Any]
-    """Its parts that have `state_dict`."""
+    """These are its parts that have `state_dict`."""
     steps_to_check = 1
-    """How many a resume has to redo from a saved state."""
+    """How many steps a resume has to redo from a saved state, to check that state."""
 
     @abc.abstractmethod
     def open(self) -> None: ...
@@ -65,14 +67,14 @@ class Stepper(abc.ABC):
 
     @abc.abstractmethod
     def adopt(self, opened: Any, /) -> None:
-        """In place of `open`, where torch's iterator has just done that."""
+        """Use what torch's iterator has just opened, in place of calling `open`."""
 
     @abc.abstractmethod
     def step(self) -> Any: ...
 
     @abc.abstractmethod
     def iterators(self) -> list[Any]:
-        """Those that have a `state_dict` of their own."""
+        """Return its open iterators that have a `state_dict` of their own."""
 
     def _with_own_state(self, iterator: Any) -> list[Any]:
         return [iterator] if has_state_methods(iterator) and not any(iterator is one for one in self.holders) else []
@@ -105,7 +107,7 @@ class SamplerStepper(Stepper):
 
     def adopt(self, tasks: Iterator[Any]) -> None:
         sampler, self._tasks = self._sampler, tasks
-        if type(sampler) is BatchSampler:  # A generator, so making another has no effect on the sampler.
+        if type(sampler) is BatchSampler:  # Its `__iter__` is a generator, so calling that again has no effect.
             self._keys = _Keys(sampler.sampler)
             self._tasks = iter(BatchSampler(self._keys, sampler.batch_size, sampler.drop_last))
 

@@ -1,0 +1,139 @@
+"""Answers the questions of the recovery rules, for a loader with workers. Most answers take trials."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import pickle
+from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
+
+from rollcage.diagnose.context import FailureContext
+from rollcage.diagnose.sample_trials import SampleTrials
+from rollcage.loader.auto_diagnosis import AutoDiagnosis
+from rollcage.loader.record import LoaderRecord
+from rollcage.loader.reporter import Reporter
+from rollcage.records import log
+from rollcage.records.failure import Failure
+from rollcage.records.incident import Incident
+from rollcage.records.keys import identity
+from rollcage.records.policy import Policy
+from rollcage.records.protocol import WorkerConfig
+from rollcage.records.verdict import Verdict
+from rollcage.recovery.bad_samples import KnownBadSample
+from rollcage.recovery.facts import Facts
+from rollcage.recovery.history import MapHistory
+from rollcage.recovery.questions import (
+    Blame,
+    Investigate,
+    LookUpNames,
+    NoAnswer,
+    Question,
+    Recheck,
+    RenewTemplate,
+    TryOtherDraws,
+)
+from rollcage.recovery.state import Task, Worker
+from rollcage.supervisor.launcher import TemplateLost
+from rollcage.supervisor.pool import Pool
+from rollcage.supervisor.process import WorkerProcess
+from rollcage.supervisor.trials import OutOfTime
+from rollcage.transport.tasks import TaskPickler, with_keys
+
+_T = TypeVar("_T")
+_SEARCHING = "look for the cause"
+
+
+class Answerer:
+    def __init__(
+        self,
+        pool: Pool,
+        config: WorkerConfig,
+        policy: Policy,
+        record: LoaderRecord,
+        reporter: Reporter,
+        workers: list[Worker],
+    ) -> None:
+        self.has_renewed_template = False
+        self._pool = pool
+        self._config = config
+        self._reporter = reporter
+        self._diagnosis = AutoDiagnosis(pool, config, policy, record, workers)
+        self._contexts: dict[Worker, FailureContext] = {}
+        """What was known about each worker's latest death, before recovery changed anything."""
+
+    @property
+    def was_interrupted(self) -> bool:
+        """Whether Ctrl-C has ended a search for a cause."""
+        return self._diagnosis.interrupted
+
+    def note_death(self, worker: Worker, process: WorkerProcess, failure: Failure, incident: Incident) -> None:
+        self._contexts.pop(worker, None)
+        with log.guarded(_SEARCHING):
+            self._contexts[worker] = self._diagnosis.context_of(worker, failure, incident, process.clock.seconds)
+
+    def answer(
+        self, question: Question, facts: Facts, worker: Worker, task: Task | None, deadline: float | None
+    ) -> Facts:
+        """Return the facts with the answer added."""
+        if isinstance(question, Investigate):
+            return facts.with_answers(verdict=self._investigate(question, worker, deadline))
+        if isinstance(question, RenewTemplate):
+            return facts.with_answers(has_renewed_template=self._renew_template())
+        assert task is not None and isinstance(worker.history, MapHistory)
+        task_of = functools.partial(with_keys, pickle.loads(task.payload), batched=self._config.batched)
+        trials = SampleTrials(self._pool, worker.id, worker.history.for_trials(), task_of, TaskPickler(), deadline)
+        match question:
+            case Blame(request):
+                return facts.with_answers(blame=_try(trials.blame, request))
+            case TryOtherDraws(keys, failure, redraw, repeats):
+                return facts.with_answers(draws=_try(trials.test_draws, keys, failure, redraw, repeats))
+            case Recheck(sample):
+                answer = {identity(sample.key): _try(_is_still_bad, trials, sample)}
+                return facts.with_answers(is_still_bad={**facts.answers.is_still_bad, **answer})
+            case LookUpNames(keys):
+                names = [_try(trials.listed_name, key) for key in keys]
+                return facts.with_answers(names=[None if isinstance(name, NoAnswer) else name for name in names])
+
+    def with_last_verdict(self, worker: Worker, incident: Incident) -> Incident:
+        """Add the cause that can be found without trials to an incident which has turned out to end the job."""
+        with log.guarded(_SEARCHING):
+            verdict = self._diagnosis.without_trials(self._contexts[worker]) if worker in self._contexts else None
+            if verdict is not None and verdict.confidence:  # The advice for an unknown cause would only distract.
+                return msgspec.structs.replace(incident, verdict=verdict)
+        return incident
+
+    def _investigate(self, question: Investigate, worker: Worker, deadline: float | None) -> Verdict | None:
+        with log.guarded(_SEARCHING):
+            if (context := self._contexts.get(worker)) is not None:
+                incident = self._reporter.completed(context.incident, question.report)
+                context = dataclasses.replace(
+                    context, incident=incident, blame_result=question.blame, no_trials=question.no_trials
+                )
+                return self._diagnosis.verdict(context, deadline)
+        return None
+
+    def _renew_template(self) -> bool:
+        self.has_renewed_template = True
+        try:
+            self._pool.renew_template(self._config)
+        except OSError:
+            return False
+        return True
+
+
+def _is_still_bad(trials: SampleTrials, sample: KnownBadSample) -> bool:
+    if sample.delayed:  # It would load alone, damaged or not, so only its name can be checked.
+        return trials.listed_name(sample.key) == sample.listed_name
+    return trials.recheck(sample.key, sample.failure, sample.listed_name)
+
+
+def _try(run_trials: Callable[..., _T], *arguments: object) -> _T | NoAnswer:
+    try:
+        return run_trials(*arguments)
+    except OutOfTime:
+        return NoAnswer.OUT_OF_TIME
+    except (OSError, TemplateLost):
+        return NoAnswer.COULD_NOT_START

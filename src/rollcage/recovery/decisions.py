@@ -1,0 +1,181 @@
+"""What the rules decide: an action, what to remember, and what to tell the user."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollcage.records.failure import Failure
+from rollcage.records.incident import Incident
+from rollcage.records.protocol import Resume
+from rollcage.records.verdict import Verdict
+from rollcage.recovery.bad_samples import BadSampleChanges
+from rollcage.recovery.batch_edit import BatchEdit
+from rollcage.recovery.blame import BlameResult
+from rollcage.recovery.history import History, ResumePlan
+
+
+class Rule(enum.Enum):
+    """The rows of the table in docs/architecture.md. Each decision names the one that made it."""
+
+    NOT_YET = enum.auto()
+    OVER_MEMORY = enum.auto()
+    DRILL = enum.auto()
+    NO_TASK = enum.auto()
+    NEVER_BOOTED = enum.auto()
+    FATAL_DRAWS = enum.auto()
+    OUT_OF_TIME = enum.auto()
+    BAD_SAMPLE = enum.auto()
+    UNEXPLAINED_EXCEPTION = enum.auto()
+    STAND_IN_FAILED = enum.auto()
+    SAME_PLACE = enum.auto()
+    WORKERS_CLASH = enum.auto()
+    DELAYED_DAMAGE = enum.auto()
+    BAD_COMBINATION = enum.auto()
+    RETRY = enum.auto()
+    OTHER_SEEDS = enum.auto()
+    POSITION_REPEATED = enum.auto()
+    SAVED_STATE = enum.auto()
+    NEXT_PLAN = enum.auto()
+    BROKEN_STREAM = enum.auto()
+    LAUNCH = enum.auto()
+    TEMPLATE_LOST = enum.auto()
+    NO_PROCESS = enum.auto()
+    QUARANTINED = enum.auto()
+    CLEARED = enum.auto()
+    KNOWN_BAD = enum.auto()
+    SEND = enum.auto()
+    UNHANDLED_DEATH = enum.auto()
+
+
+class Action(enum.Enum):
+    WAIT = "Leave the worker as it is."
+    SEND = "Let the task go to the process as it is now."
+    CHECK_AGAIN = "Decide again whether to send the task, which may have changed."
+    REDO = "Send the worker's tasks again to the same process."
+    PROPAGATE = "As REDO, but let the task's exception reach the training loop, as torch does."
+    RESTART = "Close the process. Launch another once the pause is over and the worker has a task."
+    LAUNCH = "Launch a process now."
+    FAIL_TASK = "Raise a WorkerError at this task's turn."
+    STOP = "Raise a WorkerError at this task's turn, and give the worker no other process."
+    REFUSE_STATE = "Raise now, because the loader's saved state cannot be resumed."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempts:
+    """What has gone wrong with one task so far."""
+
+    count: int = 0
+    """The failures that no sample was blamed for."""
+    last_death: Failure | None = None
+    redraw: int = 0
+    """Which other random draws the task gets. It is 0 unless its first ones have proved fatal."""
+    blame: BlameResult | None = None
+    """What the trials of its latest failure found. The finding that everything fails outlasts the next death."""
+    samples_were_cleared: bool = False
+    """Whether the last trials that it had found nothing wrong."""
+    sample_name: str | None = None
+
+    @property
+    def everything_fails(self) -> bool:
+        return self.blame is not None and self.blame.everything_fails
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamRestarts:
+    """How often a worker's stream was begun anew because it kept failing at one place."""
+
+    place: tuple[int, int | None] | None = None
+    """The task's position in the epoch, and the sample's in the task."""
+    at_place: int = 0
+    epoch: int = 0
+    in_epoch: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Restarts:
+    """What is known about getting a new process to where one worker is."""
+
+    plans: tuple[ResumePlan, ...] = ()
+    """The plans that have not failed yet, the next one first. After a death they are made anew."""
+    from_saved_state: bool = False
+    """Whether those plans come from the loader's saved state, which is refused if none of them works."""
+    saved_epoch_is_over: bool = False
+    seeds_have_changed: bool = False
+    """Whether the next process must not make generators again, because the dataset now seeds them otherwise."""
+    is_replaying: bool = False
+    """Whether the present process began with a replay that is checked."""
+    replay_has_matched: bool = False
+    replay_has_diverged: bool = False
+    is_unreplayable: bool = False
+    """Whether every plan has diverged. Another replay would only use up more of the stream."""
+    stream: StreamRestarts = StreamRestarts()
+
+
+@dataclass(frozen=True)
+class Publish:
+    """Give the event's incident its final form. The fields are those of an Incident."""
+
+    action: str
+    explanation: Sequence[str]
+    bad_samples: Sequence[Any] = ()
+    stand_ins: Sequence[Any] = ()
+    sample_name: str | None = None
+    verdict: Verdict | None = None
+    for_quarantine: Sequence[tuple[Any, str | None]] = ()
+    """The keys and names of the samples that `show --quarantine` is to list."""
+
+
+@dataclass(frozen=True)
+class Revise:
+    """Correct an incident that is published already, because its recovery has taken another turn."""
+
+    action: str
+    explanation: Sequence[str]
+    incident: Incident | None = None
+    """The default is the incident of the worker's last death."""
+
+
+@dataclass(frozen=True)
+class Refuse:
+    """Make a WorkerError with this text, which belongs to no incident."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Warn:
+    """Log a line. If it has a topic, only the first line on that topic is logged."""
+
+    text: str
+    topic: str | None = None
+
+
+@dataclass(frozen=True)
+class NoteInexact:
+    """Tell the user why a new process may not go on exactly as the one before it would have."""
+
+    reason: str
+
+
+Report = Publish | Revise | Refuse | Warn | NoteInexact
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    rule: Rule
+    action: Action
+    reports: tuple[Report, ...] = ()
+    pause: float = 0.0
+    """The seconds to wait after a RESTART."""
+    resume: Resume | None = None
+    """For a LAUNCH, how the new process gets to its place."""
+
+    # The task and the worker take on these values.
+    attempts: Attempts
+    edit: BatchEdit | None
+    restarts: Restarts
+    history: History
+    bad_samples: BadSampleChanges = field(default_factory=BadSampleChanges)

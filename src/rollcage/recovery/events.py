@@ -1,0 +1,70 @@
+"""The events that call for a decision. A batch that simply arrives is not one of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rollcage.records.failure import Failure
+
+
+@dataclass(frozen=True)
+class Died:
+    """A worker's process has crashed, exited, been killed, or been ended because it hung."""
+
+    failure: Failure
+    in_drill: bool = False
+
+
+@dataclass(frozen=True)
+class Raised:
+    """A task has raised one of `Policy.skip_exceptions`. The process lives, and waits for its tasks again."""
+
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class Diverged:
+    """A new process has not got to where the one before it was: it gave other batches, or used other seeds."""
+
+    position_repeated: bool = False
+    """Whether the trouble is instead that a position which was loaded has come back in the following epoch."""
+
+
+@dataclass(frozen=True)
+class OverMemory:
+    """A worker's process is past `Policy.max_worker_memory`, and waits to be replaced."""
+
+
+@dataclass(frozen=True)
+class Sending:
+    """A task that has a quarantined or known bad sample is about to be sent."""
+
+
+@dataclass(frozen=True)
+class RestartDue:
+    """A worker needs a process, and its pause is over."""
+
+
+@dataclass(frozen=True)
+class StartFailed:
+    """A process could not be launched."""
+
+    error: str | None
+    """What the operating system said, or None if the template was lost."""
+
+
+@dataclass(frozen=True)
+class Overdue:
+    """The worker that is needed next is still recovering, and the other ranks cannot wait much longer."""
+
+
+@dataclass(frozen=True)
+class Closing:
+    """The iterator is closing, and a worker's process has died without the training loop coming to that."""
+
+    failure: Failure
+
+
+Interruption = Died | Raised | Diverged | OverMemory
+"""The events that come from a process, and stop its worker until they are decided."""
+Event = Interruption | Sending | RestartDue | StartFailed | Overdue | Closing

@@ -1,0 +1,119 @@
+"""Everything that a decision may depend on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rollcage.records.policy import Policy
+from rollcage.recovery.bad_samples import EpochBadSamples
+from rollcage.recovery.batch_edit import BatchEdit
+from rollcage.recovery.blame import Keys
+from rollcage.recovery.decisions import Action, Attempts, Decision, Report, Restarts, Rule
+from rollcage.recovery.events import Event
+from rollcage.recovery.history import History, MapHistory
+from rollcage.recovery.questions import Answers
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskFacts:
+    """The task that the event is about. Unless that is `Sending`, it is the worker's oldest unanswered one."""
+
+    serial: int | None = None
+    """It is None if the worker has no task."""
+    starts_epoch: bool = False
+    edit: BatchEdit | None = None
+    """The task's keys and rows. It is None for a stream, and for a task that starts an epoch."""
+    attempts: Attempts = field(default_factory=Attempts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerFacts:
+    id: int = 0
+    history: History = field(default_factory=MapHistory)
+    restarts: Restarts = field(default_factory=Restarts)
+    is_needed_next: bool = True
+    """Whether it has the oldest task that the training loop has not taken."""
+    holds_cuda_batches: bool = False
+    """Whether the training loop has yet to take batches that last only as long as the worker's process."""
+    has_made_a_batch: bool = False
+    made: int = 0
+    """How many batches its present process has made."""
+    made_since: tuple[int, int | None] = (0, None)
+    """The epoch and the number of the first of those batches."""
+    later_keys: Sequence[Any] = ()
+    """The keys of its tasks after this one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderFacts:
+    bad_samples: EpochBadSamples
+    epoch: int = 0
+    shuffles: bool = False
+    epoch_size: int | None = None
+    """The number of samples in an epoch, if the sampler or the dataset says."""
+    tasks_in_epoch: int = 0
+    """How many tasks the sampler has given so far."""
+    batches: int = 0
+    """How many the training loop has had, in all epochs."""
+    loaded_batches: Sequence[Keys] = ()
+    """The keys of the last batches of a few workers, starting with this one."""
+    coming_batches: Sequence[Keys] = ()
+    """The keys of a few tasks that have not been answered yet."""
+    has_made_a_batch: bool = False
+    """Whether any worker of this iterator has."""
+    has_stuck_worker: bool = False
+    """Whether some worker has failed for good, or every sample has failed in its trials."""
+    replay_has_matched: bool = False
+    replay_has_diverged: bool = False
+    forks: bool = False
+    has_renewed_template: bool = False
+    in_process_group: bool = False
+    seconds_left: float | None = None
+    """How long the other ranks can still wait, if there are any."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    event: Event
+    policy: Policy
+    task: TaskFacts
+    worker: WorkerFacts = field(default_factory=WorkerFacts)
+    loader: LoaderFacts
+    answers: Answers = field(default_factory=Answers)
+
+    @property
+    def edit(self) -> BatchEdit:
+        """The task's edit, for the rules that apply only to a task with keys."""
+        assert self.task.edit is not None
+        return self.task.edit
+
+    # A rule works on a copy of the facts, and `decision` hands on what it has changed in the task and the worker.
+
+    def with_edit(self, edit: BatchEdit) -> Facts:
+        return replace(self, task=replace(self.task, edit=edit))
+
+    def with_attempts(self, **changes: Any) -> Facts:
+        return replace(self, task=replace(self.task, attempts=replace(self.task.attempts, **changes)))
+
+    def with_restarts(self, **changes: Any) -> Facts:
+        return replace(self, worker=replace(self.worker, restarts=replace(self.worker.restarts, **changes)))
+
+    def with_history(self, history: History) -> Facts:
+        return replace(self, worker=replace(self.worker, history=history))
+
+    def with_answers(self, **answers: Any) -> Facts:
+        return replace(self, answers=replace(self.answers, **answers))
+
+    def decision(self, rule: Rule, action: Action, *reports: Report, **fields: Any) -> Decision:
+        return Decision(
+            rule=rule,
+            action=action,
+            reports=reports,
+            attempts=self.task.attempts,
+            edit=self.task.edit,
+            restarts=self.worker.restarts,
+            history=self.worker.history,
+            **fields,
+        )

@@ -1,0 +1,215 @@
+"""The rules for going on without a sample of a map-style dataset: whether the policy allows that, and how."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rollcage.records import words
+from rollcage.records.failure import Failure
+from rollcage.records.keys import identity
+from rollcage.recovery.bad_samples import BadSampleChanges, KnownBadSample, NewBadSample, auto_budget, mode_of
+from rollcage.recovery.blame import BlameResult, Keys
+from rollcage.recovery.decisions import Action, Decision, Publish, Refuse, Revise, Rule
+from rollcage.recovery.events import Raised
+from rollcage.recovery.facts import Facts
+from rollcage.recovery.questions import LookUpNames, NoAnswer, Recheck, SampleName
+
+_OPTIONS = (
+    "To go on without it, use Policy(on_bad_sample='replace') or `rollcage run --on-bad-sample replace`, which "
+    "repeats another sample in its place, or 'skip', which shortens the batch."
+)
+_NO_STAND_IN = ("Stopped: no good sample is at hand to put in its place.", "Repair or remove it.")
+_EMPTY_BATCH = (
+    "Stopped: skipping it leaves an empty batch, and a rank with fewer batches would hang the others.",
+    "Use Policy(on_bad_sample='replace').",
+)
+_IN_COLLATION = "The damage may lie in data that collate_fn holds, which this sample only reaches."
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """What comes of trying to go on without some samples."""
+
+    facts: Facts
+    changes: BadSampleChanges
+    action: str = "retried"
+    """As in an Incident. It is "raised" if the loader cannot go on."""
+    explanation: Sequence[str] = ()
+
+    @property
+    def is_refused(self) -> bool:
+        return self.action == "raised"
+
+    def refused(self, *explanation: str) -> _Outcome:
+        return replace(self, action="raised", explanation=explanation)
+
+
+def before_sending(facts: Facts) -> Recheck | Decision:
+    """Take the next quarantined or known bad sample out of a task, or let the task go if it has none left."""
+    edit, epoch = facts.edit, facts.loader.bad_samples
+    if any(map(epoch.of_loader.in_quarantine, edit.loaded_keys)):
+        return _without_quarantined(facts)
+    for key in edit.loaded_keys:
+        if (known := epoch.of_loader.known.get(identity(key))) is None:
+            continue
+        if isinstance(is_bad := identity(key) in epoch.excluded or _is_still_bad(facts, known), Recheck):
+            return is_bad
+        if not is_bad:
+            return facts.decision(Rule.CLEARED, Action.CHECK_AGAIN, bad_samples=BadSampleChanges(cleared=[key]))
+        if positions := edit.positions_of(key) - edit.bad:
+            outcome = _without(facts, min(positions), alone=True)
+            if outcome.is_refused:
+                report = Revise("raised", outcome.explanation, known.incident)
+                return facts.decision(Rule.KNOWN_BAD, Action.FAIL_TASK, report, bad_samples=outcome.changes)
+            return outcome.facts.decision(Rule.KNOWN_BAD, Action.CHECK_AGAIN, bad_samples=outcome.changes)
+    return facts.decision(Rule.SEND, Action.SEND)
+
+
+def _without_quarantined(facts: Facts) -> Decision:
+    """Leave out the samples that are in quarantine. They use up none of the budget."""
+    edit, in_quarantine = facts.edit, facts.loader.bad_samples.of_loader.in_quarantine
+    positions = [position for position, key in enumerate(edit.keys) if in_quarantine(key)]
+    outcome = _rearranged(_counted(facts.with_edit(edit.with_bad(positions)), [], alone=True))
+    if outcome.is_refused:
+        held = words.printable(f"the quarantine has {words.samples([edit.keys[position] for position in positions])}")
+        return facts.decision(Rule.QUARANTINED, Action.FAIL_TASK, Refuse("\n  ".join([held, *outcome.explanation])))
+    return outcome.facts.decision(Rule.QUARANTINED, Action.CHECK_AGAIN)
+
+
+def _is_still_bad(facts: Facts, known: KnownBadSample) -> bool | Recheck:
+    # An exception is cheaper to meet again than to try, and in the mode "raise" nothing is left out anyway.
+    if not known.delayed and (known.failure.kind == "exception" or _mode(facts) == "raise"):
+        return False
+    answer = facts.answers.is_still_bad.get(identity(known.key), NoAnswer.NOT_ASKED)
+    if answer is NoAnswer.NOT_ASKED:
+        return Recheck(known)
+    return known.delayed if isinstance(answer, NoAnswer) else answer
+
+
+def after_blame(
+    facts: Facts, rule: Rule, failure: Failure, position: int, result: BlameResult, name: SampleName
+) -> Decision:
+    """Redo the task without the sample at this position, which has just been blamed, or else stop."""
+    key, epoch = facts.edit.keys[position], facts.loader.bad_samples
+    is_new, was_reported = identity(key) not in epoch.excluded, identity(key) in epoch.of_loader.reported
+    outcome = _without(facts, position, result.alone)
+    has_raised = isinstance(facts.event, Raised)
+    if has_raised and not outcome.is_refused and (was_reported or not is_new):
+        changes = replace(outcome.changes, raised_again=[key] if was_reported else [])
+        return outcome.facts.decision(rule, Action.REDO, bad_samples=changes)
+    is_remembered = is_new and result.alone
+    report = Publish(
+        outcome.action,
+        [result.text, *[_IN_COLLATION] * (failure.stage == "collate" and result.alone), *outcome.explanation],
+        bad_samples=[key] if is_new else [],
+        stand_ins=[row.key for row in outcome.facts.edit.rows if row.stand_in and row.position == position],
+        sample_name=name.text,
+        for_quarantine=[(key, name.text)] if is_remembered else [],
+    )
+    changes = replace(outcome.changes, new=[NewBadSample(key, name.listed)] if is_remembered else [])
+    if outcome.is_refused:
+        return facts.decision(rule, Action.STOP, report, bad_samples=changes)
+    return outcome.facts.decision(rule, Action.REDO if has_raised else Action.RESTART, report, bad_samples=changes)
+
+
+def after_delayed_damage(facts: Facts, culprits: Keys, sample_name: str | None) -> LookUpNames | Decision:
+    """Keep out from now on the samples that have damaged a worker's memory, or else stop.
+
+    They have been delivered already. One that is in this very task is taken out as the task is sent again.
+    """
+    new = [key for key in culprits if identity(key) not in facts.loader.bad_samples.of_loader.known]
+    if isinstance(names := facts.answers.names, NoAnswer):
+        return LookUpNames(new)
+    outcome = _counted(facts, culprits, alone=True)
+    goes_on = f"Keeps {words.samples(culprits)} out from now on. A new worker redoes the batch; training goes on."
+    report = Publish(
+        outcome.action,
+        outcome.explanation or [goes_on],
+        bad_samples=new,
+        sample_name=sample_name,
+        for_quarantine=[(key, None) for key in new],
+    )
+    changes = replace(outcome.changes, new=[NewBadSample(*pair, delayed=True) for pair in zip(new, names, strict=True)])
+    action = Action.STOP if outcome.is_refused else Action.RESTART
+    return facts.decision(Rule.DELAYED_DAMAGE, action, report, bad_samples=changes)
+
+
+def with_other_stand_ins(facts: Facts) -> Facts:
+    """Take the task's stand-ins from another batch, if there is one."""
+    return _rearranged(_Outcome(facts.with_edit(facts.edit.distrusting_stand_ins()), BadSampleChanges())).facts
+
+
+def other_batches(facts: Facts) -> list[Keys]:
+    """Return batches to take controls and stand-ins from. Those that have loaded come first."""
+    loader, known = facts.loader, facts.loader.bad_samples.of_loader
+    blame = facts.task.attempts.blame if facts.answers.blame is not NoAnswer.NOT_ASKED else None
+    batches = [*loader.loaded_batches, (blame and blame.control) or known.spare_keys, *loader.coming_batches]
+    return [good for keys in batches if (good := [key for key in keys if identity(key) not in known.known])]
+
+
+def epoch_size(facts: Facts) -> int:
+    """Return the number of samples in the epoch or, if the sampler does not say, the number so far."""
+    return facts.loader.epoch_size or facts.loader.tasks_in_epoch * len(facts.edit.keys)
+
+
+def _mode(facts: Facts) -> str:
+    return mode_of(facts.policy, facts.loader.shuffles)
+
+
+def _budget(facts: Facts) -> int:
+    given = facts.policy.max_bad_samples
+    return auto_budget(epoch_size(facts)) if given == "auto" else given
+
+
+def _total(facts: Facts, keys: Sequence[Any]) -> int:
+    """Return how many bad samples the epoch has once these are counted."""
+    counted = facts.loader.bad_samples.counted
+    return len(counted) + len(set(map(identity, keys)) - counted)
+
+
+def _without(facts: Facts, position: int, alone: bool) -> _Outcome:
+    """Leave one sample out. If it fails `alone`, it goes from every row and for the whole epoch."""
+    key = facts.edit.keys[position]
+    edit = facts.edit.with_bad(facts.edit.positions_of(key) if alone else [position])
+    outcome = _rearranged(_counted(facts.with_edit(edit), [key], alone))
+    if outcome.is_refused:
+        return outcome
+    action, scope = "replaced" if _mode(facts) == "replace" else "skipped", "" if alone else " in this batch"
+    text = (
+        f"{action.capitalize()} it{scope} ({_total(facts, [key]):,} of {_budget(facts):,} allowed); training goes on."
+    )
+    return replace(outcome, action=action, explanation=[text])
+
+
+def _counted(facts: Facts, keys: Keys, alone: bool) -> _Outcome:
+    """Count these samples as bad, and refuse if the policy does not go on without them."""
+    excluded = keys if alone else []
+    if _mode(facts) == "raise":
+        why = "Policy.on_bad_sample is 'raise'"
+        if facts.policy.on_bad_sample == "auto":
+            why = "this loader is not known to shuffle, so your code may rely on each row's position"
+        outcome = _Outcome(facts, BadSampleChanges(excluded=excluded))
+        return outcome.refused(f"Stopped: {why}.", f"Repair or remove the sample. {_OPTIONS}")
+    outcome = _Outcome(facts, BadSampleChanges(excluded=excluded, counted=keys))
+    if _total(facts, keys) > (budget := _budget(facts)):
+        return outcome.refused(
+            f"Stopped: that is more bad samples than the {budget:,} allowed in one epoch.",
+            "Check the data and its storage, or raise Policy(max_bad_samples=N) or --max-bad-samples.",
+        )
+    return outcome
+
+
+def _rearranged(outcome: _Outcome) -> _Outcome:
+    """Lay out the task's rows without its bad samples, and refuse if that cannot be done."""
+    facts = outcome.facts
+    if outcome.is_refused:
+        return outcome
+    if _mode(facts) == "replace":
+        spares = [key for keys in other_batches(facts) for key in keys if not facts.loader.bad_samples.is_out(key)]
+        if (edit := facts.edit.replaced(spares)) is None:
+            return outcome.refused(*_NO_STAND_IN)
+    elif not (edit := facts.edit.skipped()).rows and facts.loader.in_process_group:
+        return outcome.refused(*_EMPTY_BATCH)
+    return replace(outcome, facts=facts.with_edit(edit))

@@ -1,0 +1,71 @@
+"""When a death is worth a search for its cause. A search takes up to two minutes, so its verdict is used again."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from rollcage.records.incident import Evidence, Incident
+from rollcage.records.verdict import Verdict
+
+_RECURRING = 3
+_MOST_KEPT = 12
+
+
+@dataclass
+class FailureGroup:
+    """The deaths of one loader that share a stack."""
+
+    deaths: int = 0
+    latest: list[Incident] = field(default_factory=list)
+    verdict: Verdict | None = None
+    origin: str = ""
+    """The id of the incident that the verdict was found for."""
+
+    def add(self, incident: Incident) -> None:
+        # The stacks and most other evidence are dropped, because this is kept for as long as the loader.
+        lean = Evidence(memory_history=incident.memory_history[-1:])
+        self.latest = [
+            *self.latest[1 - _MOST_KEPT :],
+            msgspec.structs.replace(incident, **msgspec.structs.asdict(lean)),
+        ]
+        self.deaths += 1
+
+    def settle(self, verdict: Verdict, origin: str) -> None:
+        self.verdict, self.origin = verdict, origin
+
+
+class Search(enum.Enum):
+    NONE = "The death gets no verdict."
+    REUSE = "It gets the verdict that its group has."
+    RUN = "A search is due."
+
+
+def search_for(
+    investigate: str,
+    incident: Incident,
+    has_blamed_sample: bool,
+    group: FailureGroup,
+    earlier: Sequence[Incident],
+    unexplained_crashes: int,
+) -> Search:
+    """Say how a death gets its verdict.
+
+    `investigate` is the policy's. `group` and `unexplained_crashes` count this death already, and `earlier` are the
+    group's deaths before it.
+    """
+    if investigate == "never":
+        return Search.NONE
+    if (verdict := group.verdict) is not None:
+        is_at_new_samples = all(other.samples != incident.samples for other in earlier)
+        may_be_random = verdict.cause == "unknown" and group.deaths == _RECURRING and is_at_new_samples
+        # Where the cause has culprits and no sample was blamed, only a search finds those of this death.
+        if has_blamed_sample or not (verdict.culprits or may_be_random):
+            return Search.REUSE
+    # Damage to the heap comes out in another place each time, so crashes are also counted over all groups.
+    recurs = group.deaths >= _RECURRING or (incident.kind == "crash" and unexplained_crashes == _RECURRING)
+    is_due = investigate == "always" or incident.action == "raised" or (recurs and not has_blamed_sample)
+    return Search.RUN if is_due else Search.NONE

@@ -1,0 +1,290 @@
+"""The states of workers and tasks. docs/architecture.md lists which state may follow which.
+
+A worker is one of the loader's `num_workers` roles. Its tasks and its history outlast the processes that fill the
+role, and it knows nothing about those. Only their own methods assign the fields of a worker or a task.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+
+from rollcage.records import protocol
+from rollcage.records.incident import Incident
+from rollcage.records.protocol import BATCH, END, UNCHANGED, Checkpoint, Reply, TaskRun
+from rollcage.recovery.batch_edit import BatchEdit
+from rollcage.recovery.decisions import Attempts, Restarts
+from rollcage.recovery.events import Interruption
+from rollcage.recovery.history import History, MapHistory, RecentTasks
+
+
+class WorkerState(enum.Enum):
+    STARTING = "Its process has not answered a task yet, and may be replaying."
+    RUNNING = "Its process answers tasks."
+    INTERRUPTED = "An event awaits a decision, and nothing is read or sent."
+    DOWN = "It has no process. It gets one when it has a task and its pause is over."
+    FAILED = "A WorkerError waits for its turn in the order of the batches."
+
+
+class TaskState(enum.Enum):
+    QUEUED = "No live process has it."
+    SENT = "A process has it."
+    DONE = "It holds its reply, and the worker's history after that reply."
+    DROPPED = "Every sample of it was skipped."
+    FAILED = "It holds an exception for the training loop."
+
+
+# Looking a member up in its class takes as long as a call, and these are needed for every batch.
+_STARTING, _RUNNING = WorkerState.STARTING, WorkerState.RUNNING
+_QUEUED, _SENT, _DONE = TaskState.QUEUED, TaskState.SENT, TaskState.DONE
+_NO_ATTEMPTS = Attempts()
+
+PINNING = 100
+"""In place of `protocol.BATCH`, the result of a task whose batch a thread is pinning. Its body is a future."""
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    """One request to a worker and, once it is finished, the result."""
+
+    worker_id: int
+    serial: int
+    kind: int
+    """One of the protocol's kinds of order."""
+    payload: Any
+    """The pickled keys, or for the start of an epoch, the shared seed."""
+    number: int | None = None
+    """The batch's place in the epoch. It is None for the start of an epoch."""
+    origin: Any = None
+    """Which step of the sampler gave the keys. Only a loader whose state can be saved notes that."""
+    edit: BatchEdit | None = None
+    attempts: Attempts = _NO_ATTEMPTS
+    state: TaskState = _QUEUED
+    is_finished: bool = False
+    result: int | None = None
+    """The kind of its reply, if it is DONE."""
+    body: Any = None
+    history: History | None = None
+
+    def note_attempts(self, attempts: Attempts, edit: BatchEdit | None) -> None:
+        self.attempts, self.edit = attempts, edit
+
+    def rewrite(self, payload: bytes) -> None:
+        self.payload = payload
+
+    def let_exceptions_through(self) -> None:
+        self.kind = protocol.TASK_UNFILTERED
+
+    def finish(self, state: TaskState, result: int | None = None, body: Any = None) -> None:
+        self.state, self.is_finished, self.result, self.body = state, True, result, body
+
+    def begin_pinning(self, future: Any) -> None:
+        self.result, self.body = PINNING, future
+
+    def take_body(self) -> Any:
+        """Return the body and forget it, so that a task which is still referred to keeps no batch alive."""
+        body, self.body = self.body, None
+        return body
+
+
+class Worker:
+    def __init__(self, worker_id: int, history: History, restarts: Restarts, last_good: bytes | None = None) -> None:
+        self.id = worker_id
+        self.state = WorkerState.DOWN
+        self.tasks: deque[Task] = deque()
+        """The tasks that it has not answered yet, oldest first."""
+        self.history = history
+        self.recent = RecentTasks()
+        self.restarts = restarts
+        self.interruption: Interruption | None = None
+        """The event that awaits a decision while it is INTERRUPTED."""
+        self.restart_at = 0.0
+        self.open_incident: Incident | None = None
+        """The published incident of its last death, until a new process has answered a task."""
+
+        self.last_good = last_good
+        """The payload of the last batch that it made."""
+        self.seconds = 0.0
+        """How long that batch took."""
+        self.made = 0
+        """How many batches its present process has made."""
+        self.made_since: tuple[int, int | None] = (0, None)
+        """The epoch and the number of the first of those batches."""
+
+        self.load = 0
+        """How many of its tasks the training loop has yet to take."""
+        self.is_active = True
+        """Whether the training loop has yet to reach the end of its stream."""
+        self.taken_history = history
+        """Its history after the last task that the training loop took."""
+        self.taken_batch = last_good
+        """The payload of the last batch that the training loop took from it."""
+        self._taken_serial = 0
+
+        self.stuck_on: Task | None = None
+        """A slow task, behind which no other is to be queued."""
+        self._withdrawn: dict[int, Any] = {}
+        """The payloads of the tasks that were moved to other workers, by their serial numbers here."""
+
+    @property
+    def is_working(self) -> bool:
+        return self.state is _RUNNING or self.state is _STARTING
+
+    @property
+    def gets_nowhere(self) -> bool:
+        """Whether it has failed for good, or every sample has failed in its last trials."""
+        return self.state is WorkerState.FAILED or (bool(self.tasks) and self.tasks[0].attempts.everything_fails)
+
+    # Tasks come and go.
+
+    def add(self, task: Task) -> bool:
+        """Take on a new task. Returns whether it is to be sent to the process now."""
+        self.load += 1
+        if task.is_finished:
+            return False
+        if self.history.exhausted and task.kind != protocol.EPOCH:
+            task.finish(_DONE, END)
+            return False
+        self.tasks.append(task)
+        if self.state is _RUNNING or self.state is _STARTING:
+            task.state = _SENT
+            return True
+        return False
+
+    def is_due(self, reply: Reply) -> bool:
+        """Return whether the reply is to its oldest task. If so, the process has proved that it works."""
+        if not self.tasks or self.tasks[0].serial != reply.serial:
+            return False
+        if self.state is _STARTING:
+            self.state, self.open_incident = _RUNNING, None
+            self.restarts = replace(self.restarts, seeds_have_changed=False)
+        if self._withdrawn:  # Replies come in order, so the process has passed over these.
+            self._withdrawn = {serial: task for serial, task in self._withdrawn.items() if serial > reply.serial}
+        return True
+
+    def accept(self, reply: Reply, epoch: int) -> Task:
+        """Finish the oldest task with the reply that was due."""
+        task, kind = self.tasks.popleft(), reply.kind
+        self._record(reply, task.payload)
+        task.state, task.is_finished, task.result, task.body, task.history = _DONE, True, kind, reply.body, self.history
+        if kind == BATCH:
+            self.last_good, self.seconds = task.payload, reply.seconds
+            if not self.made:
+                self.made_since = epoch, task.number
+            self.made += 1
+        elif kind == END:
+            while self.tasks:
+                self.tasks.popleft().finish(_DONE, END)
+        return task
+
+    def _record(self, reply: Reply, payload: Any) -> None:
+        history = self.history
+        if reply.kind == BATCH and type(history) is MapHistory:
+            self.recent.add(payload, history.random, reply.seconds)
+        self.history = history.after(reply, payload)
+
+    def note_first_sample(self, digest: int) -> None:
+        if not isinstance(self.history, MapHistory):
+            self.history = msgspec.structs.replace(self.history, first_sample=digest)
+
+    def settle(self, task: Task, error: Exception | None = None) -> None:
+        """Finish a task without a process. It fails with the error or, if there is none, is dropped."""
+        task.finish(TaskState.DROPPED if error is None else TaskState.FAILED, body=error)
+        if task in self.tasks:
+            self.tasks.remove(task)
+
+    def hand_over(self, task: Task) -> None:
+        """Note that the training loop takes this finished task."""
+        self.load -= 1
+        # A task that was moved here may be taken before those that this worker had finished earlier.
+        if task.history is not None and task.serial > self._taken_serial:
+            self.taken_history, self._taken_serial = task.history, task.serial
+        if task.result in (BATCH, PINNING):
+            self.taken_batch = task.payload
+
+    def set_active(self, is_active: bool) -> None:
+        self.is_active = is_active
+
+    # Tasks move away from a slow worker, where their order does not matter.
+
+    @property
+    def has_only_plain_tasks_waiting(self) -> bool:
+        waiting = list(self.tasks)[1:]
+        return all(task.kind == protocol.TASK and not task.edit and task.attempts is _NO_ATTEMPTS for task in waiting)
+
+    def withdraw_waiting(self) -> list[Task]:
+        """Give up the tasks behind the one in hand, which its process has been told to pass over."""
+        slow, *waiting = self.tasks
+        self.stuck_on, self.tasks = slow, deque([slow])
+        self._withdrawn |= {task.serial: task.payload for task in waiting}
+        self.load -= len(waiting)
+        return waiting
+
+    def adopt(self, task: Task, serial: int) -> bool:
+        """Take on a task that another worker has given up, as `add` does a new one."""
+        task.worker_id, task.serial, task.state = self.id, serial, _QUEUED
+        return self.add(task)
+
+    def accept_withdrawn(self, reply: Reply) -> bool:
+        """Note a reply to a task that the process had begun before it was withdrawn. Returns False for any other."""
+        if (payload := self._withdrawn.pop(reply.serial, None)) is None:
+            return False
+        if reply.kind != protocol.RAISED:
+            self._record(reply, payload)
+        return True
+
+    # Processes come and go.
+
+    def start(self) -> None:
+        """Note that a new process has been launched, and is sent all the tasks."""
+        self.made, self.recent = 0, RecentTasks()
+        self._become(_STARTING)
+
+    def interrupt(self, event: Interruption) -> None:
+        self._become(WorkerState.INTERRUPTED)
+        self.interruption = event
+
+    def go_on(self) -> None:
+        """Note that the same process is sent all the tasks again."""
+        self._become(_RUNNING)
+
+    def go_down(self, restart_at: float = 0.0) -> None:
+        self._become(WorkerState.DOWN)
+        self.restart_at = restart_at
+
+    def fail(self, task: Task, error: Exception) -> None:
+        """Give up. The training loop gets the error at this task's turn, after every batch that comes before it."""
+        self.settle(task, error)
+        self._become(WorkerState.FAILED)
+        self.open_incident = None
+
+    def _become(self, state: WorkerState) -> None:
+        self.state, self.interruption = state, None
+        for task in self.tasks:
+            task.state = _SENT if self.is_working else _QUEUED
+
+    def note_restarts(self, restarts: Restarts, history: History) -> None:
+        self.restarts, self.history = restarts, history
+
+    def note_incident(self, incident: Incident | None) -> None:
+        self.open_incident = incident
+
+    # An investigation replays what the worker has done.
+
+    def batch_payloads(self) -> list[bytes]:
+        """Return the payloads of the batches that it has yet to make."""
+        return [task.payload for task in self.tasks if task.number is not None]
+
+    def lead_up(self) -> tuple[Checkpoint | None, list[TaskRun]]:
+        """Return a state, and the tasks that lead from there to the end of the one in hand."""
+        task, history = next(iter(self.batch_payloads()), self.last_good), self.history
+        if isinstance(history, MapHistory):
+            checkpoint = Checkpoint(random=UNCHANGED, saved=history.for_trials().saved)
+            return checkpoint, [*self.recent.runs(), *([] if task is None else [TaskRun((task,), history.random)])]
+        return history.start, [] if task is None else [
+            TaskRun((task,), UNCHANGED, history.position + 1, history.seconds)
+        ]

@@ -1,0 +1,34 @@
+import msgspec
+import pytest
+
+from rollcage.recovery.searches import FailureGroup, Search, search_for
+from tests.recovery.situations import CRASH, verdict
+
+UNKNOWN = verdict("unknown", confidence=None)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, Search.NONE),
+        ({"investigate": "always"}, Search.RUN),
+        ({"action": "raised"}, Search.RUN),
+        ({"action": "raised", "investigate": "never"}, Search.NONE),
+        ({"deaths": 3}, Search.RUN),
+        ({"deaths": 3, "blamed": True}, Search.NONE),
+        ({"crashes": 3}, Search.RUN),
+        ({"crashes": 4}, Search.NONE),
+        ({"deaths": 4, "found": verdict("flaky")}, Search.REUSE),
+        ({"deaths": 4, "found": verdict("delayed-corruption", 1)}, Search.RUN),
+        ({"deaths": 4, "found": verdict("bad-sample", 1), "blamed": True}, Search.REUSE),
+        ({"deaths": 3, "found": UNKNOWN}, Search.RUN),
+        ({"deaths": 3, "found": UNKNOWN, "earlier": [5]}, Search.REUSE),
+        ({"deaths": 4, "found": UNKNOWN}, Search.REUSE),
+    ],
+)
+def test_a_search_is_run_when_it_can_tell_something_new(given, expected):
+    incident = msgspec.structs.replace(CRASH.incident(samples=[5]), action=given.get("action", "retried"))
+    group = FailureGroup(deaths=given.get("deaths", 1), verdict=given.get("found"))
+    earlier = [CRASH.incident(samples=given.get("earlier", [6]))]
+    blamed, crashes = given.get("blamed", False), given.get("crashes", 1)
+    assert search_for(given.get("investigate", "auto"), incident, blamed, group, earlier, crashes) is expected
