@@ -9,22 +9,16 @@ import ctypes
 import faulthandler
 import os
 import sys
-from _signal import (  # type: ignore[import-not-found]  # `signal` would import `enum`.
-    SIGABRT,
-    SIGBUS,
-    SIGFPE,
-    SIGILL,
-    SIGRTMAX,
-    SIGSEGV,
-    SIGSYS,
-    SIGTRAP,
-    getsignal,
-)
 
+from rollcage import _stdlib
 from rollcage.capture import INSPECTOR_OPTION
 
-CRASH_SIGNALS = frozenset({SIGSEGV, SIGBUS, SIGABRT, SIGFPE, SIGILL, SIGTRAP, SIGSYS})
-REPORT_SIGNAL: int = SIGRTMAX - 5
+_signals = _stdlib.light_signal_module()
+
+CRASH_SIGNALS: frozenset[int] = frozenset(
+    getattr(_signals, name) for name in ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGFPE", "SIGILL", "SIGTRAP", "SIGSYS")
+)
+REPORT_SIGNAL: int = _signals.SIGRTMAX - 5
 """Asks a hung worker, which is about to be killed, for a report of where it is.
 
 Not SIGRTMAX - 2, which a JVM takes over to interrupt its threads' I/O. handler.c parks threads with SIGRTMAX - 4.
@@ -33,7 +27,7 @@ HOLD_SECONDS = 20
 """torchrun follows its SIGTERM with SIGKILL after 30 s."""
 HOLD_FOR_CORE_SECONDS = 300
 
-_PYTHON_SIGNAL: int = SIGRTMAX - 6
+_PYTHON_SIGNAL: int = _signals.SIGRTMAX - 6
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _ONLY_REPORT = ("_raylet", "libtorch", "libc10", "libucs", "libopen-pal", "libmpi", "libglog")
 """Handlers in these files end the process. Any other may recover, as a JVM's does, and is left in charge."""
@@ -93,7 +87,7 @@ def arm() -> None:
     for number in CRASH_SIGNALS:
         holder = _library.rollcage_handled_by(number)
         name = os.path.basename(os.fsdecode(holder or b""))
-        if holder is not None and (not name or name.startswith(ending)) and not callable(getsignal(number)):
+        if holder is not None and (not name or name.startswith(ending)) and not callable(_signals.getsignal(number)):
             _library.rollcage_catch(number)
     _library.rollcage_cover_thread()
 
@@ -160,12 +154,4 @@ def cover_new_threads() -> None:
     if _library is None or _covering_threads:
         return
     _covering_threads = True
-    import threading
-
-    cover, original = _library.rollcage_cover_thread, threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
-
-    def _bootstrap_inner(thread: threading.Thread) -> None:
-        cover()
-        original(thread)
-
-    threading.Thread._bootstrap_inner = _bootstrap_inner  # type: ignore[attr-defined]
+    _stdlib.call_in_new_threads(_library.rollcage_cover_thread)

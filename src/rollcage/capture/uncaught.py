@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import multiprocessing.process
 import os
 import sys
 from types import TracebackType
@@ -11,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from rollcage import _torch
+from rollcage import _stdlib, _torch
 from rollcage.capture import profiles, resources, stacks
 from rollcage.records import log
 from rollcage.records.incident import WorkerError
@@ -30,7 +29,7 @@ def hook_interpreter() -> None:
         previous(kind, error, traceback)
 
     sys.excepthook = hook
-    _hook_multiprocessing()
+    _stdlib.call_in_new_processes(_record_errors_of_run)
 
 
 def record_at_exit() -> None:
@@ -39,30 +38,23 @@ def record_at_exit() -> None:
     _recording_in = os.getpid()
 
 
-def _hook_multiprocessing() -> None:
-    """Around `run`, as since Python 3.12.4 the exception is gone by the time that anything runs at exit."""
-    kind: Any = multiprocessing.process.BaseProcess
-    bootstrap = kind._bootstrap
+def _record_errors_of_run(process: Any) -> None:
+    """Wrap the `run` of a process that is starting. Since Python 3.12.4, its exception is gone before any exit hook."""
+    real, is_instance_attribute = process.run, "run" in vars(process)
 
-    def _bootstrap(process: Any, *arguments: Any, **options: Any) -> Any:
-        real, own = process.run, "run" in vars(process)
+    def run() -> None:
+        del process.run  # The user's code may pickle the process, through a method that is a collate_fn.
+        if is_instance_attribute:
+            process.run = real
+        try:
+            real()
+        except BaseException as error:
+            if _recording_in == os.getpid():
+                # torch.multiprocessing.spawn catches the exception, and exits from its handler.
+                _record(error.__context__ if isinstance(error, SystemExit) and error.code else error)
+            raise
 
-        def run() -> None:
-            del process.run  # The user's code may pickle the process, through a method that is a collate_fn.
-            if own:
-                process.run = real
-            try:
-                real()
-            except BaseException as error:
-                if _recording_in == os.getpid():
-                    # torch.multiprocessing.spawn catches the exception, and exits from its handler.
-                    _record(error.__context__ if isinstance(error, SystemExit) and error.code else error)
-                raise
-
-        process.run = run
-        return bootstrap(process, *arguments, **options)
-
-    kind._bootstrap = _bootstrap
+    process.run = run
 
 
 def _record(error: BaseException | None) -> None:

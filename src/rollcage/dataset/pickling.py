@@ -21,6 +21,7 @@ from typing import IO, Any
 import cloudpickle
 import numpy as np
 
+from rollcage import _stdlib
 from rollcage.records.policy import Policy
 
 scripts = {"__main__", "__mp_main__"}
@@ -92,6 +93,8 @@ def comes_with_main(thing: Any) -> bool:
     return False
 
 
+# Pickles call the next three functions, also in reproduction scripts that run without rollcage. They are copied into
+# such a pickle with the globals that they use, so they must use nothing from this package.
 def _memoised(function: Callable[..., Any], options: dict[str, Any]) -> Any:
     return functools.lru_cache(**options)(function)
 
@@ -125,9 +128,10 @@ def reduce_handle(thing: Any) -> Any:
         return marshal.loads, (marshal.dumps(thing),)
     if isinstance(thing, ctypes.CDLL):
         used: dict[str, Any] = {name: value for name, value in vars(thing).items() if hasattr(value, "restype")}
-        return _library, (type(thing), thing._name, {name: (f.restype, f.argtypes) for name, f in used.items()})
-    if isinstance(thing, type) and issubclass(thing, ctypes._Pointer):
-        return ctypes.POINTER, (thing._type_,)
+        signatures = {name: (function.restype, function.argtypes) for name, function in used.items()}
+        return _library, (type(thing), _stdlib.library_path(thing), signatures)
+    if isinstance(thing, type) and (target := _stdlib.pointer_target(thing)) is not None:
+        return ctypes.POINTER, (target,)
     if isinstance(thing, Memoised) and thing.__module__ in scripts:
         return _memoised, (thing.__wrapped__, thing.cache_parameters())
     if isinstance(thing, type) and _is_named_in_main(thing):

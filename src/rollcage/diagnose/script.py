@@ -25,6 +25,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from rollcage import _stdlib
 from rollcage.capture.evidence import SECRET
 from rollcage.dataset import pickling, sample_names
 from rollcage.records.incident import Frame
@@ -139,7 +140,8 @@ class _Writer:
             named = [f"{name}={self.source(value)}" for name, value in thing.keywords.items()]
             return self._call("functools.partial", *map(self.source, (thing.func, *thing.args)), *named)
         if isinstance(thing, ctypes.CDLL):
-            return self._call("ctypes.CDLL", repr(os.fspath(thing._name) if thing._name else None))
+            path = _stdlib.library_path(thing)
+            return self._call("ctypes.CDLL", repr(os.fspath(path) if path else None))
         if thing is self.sparse[0] or (
             _is_users(type(thing)) and not any("__new__" in vars(base) for base in type(thing).__mro__[:-1])
         ):

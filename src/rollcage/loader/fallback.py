@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rollcage import _torch
+from rollcage import _stdlib, _torch
 
 NEEDS_LINUX = "rollcage needs Linux."
 _NEEDS_GIL = "rollcage does not support a free-threaded build of Python. Use the ordinary build."
@@ -29,7 +29,7 @@ def reason(loader: Any = None) -> str | None:
         return NEEDS_LINUX
     if "t" in sys.abiflags:  # The lending of slots counts on the GIL, and on objects that die with their last use.
         return _NEEDS_GIL
-    if why := _torch.unrecognised():
+    if why := _torch.unrecognised() or _stdlib.unrecognised():
         return why
     if loader is None:
         return None

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import errno
-import itertools
 import multiprocessing
-import multiprocessing.process
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from rollcage import _stdlib
 from rollcage.records import log
 from rollcage.records.protocol import Descriptors
 
@@ -42,18 +41,13 @@ class ProcessIdentity(NamedTuple):
 
     @classmethod
     def issue(cls) -> ProcessIdentity:
-        process: Any = multiprocessing.Process()
-        return cls(process.name, process._identity)
+        process = multiprocessing.Process()
+        return cls(process.name, _stdlib.process_identity(process))
 
     def process(self, context: Any, target: Callable[..., None], args: tuple[Any, ...]) -> Any:
         """A daemon process that wears this badge, and uses up no number that torch's workers would not."""
-        module: Any = multiprocessing.process
-        counter, module._process_counter = module._process_counter, itertools.count()
-        try:
-            process = context.Process(target=target, args=args, name=self.name, daemon=True)
-        finally:
-            module._process_counter = counter
-        process._identity = self.identity
+        process = _stdlib.uncounted_process(context, target=target, args=args, name=self.name, daemon=True)
+        _stdlib.set_process_identity(process, self.identity)
         return process
 
 

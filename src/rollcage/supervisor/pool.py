@@ -16,7 +16,7 @@ import time
 import weakref
 from typing import Any, Protocol
 
-from rollcage import _torch
+from rollcage import _stdlib, _torch
 from rollcage.records import log
 from rollcage.records.incident import Frame
 from rollcage.records.protocol import Resume, Start, Trial, WorkerConfig
@@ -62,6 +62,7 @@ class Pool:
     ) -> None:
         """`snapshotted` has the signatures of failures that need no further snapshot, and is added to."""
         _torch.require_recognised()
+        _stdlib.require_recognised()
         self._snapshotted = snapshotted
         self.pid = os.getpid()
         self.start_method: str = context.get_start_method()

@@ -6,8 +6,6 @@ import errno
 import io
 import mmap
 import multiprocessing.context
-import multiprocessing.forkserver
-import multiprocessing.process
 import os
 import pickle
 import threading
@@ -19,7 +17,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from rollcage import _torch
+from rollcage import _stdlib, _torch
 from rollcage.dataset import pickling
 from rollcage.machine.processes import ExitWatch
 from rollcage.records.policy import Policy
@@ -108,10 +106,9 @@ class SpawnLauncher:
                 raise OSError(errno.EAGAIN, "The fork server has ended; its traceback above says why") from error
             self._children[child.pid] = child
             # Or any thread that starts a process would poll it, and a fork server gives a status only once.
-            multiprocessing.process._children.discard(child)  # type: ignore[attr-defined]
+            _stdlib.forget_child(child)
             if self._context.get_start_method() == "forkserver":
-                server: Any = multiprocessing.forkserver._forkserver
-                self._served[child.pid] = ExitWatch(child.pid), ExitWatch(server._forkserver_pid or os.getppid())
+                self._served[child.pid] = ExitWatch(child.pid), ExitWatch(_stdlib.fork_server_pid() or os.getppid())
         for storage in self._counted:
             _torch.count_storage_user(storage, +1)
         pid: int = child.pid

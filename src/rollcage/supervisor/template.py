@@ -11,7 +11,6 @@ import contextlib
 import dataclasses
 import gc
 import multiprocessing
-import multiprocessing.process
 import os
 import pickle
 import signal
@@ -21,6 +20,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from rollcage import _stdlib
 from rollcage.machine.processes import ExitWatch
 from rollcage.records.protocol import Descriptors, Start, Trial, WorkerConfig
 from rollcage.supervisor.launcher import UNKNOWN_STATUS, ProcessIdentity, TemplateLost, poll_intervals
@@ -199,7 +199,7 @@ class _Server:
     def _serve(self, channel: Channel) -> socket.socket:
         """Returns only in a copy, with that one's socket."""
         # Starting a process polls the known ones, and those are our parent's.
-        multiprocessing.process._children = set()  # type: ignore[attr-defined]
+        _stdlib.forget_all_children()
         channel.limit_waits(1)
         while True:
             if (message := channel.take()) is None:
@@ -226,7 +226,7 @@ class _Server:
         if not pid:
             # These and no others: the user's fork handlers may just have opened files.
             for child in self._children.values():
-                for descriptor in child._popen.finalizer._args:
+                for descriptor in _stdlib.descriptors_kept_for(child):
                     os.close(descriptor)
             self._children, self._copy = {}, None
         return pid

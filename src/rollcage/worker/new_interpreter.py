@@ -17,8 +17,9 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from rollcage import _stdlib
 from rollcage.capture import resources
 from rollcage.dataset import pickling
 from rollcage.records import events, settings
@@ -59,7 +60,7 @@ def exec_new(config: WorkerConfig, start: Start, ends: Descriptors, start_mode: 
         unwanted = ("authkey",) if needs_main else ("authkey", "init_main_from_path", "init_main_from_name")
         preparation = {name: value for name, value in preparation.items() if name not in unwanted}
         ends = ends._replace(stderr=os.dup(2))
-        identity = multiprocessing.current_process()._identity
+        identity = _stdlib.process_identity(multiprocessing.current_process())
         pickle.dump(
             (preparation, identity, bare, start, ends, dataset_file.fileno(), module_state.read(), start_mode),
             arguments_file,
@@ -79,8 +80,7 @@ def read_arguments(descriptor: int) -> tuple[Callable[[Start], WorkerConfig], De
 
     def get_config(_: Start) -> WorkerConfig:
         multiprocessing.spawn.prepare(preparation)
-        process: Any = multiprocessing.current_process()
-        process._identity = identity
+        _stdlib.set_process_identity(multiprocessing.current_process(), identity)
         with open(dataset_file, "rb") as file:
             config: WorkerConfig = dataclasses.replace(bare, **pickle.load(file))
         lost_settings[:] = module_state.differing(state)
