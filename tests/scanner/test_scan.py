@@ -244,6 +244,23 @@ def test_the_saved_progress_of_version_1_opens_whole(store):
     assert json.loads(sample.read_text()).items() <= json.loads(records.encode(loaded)).items()
 
 
+class Named:
+    def __init__(self):
+        self.paths = [f"clips/{index}.mp4" for index in range(40)]
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return index
+
+
+def test_the_progress_file_keeps_the_name_that_the_first_release_gave_it(store):
+    """With another name, a scan that was interrupted before an upgrade would begin anew."""
+    rollcage.scan(DataLoader(Subset(Named(), range(1, 40, 2)), batch_size=4), workers=1)
+    assert [path.name for path in (store / "scans").glob("*.json")] == ["Subset-b6436097.json"]
+
+
 def test_a_list_of_indices_is_not_overwritten(tmp_path):
     (tmp_path / "split.txt").write_text("3\n5\n")
     with pytest.raises(ValueError, match="is no quarantine file"):

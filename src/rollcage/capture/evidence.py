@@ -56,7 +56,7 @@ def gather(report: Report, whole_stack: bool) -> Evidence:
         fault_address=None if address is None else f"{address:#x}",
         fault_region=None if address is None else native.describe_address(report, address).text(),
         fault_file=region.path if region and region.path.startswith("/") else None,
-        instruction=instruction,
+        instruction=None if instruction is None else instruction.text(),
         cpu_lacks=cpu_lacks,
         sender=_sender(report),
         threads=[_thread(thread) for thread in threads if thread is not at_fault]

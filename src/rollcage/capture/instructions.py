@@ -6,6 +6,7 @@ import contextlib
 import platform
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 TRAP = "a deliberate trap"
 
@@ -14,6 +15,27 @@ _AVX512_PARTS = (
     *("avx512_fp16", "avx512er", "avx512_4fmaps"),
 )
 _LEGACY_PREFIXES = bytes([0x66, 0x67, 0xF2, 0xF3, 0x26, 0x2E, 0x36, 0x3E, 0x64, 0x65, *range(0x40, 0x50)])
+
+
+class Instruction(NamedTuple):
+    """An instruction that the CPU refused. An incident stores its `text`, so that wording is part of the format."""
+
+    code: str
+    """The first bytes in hexadecimal, such as "0f 0b"."""
+    family: str | None = None
+    """The extension that the instruction belongs to, such as "AVX-512", or `TRAP`. It is None if that is unknown."""
+
+    @property
+    def is_trap(self) -> bool:
+        return self.family == TRAP
+
+    def text(self) -> str:
+        return self.code if self.family is None else f"{self.code} ({self.family})"
+
+    @classmethod
+    def parse(cls, text: str) -> Instruction:
+        found = re.fullmatch(r"(.*?) \((.*)\)", text)
+        return cls(found[1], found[2]) if found else cls(text)
 
 
 def _cpu_flags() -> set[str]:
@@ -46,17 +68,17 @@ def _family(code: bytes) -> tuple[str, tuple[str, ...]] | None:
     return None
 
 
-def explain(code: bytes) -> tuple[str | None, str | None]:
+def explain(code: bytes) -> tuple[Instruction | None, str | None]:
     """The instruction in words, and the flags that it may need and this CPU does not have."""
     if not code:
         return None, None
     if platform.machine() != "x86_64":
-        return f"{code[:4].hex(' ')} ({TRAP})" if code[2:4] == b"\0\0" else code[:4].hex(" "), None
+        return Instruction(code[:4].hex(" "), TRAP if code[2:4] == b"\0\0" else None), None
     if (family := _family(code)) is None:
-        return code.hex(" "), None
+        return Instruction(code.hex(" ")), None
     name, needed = family
     flags = _cpu_flags()
     absent = [flag for flag in needed if flags and flag not in flags]
     if needed[:1] == ("avx512f",) and "avx512f" in absent:
         absent = ["avx512f"]
-    return f"{code.hex(' ')} ({name})", ", ".join(absent) or None
+    return Instruction(code.hex(" "), name), ", ".join(absent) or None

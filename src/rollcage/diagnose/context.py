@@ -8,6 +8,7 @@ import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from rollcage.capture.instructions import Instruction
 from rollcage.records import messages
 from rollcage.records.descriptions import FaultRegion, LoaderDescription, Sender
 from rollcage.records.failure import Failure
@@ -144,6 +145,10 @@ class FailureContext:
     @property
     def fault_region(self) -> FaultRegion:
         return FaultRegion.parse(self.incident.fault_region)
+
+    @property
+    def instruction(self) -> Instruction | None:
+        return None if self.incident.instruction is None else Instruction.parse(self.incident.instruction)
 
     def option(self, name: str, value: object, in_python: str | None = None) -> str:
         """How to set a field of Policy, both ways."""

@@ -16,6 +16,9 @@ from rollcage.supervisor.trials import Outcome
 REPEATS = 3
 ENOUGH_FAILURES = 12
 """In one arm, against none in the other, unless every run fails. Five land in one arm by chance once in 32 times."""
+# These describe trials in a verdict's table. Trials with the same description are counted in one row.
+REPLAY = "the same batches and random draws, in a fresh worker on its own"
+ONE_AT_A_TIME = "other batches and draws, one worker at a time"
 _REPLAYS_PER_BUDGET = 16
 _LEAST_SAMPLES = 1000
 _MARGIN = 20
@@ -76,9 +79,6 @@ def repeated(runner: TrialRunner, changed: str, trial: Trial) -> list[Outcome]:
     while len(outcomes) < REPEATS and is_steady(runner, outcomes):
         outcomes.append(runner.one(changed, trial))
     return outcomes
-
-
-REPLAY = "the same batches and random draws, in a fresh worker on its own"
 
 
 @once
@@ -145,9 +145,7 @@ def run_until_failures(runner: TrialRunner) -> RunsUntilFailure:
         left = (whole_share if failed else first_share) - (time.monotonic() - began)
         if left <= 0 or found.begun >= tasks_needed(runner) * (1 + len(found.failures)):
             break
-        outcome = runner.one(
-            "other batches and draws, one worker at a time", repeat_tasks(runner, tasks, tasks_needed(runner), left)
-        )
+        outcome = runner.one(ONE_AT_A_TIME, repeat_tasks(runner, tasks, tasks_needed(runner), left))
         found.begun, found.seconds = found.begun + outcome.begun, found.seconds + outcome.seconds
         done = max(0, outcome.begun - (outcome.failure is not None))
         loaded |= dict.fromkeys(range(done) if context.iterable else list(tasks)[:done], float("inf"))

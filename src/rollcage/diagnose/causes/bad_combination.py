@@ -16,6 +16,7 @@ from rollcage.recovery.blame import Keys
 NAME, RANK = "bad-combination", 70
 
 _MOST_MEMBERS = 8
+_OTHERS = "as many other samples together"
 
 
 def suggests(context: FailureContext) -> bool:
@@ -42,7 +43,7 @@ def decide(runner: TrialRunner) -> Verdict | str:
 
     if not result.blamed and not fails(set(range(len(members))), "its batch, in a fresh worker"):
         return "its batch loads in a fresh worker."
-    if fails(set(), "as many other samples together"):
+    if fails(set(), _OTHERS):
         return "other batches fail too."
     if (needed := shrinking.needed(range(len(members)), fails, _MOST_MEMBERS)) is None:
         return "no small set of its samples fails every time."
@@ -54,7 +55,7 @@ def decide(runner: TrialRunner) -> Verdict | str:
     blamed = [members[at] for at in needed]
     for _ in range(REPEATS):
         together = fails(set(needed), f"{words.samples(blamed)} together, in a fresh worker")
-        if not together or runner.one("as many other samples together", runner.loading(exchanged(set()))).failure:
+        if not together or runner.one(_OTHERS, runner.loading(exchanged(set()))).failure:
             return "no set of its samples fails every time."
     if any(runner.repeats(runner.one("each of them alone", runner.loading([key]))) for key in blamed[:_MOST_MEMBERS]):
         return "one of the samples fails alone."

@@ -46,7 +46,7 @@ def decide(runner: TrialRunner) -> Verdict | str:
     done = 0
     while done < begun:  # Equal work, and after the others as well as before.
         outcome = runner.one(
-            "other batches and draws, one worker at a time",
+            experiments.ONE_AT_A_TIME,
             experiments.repeat_tasks(runner, alone.tasks, begun - done, runner.left),
         )
         if outcome.failure is not None:

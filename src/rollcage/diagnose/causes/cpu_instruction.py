@@ -5,7 +5,6 @@ SIGILL also comes from a deliberate trap, and from a jump into something that is
 
 from __future__ import annotations
 
-from rollcage.capture import instructions
 from rollcage.diagnose import experiments
 from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.runner import TrialRunner
@@ -20,10 +19,10 @@ def suggests(context: FailureContext) -> bool:
 
 def decide(runner: TrialRunner) -> Verdict | str:
     context, incident = runner.context, runner.context.incident
-    if incident.instruction is None:
+    if (instruction := context.instruction) is None:
         return "the signal did not come from the CPU, or the instruction was not recorded."
-    if instructions.TRAP in incident.instruction:
-        return f"the instruction is {instructions.TRAP}, which any CPU refuses."
+    if instruction.is_trap:
+        return "the instruction is a deliberate trap, which any CPU refuses."
     if context.library is None:
         return "the instruction lies in no library."
     evidence, again = [f"SIGILL in {context.library}, at the bytes {incident.instruction}."], False

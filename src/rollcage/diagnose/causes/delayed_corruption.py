@@ -28,6 +28,7 @@ NAME, RANK = "delayed-corruption", 80
 _MOST_NEEDED = 3
 _MOST_CULPRITS = 3
 _ALLOCATOR = re.compile(r"malloc|realloc|calloc|unlink_chunk|(^|_|c)free$")
+_EXCHANGED = "the same, with some samples exchanged for others"
 _CHECKED = "the same batches, under glibc's heap checks"
 
 
@@ -66,7 +67,7 @@ class _History:
         return self.runner.repeats(outcome)
 
     def fails(self, kept: set[int]) -> bool:
-        return self.counts(self.run("the same, with some samples exchanged for others", kept))
+        return self.counts(self.run(_EXCHANGED, kept))
 
     def position_of(self, outcome: Outcome) -> int | None:
         """Of the sample that it failed on."""
@@ -152,7 +153,7 @@ def _shrink(history: _History, failed: Outcome) -> Verdict | str:
         sets.append((needed, earlier))
         blamed = {identity(keys[at]) for at in earlier}
         innocent -= {at for at, key in enumerate(keys) if identity(key) in blamed}
-        failed = history.run("the same, with some samples exchanged for others", innocent)
+        failed = history.run(_EXCHANGED, innocent)
     culprits = list({identity(keys[at]): keys[at] for _, earlier in sets for at in earlier}.values())
     for needed, earlier in sets:
         outcomes = []
