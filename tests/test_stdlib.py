@@ -41,7 +41,8 @@ def rename(module, old):
     instances += [one for one in vars(module).values() if type(one) in classes]
     for owner in [module, *(one for one in classes if isinstance(one, type)), *instances]:
         for member in vars(owner).values():
-            if type(function := member.fget if type(member) is property else member) is type(rename):
+            functions = [member.fget, member.fset] if type(member) is property else [member]
+            for function in (one for one in functions if type(one) is type(rename)):
                 names = tuple(name + "_2" * (name == old) for name in function.__code__.co_names)
                 function.__code__ = function.__code__.replace(co_names=names)
         if old in vars(owner):

@@ -1,6 +1,6 @@
-"""Every private name of torch's that rollcage uses. tests/test_torch.py holds each to its meaning.
+"""Wraps every private name of torch's that rollcage uses. tests/test_torch.py checks what each one does.
 
-Only the iterators, which subclass torch's, also touch private attributes: those of their base class.
+The only other code that touches private attributes is in our iterators, which use those of their torch base class.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ try:
     pinned_copy: Callable[[torch.Tensor], torch.Tensor] = torch._pin_memory
 except (ImportError, AttributeError) as error:
     _missing = str(error).partition(" (")[0]
-    if not TYPE_CHECKING:  # So that our iterators can still be defined. None is made.
+    if not TYPE_CHECKING:  # This lets our iterator classes be defined, though no instance will be made.
         InProcessIterator = WorkerIterator = object
 
 _DISTRIBUTED = dist.is_available()
@@ -75,7 +75,7 @@ _CALLED = {
     "UntypedStorage._new_shared": 1,
     "UntypedStorage._weak_ref": 1,
 }
-"""With how many arguments."""
+"""These are the functions of torch's that rollcage calls or overrides, each with its number of arguments."""
 _READ = (
     "Generator._cdata",
     "utils.data._utils.signal_handling._set_worker_signal_handlers",
@@ -83,34 +83,36 @@ _READ = (
     "utils.data._utils.worker._worker_info",
     *(["distributed.distributed_c10d._world.pg_map"] if _DISTRIBUTED else []),
 )
+"""These names of torch's only have to exist."""
 _ITERATORS_FIELDS = frozenset(
     "_IterableDataset_len_called _auto_collation _base_seed _collate_fn _dataset _dataset_kind _drop_last "  # noqa: SIM905
     "_index_sampler _num_workers _num_yielded _persistent_workers _pin_memory _pin_memory_device _rank "
     "_sampler_iter _shared_seed _timeout _world_size".split()
 )
+"""Our iterators read these attributes, which the constructor of torch's base iterator sets."""
 
 
 @functools.cache
 def unrecognised() -> str | None:
-    """Why rollcage cannot work with this torch, and the remedy."""
+    """Return why rollcage cannot work with this torch, and the remedy. Return None if it can."""
     remedy = "Upgrade rollcage, or use a version of torch that its README lists."
     return (what := _changed()) and f"rollcage does not recognise torch {torch.__version__}: {what}. {remedy}"
 
 
 def _changed() -> str | None:
-    """The first of the names in this module that this torch lacks or has changed."""
+    """Describe the first name that this module needs and this torch lacks or has changed, if there is one."""
     if _missing is not None:
         return _missing
     for name in (*_CALLED, *_READ):
         try:
             found = operator.attrgetter(name)(torch)
             if name in _CALLED:
-                with contextlib.suppress(ValueError):  # One that is written in C may not show its signature.
+                with contextlib.suppress(ValueError):  # A function that is written in C may not show its signature.
                     inspect.signature(found).bind(*range(_CALLED[name]))
         except (AttributeError, TypeError):
             return f"torch.{name} is missing or takes other arguments"
     constructor = getattr(inspect.unwrap(BaseIterator.__init__), "__code__", None)
-    # Unless another library has put its own in its place, which says nothing about torch's.
+    # The check is skipped if another library has replaced the constructor, as that says nothing about torch's.
     if constructor is not None and constructor.co_filename == StockLoader.__len__.__code__.co_filename:
         for field in sorted(_ITERATORS_FIELDS.difference(constructor.co_names)):
             return f"its iterators have no {field}"
@@ -118,7 +120,7 @@ def _changed() -> str | None:
 
 
 def unknown_option(loader: Any, known: Container[str]) -> str | None:
-    """An argument of torch's loader that is not among the `known`, if this loader has not left it at its default."""
+    """Return the name of an argument of torch's loader that this loader has set and that is not `known`, if any."""
     for name, default in _options().items():
         if name not in known and (value := getattr(loader, name, default)) is not default and value != default:
             return name
@@ -127,6 +129,7 @@ def unknown_option(loader: Any, known: Container[str]) -> str | None:
 
 @functools.cache
 def _options() -> dict[str, Any]:
+    """Return the default of each optional argument of torch's loader."""
     parameters = inspect.signature(StockLoader.__init__).parameters.values()
     return {one.name: one.default for one in parameters if one.default is not one.empty}
 
@@ -149,7 +152,7 @@ def seed_worker(base_seed: int, worker_id: int) -> None:
 
 @contextlib.contextmanager
 def _empty_stacks() -> Iterator[None]:
-    """Keep torch from formatting the stack for each accelerator whose seeding it puts off.
+    """Keep torch from formatting the stack each time that it defers the seeding of an accelerator.
 
     That reads the source file of every frame, which would be the slowest step of a worker's start.
     """
@@ -163,7 +166,7 @@ def _empty_stacks() -> Iterator[None]:
 
 
 def address_of(generator: torch.Generator) -> int:
-    """Of the C++ object."""
+    """Return the address of the generator's C++ object."""
     return cast(int, generator._cdata)  # type: ignore[attr-defined]
 
 
@@ -181,20 +184,23 @@ def seed_datapipe(dataset: Any, shared_seed: int | None) -> None:
 
 
 def with_sharding(dataset: Any, init_fn: Any, world_size: int, rank: int) -> Any:
-    """The `worker_init_fn` that torch would run for this dataset."""
+    """Return the `worker_init_fn` that torch would run for this dataset."""
     if isinstance(dataset, IterDataPipe | MapDataPipe):
         return functools.partial(dataloader._sharding_worker_init_fn, init_fn, world_size, rank)
     return init_fn
 
 
 def shard_in_process(dataset: Any) -> None:
-    """As torch's iterator does with no workers."""
+    """Shard a DataPipe among the ranks, as torch's iterator does when it has no workers."""
     if isinstance(dataset, IterDataPipe):
         graph_settings.apply_sharding(dataset, *dataloader._get_distributed_settings())
 
 
 def stream_fetcher(dataset: Any, batched: bool, collate_fn: Any, drop_last: bool) -> Any:
-    """Calls `iter(dataset)`, which it keeps as `dataset_iter`. Its `fetch(task)` makes a batch."""
+    """Return torch's fetcher for an iterable dataset.
+
+    It calls `iter(dataset)` at once and keeps the result as `dataset_iter`. Its `fetch(task)` makes a batch.
+    """
     return fetch._IterableDatasetFetcher(dataset, batched, collate_fn, drop_last)
 
 
@@ -208,16 +214,16 @@ def keep_collation_private() -> None:
 
 
 def reducers() -> dict[type, Callable[[Any], Any]]:
-    """A copy of the table that `multiprocessing` pickles with: torch's reducers and the user's."""
+    """Return a copy of the table that `multiprocessing` pickles with, which has torch's reducers and the user's."""
     return dict(ForkingPickler(io.BytesIO()).dispatch_table)
 
 
 CUDA_TENSOR_IN_PICKLE = b"\x8c\x13rebuild_cuda_tensor\x94\x93"
-"""How protocol 4 names the function that opens another process's CUDA memory. No text has these bytes."""
+"""With these bytes, pickle protocol 4 names the function that opens another process's CUDA memory. No text has them."""
 
 
 def watch_storage(storage: torch.UntypedStorage) -> int:
-    """A weak reference to the C++ storage, to be given to `release_if_expired` until that succeeds.
+    """Return a weak reference to the C++ storage. Pass it to `release_if_expired` until that returns True.
 
     It is a bare handle because `StorageWeakRef` has a `__del__`, and Ctrl-C is lost if it lands in one.
     """
@@ -225,6 +231,7 @@ def watch_storage(storage: torch.UntypedStorage) -> int:
 
 
 def release_if_expired(handle: int) -> bool:
+    """Return whether the storage has been freed, and if so release the weak reference."""
     expired = bool(torch.UntypedStorage._expired(handle))
     if expired:
         torch.UntypedStorage._free_weak_ref(handle)
@@ -232,7 +239,10 @@ def release_if_expired(handle: int) -> bool:
 
 
 def count_storage_user(storage: torch.UntypedStorage, change: int) -> None:
-    """Under the `file_system` sharing strategy, each process that unpickles a storage uses up one count."""
+    """Raise or lower a storage's count of users.
+
+    Under the `file_system` sharing strategy, each process that unpickles a storage uses up one count.
+    """
     if change > 0:
         storage._shared_incref()
     else:
@@ -240,7 +250,7 @@ def count_storage_user(storage: torch.UntypedStorage, change: int) -> None:
 
 
 def bind_thread_to_current_device() -> Callable[[], None]:
-    """A function that gives the thread that calls it the device that is current here and now."""
+    """Return a function that makes this thread's current device the current one of the thread that calls it."""
     accelerator = getattr(torch, "accelerator", None)
     if accelerator is not None and hasattr(accelerator, "set_device_index"):
         if accelerator.is_available():
@@ -251,8 +261,8 @@ def bind_thread_to_current_device() -> Callable[[], None]:
 
 
 def cuda_devices_in_use() -> list[int]:
-    """Those that have a context in this process. Asking creates none."""
-    has_context = vars(torch._C)["_cuda_hasPrimaryContext"]  # Only in builds for a GPU.
+    """Return the CUDA devices that have a context in this process, without creating any context."""
+    has_context = vars(torch._C)["_cuda_hasPrimaryContext"]  # Only builds for a GPU have this function.
     return list(filter(has_context, range(torch.cuda.device_count())))
 
 
@@ -283,7 +293,10 @@ def hook_loaders(
     on_iterator: Callable[[Any, Any], None],
     on_worker: Callable[[int | None], None],
 ) -> None:
-    """Be called as a loader is built, as it needs an iterator, as any iterator is made, and in torch's workers.
+    """Patch torch so that it calls these functions.
+
+    They are called, in the order of the arguments, when a loader is built, when it needs an iterator, when any iterator
+    is made, and when one of torch's workers starts.
 
     Where `choose_iterator` returns None, torch makes its own. The constructor itself is left alone,
     because Lightning inspects and patches it.
@@ -291,7 +304,7 @@ def hook_loaders(
     check, get_iterator = StockLoader.check_worker_number_rationality, StockLoader._get_iterator
     construct, set_handlers = BaseIterator.__init__, vars(signal_handling)["_set_worker_signal_handlers"]
 
-    def check_worker_number_rationality(loader: Any) -> None:  # The constructor's last step.
+    def check_worker_number_rationality(loader: Any) -> None:  # The constructor calls this last.
         if sys._getframe(1).f_code.co_name == "__init__":
             on_built(loader)
         check(loader)
@@ -306,7 +319,7 @@ def hook_loaders(
 
     def _set_worker_signal_handlers() -> None:
         set_handlers()
-        # A context may run torch's workers as threads, and the training process must not pass for a worker.
+        # A context may run torch's workers as threads, and the training process must not be mistaken for a worker.
         own_process = threading.current_thread() is threading.main_thread()
         on_worker(sys._getframe(1).f_locals.get("worker_id") if own_process else None)
 
@@ -320,12 +333,12 @@ def hook_loaders(
 
 
 def process_groups() -> Collection[Any]:
-    """The groups that this rank is in. The collection is torch's own, and changes as groups come and go."""
+    """Return the process groups that this rank is in. The collection is torch's own, so it stays up to date."""
     return dist.distributed_c10d._world.pg_map if _DISTRIBUTED else ()
 
 
 def process_group_timeout() -> float | None:
-    """The fewest seconds that other ranks wait for this one in a collective, or None without a group."""
+    """Return the fewest seconds that other ranks wait for this one in a collective, or None without a group."""
     return min(map(_timeout_of, list(process_groups())), default=None)
 
 

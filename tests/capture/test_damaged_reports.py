@@ -25,10 +25,10 @@ ODD_VALUES = [None, -1, 1 << 70, 1.5, "", "\0", "\ud800", [], [[]], {}, {"": 1},
 def real_report(native, tmp_path):
     start = "from rollcage.capture.handler import arm_worker; arm_worker(1, 0, False); import runpy, sys; "
     start += "del sys.argv[0]; runpy.run_path(sys.argv[0])"
-    with open(tmp_path / "notes", "w+b", buffering=0) as notes:
-        notes.write(bytes(4096))
-        subprocess.run([sys.executable, "-c", start, PROGRAMS / "victim.py", native, "null_read"], stdout=notes)
-    written = (tmp_path / "notes").read_bytes()[4096:]
+    with open(tmp_path / "status_page", "w+b", buffering=0) as status_page:
+        status_page.write(bytes(4096))
+        subprocess.run([sys.executable, "-c", start, PROGRAMS / "victim.py", native, "null_read"], stdout=status_page)
+    written = (tmp_path / "status_page").read_bytes()[4096:]
     assert evidence.gather(Report(written), whole_stack=False).python_stack[-1].locals
     return written
 

@@ -58,7 +58,7 @@ def test_a_workers_crash_has_its_library_its_stacks_and_its_sample(function, in_
         assert incident.python_stack[0].locals["index"] == "5"
 
 
-def test_an_uncaught_exceptions_text_is_among_the_last_words(native):
+def test_an_uncaught_exceptions_text_is_in_the_incidents_message(native):
     (incident,) = load(functools.partial(call, str(native / "libvictim.so"), "uncaught"))
     assert "no such codec" in incident.message
 

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from rollcage.dataset import random_state
+from rollcage.records import protocol
 from tests.datasets import draws
 
 
@@ -36,7 +37,7 @@ def test_only_what_changed_is_sent():
     np.random.rand()
     change = random_state.changes(before, after := random_state.capture())
     assert [part is not None for part in change] == [False, True, False, False]
-    assert random_state.updated(before, change) == after
+    assert protocol.updated(before, change) == after
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -164,8 +164,8 @@ class Spooled(Augmented):
         return index, intact
 
 
-@pytest.mark.parametrize("lasting", [False, True], ids=["search", "recheck of a conviction"])
-def test_no_trial_overwrites_what_a_living_worker_keeps_under_its_id(lasting, tmp_path):
+@pytest.mark.parametrize("lasting", [False, True], ids=["search", "recheck of a blamed sample"])
+def test_no_trial_overwrites_what_a_running_worker_keeps_under_its_id(lasting, tmp_path):
     dataset = Spooled(tmp_path, size=64, bad=[41], fault=segfault if lasting else Passing(segfault, tmp_path))
     policy = Policy(investigate="never" if lasting else "always", on_bad_sample="skip")
     loader = DataLoader(dataset, 4, num_workers=2, worker_init_fn=dataset.init, persistent_workers=True, policy=policy)

@@ -28,9 +28,9 @@ from tests.support import ROLLCAGE, eventually, generator_states, run_rollcage, 
 def no_snapshots_or_pauses(monkeypatch, tmp_path):
     monkeypatch.setenv("SCAN_FOLDER", str(tmp_path))
     monkeypatch.setattr("rollcage.scanner.local._PAUSES", (0, 0))
-    engine = rollcage.scanner.local.LocalScan
+    make_scan = rollcage.scanner.local.LocalScan
     monkeypatch.setattr(
-        "rollcage.scanner.local.LocalScan", lambda plan, workers: engine(plan, workers, list(range(1, 65)))
+        "rollcage.scanner.local.LocalScan", lambda plan, workers: make_scan(plan, workers, list(range(1, 65)))
     )
 
 
@@ -94,12 +94,12 @@ def test_a_failure_that_does_not_come_again_is_only_a_warning(fault, tmp_path):
     assert (result.findings, warned(result, "unsteady"), result.scanned) == ([], [20], 50)
 
 
-def test_random_crashes_convict_no_one():
+def test_random_crashes_blame_no_sample():
     result = rollcage.scan(Calls(lambda index: random.SystemRandom().random() < 0.01 and segfault(), size=600))
     assert (result.findings, result.scanned) == ([], 600)
 
 
-def test_errors_that_come_by_chance_convict_no_one():
+def test_errors_that_come_by_chance_blame_no_sample():
     loads = collections.Counter()
 
     def read(index):
@@ -160,11 +160,11 @@ class Endless(IterableDataset):
 
 
 def test_a_stream_may_end_with_a_second_answer_waiting(monkeypatch):
-    engine = rollcage.scanner.local.LocalScan(plan_for(Stream(0), None, "auto", None), 1)
-    supply = engine._supply
-    monkeypatch.setattr(engine, "_supply", lambda hand: (supply(hand), time.sleep(0.3)))
-    with contextlib.closing(engine):
-        assert [ruling.part.end for ruling in engine.run([range(100)]) if ruling.part.end is not None] == [0]
+    local_scan = rollcage.scanner.local.LocalScan(plan_for(Stream(0), None, "auto", None), 1)
+    supply = local_scan._supply
+    monkeypatch.setattr(local_scan, "_supply", lambda worker: (supply(worker), time.sleep(0.3)))
+    with contextlib.closing(local_scan):
+        assert [update.part.end for update in local_scan.run([range(100)]) if update.part.end is not None] == [0]
 
 
 def test_a_stream_is_scanned_by_position():
@@ -221,7 +221,7 @@ def test_the_status_tells_clean_from_could_not_run():
 
 
 @pytest.mark.parametrize(
-    ("target", "options", "complaint"),
+    ("target", "options", "message"),
     [
         (Augmented(), {"workers": 0}, "workers must be a whole number"),
         (Augmented(), {"out": "/no/such/folder/bad.csv"}, "cannot write"),
@@ -230,8 +230,8 @@ def test_the_status_tells_clean_from_could_not_run():
         (Stream(), {"ray": "local"}, "Leave out --ray"),
     ],
 )
-def test_bad_input_is_refused_before_any_work(target, options, last_error):
-    with pytest.raises((ValueError, RuntimeError), match=last_error):
+def test_bad_input_is_refused_before_any_work(target, options, message):
+    with pytest.raises((ValueError, RuntimeError), match=message):
         rollcage.scan(target, **options)
 
 

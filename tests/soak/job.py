@@ -52,7 +52,7 @@ def anonymous_kibibytes(pid):
     return int(re.search(r"RssAnon:\s*(\d+)|$", Path(f"/proc/{pid}/status").read_text())[1] or 0)
 
 
-def gauge_templates():
+def template_resource_use():
     """The largest, as there may be a spare or not."""
     held = [(0, 0)]
     for template in family.in_role(os.getpid(), "template"):
@@ -61,7 +61,7 @@ def gauge_templates():
     return dict(zip(["template's KiB", "template's descriptors"], map(max, zip(*held, strict=True)), strict=True))
 
 
-def gauge():
+def resource_use():
     return {
         "KiB": anonymous_kibibytes("self"),
         "descriptors": len(os.listdir("/proc/self/fd")),
@@ -116,7 +116,7 @@ class Consumer:
     def boundary(self, place):
         if self.folder and (trap := traps.claim(self.folder, place)):
             workers = family.in_role(os.getpid(), "worker")
-            for worker in random.Random(trap["seed"]).sample(workers, min(len(workers), trap["victims"])):
+            for worker in random.Random(trap["seed"]).sample(workers, min(len(workers), trap["count"])):
                 family.send(worker, trap["signal"])
 
 
@@ -161,16 +161,16 @@ def train(plan, folder):
         first.join()
         first.close()
     logging.getLogger("rollcage").handlers += [Complaints(), logging.StreamHandler()]
-    tell("at rest", gauge())
+    tell("at rest", resource_use())
     consumers = [Consumer(number, plan, folder) for number in range(len(plan.datasets))]
     for epoch in itertools.count():
         run_epoch(consumers, epoch, plan.threads)
-        tell("epoch", gauge() | (gauge_templates() if plan.persistent and plan.method == "fork" else {}))
+        tell("epoch", resource_use() | (template_resource_use() if plan.persistent and plan.method == "fork" else {}))
         if Path(folder, "stop").exists():
             break
     del consumers
     gc.collect()
-    tell("at rest", gauge())
+    tell("at rest", resource_use())
 
 
 def main(plan, folder, epochs=None):

@@ -101,7 +101,7 @@ def _play(plan, folder):
     result.growth = _growth(job.resource_use)
     most = _MOST_GROWTH | {"KiB": _KIB_BESIDES + _KIB_PER_DEATH * result.growth.get("deaths", 0)}
     result.problems += [
-        f"{name} grew by {result.growth[name]}. At each epoch's end: {[gauge[name] for gauge in job.resource_use]}"
+        f"{name} grew by {result.growth[name]}. At each epoch's end: {[use[name] for use in job.resource_use]}"
         for name in most
         if result.growth.get(name, 0) > most[name]
     ]

@@ -14,7 +14,16 @@ from rollcage.capture.handler import CRASH_SIGNALS
 from rollcage.transport.channel import Channel, Closed, framed
 from tests.soak import family
 
-SCRIBBLES = ["notes", "small numbers", "zeros", "report", "bytes", "half a message", "long message", "wrong message"]
+SCRIBBLES = [
+    "status page",
+    "small numbers",
+    "zeros",
+    "report",
+    "bytes",
+    "half a message",
+    "long message",
+    "wrong message",
+]
 _FIELDS, _PAGE = 16, 4096
 
 
@@ -50,31 +59,38 @@ def die(number):
     signal.raise_signal(number)
 
 
-def scribble(kind, dice):
-    """Over this worker's own breadcrumbs, crash report or channel."""
-    notes = next(number for number, target in family.descriptors("self").items() if "rollcage-notes" in target)
-    if kind == "notes":
-        os.pwrite(notes, dice.randbytes(_PAGE), 0)
+def scribble(kind, generator):
+    """Write nonsense over this worker's own status page, crash report or channel."""
+    status_page = next(number for number, target in family.descriptors("self").items() if "rollcage-notes" in target)
+    if kind == "status page":
+        os.pwrite(status_page, generator.randbytes(_PAGE), 0)
     elif kind == "small numbers":  # Which pass for stages, tasks and positions.
-        os.pwrite(notes, bytes((ctypes.c_int64 * _FIELDS)(*(dice.randint(-2, 9) for _ in range(_FIELDS)))), 0)
+        os.pwrite(
+            status_page, bytes((ctypes.c_int64 * _FIELDS)(*(generator.randint(-2, 9) for _ in range(_FIELDS)))), 0
+        )
     elif kind == "zeros":
-        os.pwrite(notes, bytes(_PAGE), 0)
+        os.pwrite(status_page, bytes(_PAGE), 0)
     elif kind == "report":
         for name in ("start", "frames", "maps", "sender", "status", "python", "snapshot"):
-            os.write(notes, f"\n@@rollcage {name}\n".encode() + dice.choice([dice.randbytes(200), b"[1]", b"pid 1\n"]))
+            os.write(
+                status_page,
+                f"\n@@rollcage {name}\n".encode() + generator.choice([generator.randbytes(200), b"[1]", b"pid 1\n"]),
+            )
     else:
-        _scribble_on_channel(kind, dice)
+        _scribble_on_channel(kind, generator)
 
 
-def _scribble_on_channel(kind, dice):
+def _scribble_on_channel(kind, generator):
     (channel,) = (thing for thing in gc.get_objects() if type(thing) is Channel and thing.fileno() >= 0)
     if kind == "bytes":
-        channel.socket.sendall(dice.randbytes(dice.choice([1, 11, 100, 1 << 20])))
+        channel.socket.sendall(generator.randbytes(generator.choice([1, 11, 100, 1 << 20])))
     elif kind == "half a message":
-        channel.socket.sendall(framed(dice.randbytes(3000))[:1000] + dice.randbytes(dice.choice([0, 5000])))
+        channel.socket.sendall(
+            framed(generator.randbytes(3000))[:1000] + generator.randbytes(generator.choice([0, 5000]))
+        )
     elif kind == "long message":
         channel.socket.sendall(framed(bytes(1 << 24))[:100])
     else:
         junk = [None, 0, -1, 10, 17, 1 << 70, "text", b"bytes", (), [(0, 1 << 40, 0, 9)], (b"", [], [(0, 4096, 0, 1)])]
-        fields = tuple(dice.choice(junk) for _ in range(dice.choice([0, 3, 7, 7])))
-        channel.send(dice.choice([pickle.dumps(fields), pickle.dumps(fields)[:-3], b"cnowhere\nnothing\n."]))
+        fields = tuple(generator.choice(junk) for _ in range(generator.choice([0, 3, 7, 7])))
+        channel.send(generator.choice([pickle.dumps(fields), pickle.dumps(fields)[:-3], b"cnowhere\nnothing\n."]))

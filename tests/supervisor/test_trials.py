@@ -20,4 +20,4 @@ def test_the_imports_of_a_clean_interpreter_do_not_count_as_a_hang():
         )
     finally:
         pool.close()
-    assert (outcome.failure, outcome.obstacles, outcome.begun) == (None, [], 1)
+    assert (outcome.failure, outcome.set_up_errors, outcome.begun) == (None, [], 1)

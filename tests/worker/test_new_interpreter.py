@@ -26,7 +26,7 @@ def test_the_heap_checks_take_the_place_of_another_allocator_and_of_nothing_else
 
 
 @pytest.mark.parametrize("runtime", ["/usr/lib/libasan.so.8", "libclang_rt.asan-x86_64.so"])
-def test_a_sanitiser_is_an_obstacle_to_the_heap_checks_and_not_a_failure_under_them(runtime, monkeypatch):
+def test_a_sanitiser_prevents_the_heap_checks_and_is_not_a_failure_under_them(runtime, monkeypatch):
     monkeypatch.setenv("LD_PRELOAD", runtime)
     with pytest.raises(pickling.NotPortable, match="sanitiser"):
         new_interpreter._heap_checks()

@@ -1,4 +1,4 @@
-"""Evidence from a process that is dying or stuck."""
+"""Collects evidence from a process that is dying or stuck."""
 
 INSPECTOR_OPTION = "rollcage_inspector"
-"""With `python -X`, it marks a process of our own, which is no part of the job."""
+"""Given to `python -X`, this option marks a helper process of rollcage's, which is not part of the user's job."""

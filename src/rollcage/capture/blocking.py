@@ -1,4 +1,4 @@
-"""The file that a hung process is waiting for, from the system call that it is in."""
+"""Finds the file that a hung process is waiting for, from the system call that it is in."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import os
 import platform
 from pathlib import Path
 
-# The system calls that wait for storage, by their first arguments: a descriptor, a path, or a folder's and a path.
+# These are the numbers of the system calls that wait for storage. They are grouped by their first arguments, which are
+# a descriptor, a path, or a folder's descriptor and a path.
 _ON_DESCRIPTOR = {"x86_64": {0, 5, 17, 19, 217, 295, 327}, "aarch64": {61, 63, 65, 67, 69, 80, 286}}
 _ON_PATH = {"x86_64": {2, 4, 6}, "aarch64": set[int]()}
 _ON_BOTH = {"x86_64": {257, 262, 332}, "aarch64": {56, 79, 291}}
@@ -15,29 +16,33 @@ _AT_FDCWD = -100 & 0xFFFFFFFF
 
 
 def file_awaited(pid: int) -> str | None:
-    """None for a pipe, a socket or a lock, and where the process may not be read."""
-    machine, folder = platform.machine(), Path(f"/proc/{pid}")
+    """Return the path of the file that the process is waiting for.
+
+    Return None if it waits for a pipe, a socket or a lock, or if the process may not be read.
+    """
+    machine, proc_folder = platform.machine(), Path(f"/proc/{pid}")
     with contextlib.suppress(OSError, ValueError, KeyError, OverflowError):
-        number, first, second, *_ = (int(word, 0) for word in (folder / "syscall").read_text().split())
+        number, first, second, *_ = (int(word, 0) for word in (proc_folder / "syscall").read_text().split())
         if number in _ON_DESCRIPTOR[machine]:
-            path = _named_by(folder, first)
+            path = _named_by(proc_folder, first)
         elif number in _ON_PATH[machine]:
-            path = _path_at(folder, _AT_FDCWD, first)
+            path = _path_at(proc_folder, _AT_FDCWD, first)
         elif number in _ON_BOTH[machine]:
-            path = _path_at(folder, first, second)
+            path = _path_at(proc_folder, first, second)
         else:
             return None
         return path if path.startswith("/") and not path.startswith(("/dev/pts", "/dev/tty")) else None
     return None
 
 
-def _named_by(folder: Path, descriptor: int) -> str:
+def _named_by(proc_folder: Path, descriptor: int) -> str:
     descriptor &= 0xFFFFFFFF
-    return os.readlink(folder / "cwd" if descriptor == _AT_FDCWD else folder / "fd" / str(descriptor))
+    return os.readlink(proc_folder / "cwd" if descriptor == _AT_FDCWD else proc_folder / "fd" / str(descriptor))
 
 
-def _path_at(folder: Path, descriptor: int, address: int) -> str:
-    with open(folder / "mem", "rb", buffering=0) as memory:
+def _path_at(proc_folder: Path, descriptor: int, address: int) -> str:
+    """Return the path at `address` in the process's memory, resolved against the folder that `descriptor` names."""
+    with open(proc_folder / "mem", "rb", buffering=0) as memory:
         name = os.fsdecode(os.pread(memory.fileno(), 4096, address).partition(b"\0")[0])
-    base = _named_by(folder, descriptor)
-    return os.path.join(base, name) if name else base  # glibc's fstat() gives an empty one.
+    base = _named_by(proc_folder, descriptor)
+    return os.path.join(base, name) if name else base  # glibc's fstat() passes an empty path.

@@ -1,4 +1,7 @@
-"""What a process tells its crash handler beforehand, to be used in an incident of its own."""
+"""Gives the crash handler facts in advance, for a process that is not one of our workers.
+
+No other process knows what such a process was doing, so its crash report must hold all that its incident needs.
+"""
 
 from __future__ import annotations
 
@@ -20,13 +23,13 @@ from rollcage.records.store import default_directory
 
 _MOST_KEY_BYTES = (1 << 20) - 1
 _SIZES = struct.Struct("3H")
-"""Of the generators' states, which follow."""
+"""This header holds the sizes of the three global generators' states, which follow it."""
 
 _facts: dict[str, Any] = {}
 
 
 class Context(msgspec.Struct, kw_only=True):
-    """Some fields of an Incident and of its Replay, and the store that they go to."""
+    """Holds some fields of a future Incident and of its Replay, and the store to save them in."""
 
     store: str = msgspec.field(default_factory=lambda: str(default_directory()))
     job: str = msgspec.field(default_factory=job_id)
@@ -40,32 +43,34 @@ class Context(msgspec.Struct, kw_only=True):
 
 
 def watch_this_process(**facts: Any) -> None:
-    """Arm the handler, and note these fields of the Context."""
-    if handler.settings.worker:  # Whose incidents the training process makes.
+    """Install the crash handler, and give it these fields of the Context."""
+    if handler.settings.worker:  # The training process makes the incidents of its workers.
         return
     handler.arm()
     handler.cover_new_threads()
     _facts.update(facts, store=str(default_directory()), job=job_id())
-    if not handler.settings.loading_thread:  # Or this is a loader inside another's dataset.
+    # Otherwise this loader is inside the dataset of another, whose facts must stay.
+    if not handler.settings.loading_thread:
         handler.settings.context = json.dumps(_facts).encode()[:8191]
 
 
 class BatchNotes:
-    """Tells the handler what a loader without workers has loaded lately, and what it is about to."""
+    """Tells the crash handler which batches a loader without workers has loaded lately, and which it loads next."""
 
     _writer = 0
-    """The number of the one whose lines the handler has."""
+    """This is the number of the instance whose lines are in the handler's buffer."""
     _numbers = itertools.count(1)
 
     def __init__(self) -> None:
         self._number, self._end = next(self._numbers), 0
 
     def add(self, keys: Any, random: Sequence[bytes | None]) -> None:
+        """Record the keys of the batch that is about to be loaded, and the states of the global generators."""
         keys = keys.tolist() if hasattr(keys, "tolist") else list(keys)
         if set(map(type, keys)) <= {int}:
             line = msgspec.json.encode(keys)
         else:
-            line = json.dumps(list(map(_quick, keys))).encode()
+            line = json.dumps(list(map(_key_for_json, keys))).encode()
         line = b"\n" + line[: _MOST_KEY_BYTES // 2]
         if BatchNotes._writer != self._number:
             BatchNotes._writer, self._end = self._number, 0
@@ -81,17 +86,18 @@ class BatchNotes:
 
 
 def _buffer(name: str) -> memoryview:
+    """Return a writable view of one field of the handler's settings."""
     field = getattr(type(handler.settings), name)
     return memoryview((ctypes.c_char * field.size).from_buffer(handler.settings, field.offset)).cast("B")
 
 
 _KEYS, _RANDOM = _buffer("keys"), _buffer("random")
 POSITION = _buffer("position").cast("i")
-"""Its one element says which sample of the batch a loader without workers is fetching, or is -1."""
+"""Its one element is the position in the batch of the sample that a loader without workers is fetching, or -1."""
 
 
 def batches_noted(report: Report) -> list[list[Any]]:
-    """The last is the one in hand. None at all if that one cannot be read."""
+    """Return the keys of the recent batches, of which the last was being loaded. If that is unreadable, return []."""
     batches: list[list[Any]] = []
     for line in report.text("keys").split("\n"):
         try:
@@ -102,12 +108,16 @@ def batches_noted(report: Report) -> list[list[Any]]:
 
 
 def random_noted(report: Report) -> Any:
+    """Return the states that the three global generators had when the last batch began."""
     data = io.BytesIO(report.data("random").ljust(_SIZES.size, b"\0"))
     return tuple(data.read(size) or None for size in _SIZES.unpack(data.read(_SIZES.size)))
 
 
-def _quick(key: Any) -> int | str | list[int | str]:
-    """A repr stands in a list, to tell it from a string. A tensor's can cost more than loading the sample."""
+def _key_for_json(key: Any) -> int | str | list[int | str]:
+    """Return a key in a form that JSON can hold. A repr is wrapped in a list, to tell it from a string key.
+
+    A tensor or an array is shown only by its type, because its repr can cost more than loading the sample.
+    """
     if getattr(key, "ndim", None) == 0:
         key = key.item()
     if isinstance(key, int | str):

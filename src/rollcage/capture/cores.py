@@ -1,7 +1,8 @@
-"""Cores for gdb, without root and without changing the machine.
+"""Gets core dumps for gdb, without root and without changing the machine's settings.
 
-`rollcage run --core` chooses a route and passes it on as ROLLCAGE_CORE, which is "kernel:" or "held:" and
-the start of a path that the crashing process's pid completes.
+There are two routes. With "kernel", the kernel writes the core. With "held", the crash handler keeps the process alive
+while gdb writes one. `rollcage run --core` chooses the route and passes it on in ROLLCAGE_CORE, followed by a colon and
+the start of a path, to which the crashing process's pid is added.
 """
 
 from __future__ import annotations
@@ -32,10 +33,11 @@ sys.exit(os.waitpid(child, 0)[1] != 0)
 
 
 class NoCore(Exception):
-    """Why neither route can work."""
+    """No core can be had by either route. The message says why."""
 
 
 def _pattern() -> str:
+    """Return the pattern by which the kernel names cores, or "" if it cannot be read."""
     with contextlib.suppress(OSError):
         pattern = os.fsdecode(Path("/proc/sys/kernel/core_pattern").read_bytes()).removesuffix("\n")
         return with_pid_suffix(pattern, Path("/proc/sys/kernel/core_uses_pid").read_text().strip() != "0")
@@ -43,10 +45,11 @@ def _pattern() -> str:
 
 
 def with_pid_suffix(pattern: str, uses_pid: bool) -> str:
-    """The pattern that has the effect of both of the kernel's settings."""
+    """Return the one pattern that has the effect of both `core_pattern` and `core_uses_pid`."""
     if not (pattern and uses_pid) or _has_pid(pattern):
         return pattern
-    return re.sub("%(.?)", lambda found: found[0] if found[1] else "", pattern) + ".%p"  # A last lone % is dropped.
+    # The kernel drops a lone % at the end.
+    return re.sub("%(.?)", lambda found: found[0] if found[1] else "", pattern) + ".%p"
 
 
 def _has_pid(pattern: str) -> bool:
@@ -54,6 +57,7 @@ def _has_pid(pattern: str) -> bool:
 
 
 def kernel_obstacle(pattern: str, hard_limit: int) -> str | None:
+    """Return why the kernel cannot write a usable core with these settings, or None if it can."""
     folder = os.path.dirname(pattern)
     if pattern.startswith(("|", "@")):
         return "core_pattern hands cores to another program"
@@ -69,15 +73,17 @@ def kernel_obstacle(pattern: str, hard_limit: int) -> str | None:
 
 
 def obstacle_here() -> str | None:
+    """Return why this machine's kernel cannot write a usable core, or None if it can."""
     return kernel_obstacle(_pattern(), resource.getrlimit(resource.RLIMIT_CORE)[1])
 
 
 def can_trace() -> bool:
+    """Return whether a child process may attach to its parent with ptrace, as the inspector and gdb do."""
     return not subprocess.run([sys.executable, "-I", "-S", "-c", _CAN_TRACE], capture_output=True).returncode
 
 
 def choose_route(folder: Path, job: str) -> str:
-    """The value for ROLLCAGE_CORE. Raises NoCore."""
+    """Return the value for ROLLCAGE_CORE, or raise NoCore."""
     if not handler.is_built():
         raise NoCore("rollcage was installed without a C compiler. Install one, and then rollcage again")
     route = "kernel"
@@ -95,12 +101,12 @@ def choose_route(folder: Path, job: str) -> str:
 
 
 def _path_start() -> str:
-    """How the path of each of this job's cores begins. Empty if it keeps none."""
+    """Return how the path of each of this job's cores begins, or "" if the job keeps none."""
     return os.environ.get(VARIABLE, "").partition(":")[2]
 
 
 def kernel_core(pid: int) -> str:
-    """Where the kernel has put or will put the core, with `*` for what cannot be known beforehand."""
+    """Return where the kernel has put or will put the core, with `*` for what cannot be known beforehand."""
     name = re.sub("%(.?)", lambda found: {"p": str(pid), "%": "%"}.get(found[1], "*"), _pattern())
     path = os.path.join(_path_start() + str(pid), name)
     with contextlib.suppress(OSError):
@@ -109,20 +115,20 @@ def kernel_core(pid: int) -> str:
 
 
 def restore_folder() -> None:
-    """The user may have deleted it, to free space, since the job began."""
+    """Make the folder for cores again, since the user may have deleted it to free space during the job."""
     if start := _path_start():
         with contextlib.suppress(OSError):
             Path(start).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
 def make_room(pid: int) -> None:
-    """Evict this job's oldest cores but its first, so that with that of `pid` it has at most MOST_PER_JOB."""
+    """Delete this job's oldest cores, except its first, so that with that of `pid` it has at most MOST_PER_JOB."""
     if not (start := _path_start()):
         return
     found = []
     for path in map(Path, glob.glob(glob.escape(start) + "*")):
         if (ours := re.fullmatch(r"(\d+)(\.core)?", path.name.removeprefix(Path(start).name))) and int(ours[1]) != pid:
-            with contextlib.suppress(OSError):  # Another rank is evicting too.
+            with contextlib.suppress(OSError):  # Another rank may be deleting cores too.
                 found.append((path.stat().st_mtime, path, path.is_file() or bool(os.listdir(path))))
     found.sort()
     first = next((path for _, path, has_core in found if has_core), None)
@@ -133,7 +139,7 @@ def make_room(pid: int) -> None:
 
 
 def take_from_held(pid: int) -> str | None:
-    """A core written by gdb, if that is the route."""
+    """On the "held" route, have gdb write a core of the process, and return its path. Otherwise return None."""
     route, _, start = os.environ.get(VARIABLE, "").partition(":")
     if route != "held":
         return None

@@ -1,4 +1,4 @@
-"""Puts a report and a snapshot together into the evidence of an incident."""
+"""Combines the crash handler's report and the inspector's snapshot into the evidence of an incident."""
 
 from __future__ import annotations
 
@@ -16,31 +16,33 @@ from rollcage.records.descriptions import Sender
 from rollcage.records.incident import SELF, Evidence, Frame, Thread
 
 SECRET = re.compile(r"secret|passw|token$|^token_(?!ids?)|api_?key|access_?key|credential|auth|cookie", re.IGNORECASE)
-_USE = ("open_files", "dev_shm_size_bytes", "dev_shm_free_bytes")
+_RESOURCE_FIELDS = ("open_files", "dev_shm_size_bytes", "dev_shm_free_bytes")
 _MOST_LOCALS = 16
 _THREAD_FRAMES = 12
 _NO_HANDLER = "rollcage was installed without a C compiler, so native frames and locals are missing"
 
 
 def gather(report: Report, whole_stack: bool) -> Evidence:
-    """`whole_stack` keeps the Python frames that lie outside a worker's loop."""
+    """Return the evidence in a report. With `whole_stack`, keep the Python frames outside a worker's loop too."""
     snapshot, numbers = Snapshot.of(report), report.numbers
     threads, at_fault = snapshot.threads, snapshot.thread(numbers.get("thread"))
     loading = numbers.get("loading_thread") or numbers.get("pid")
-    speaker = at_fault if at_fault and at_fault.python else snapshot.thread(loading)
-    if not numbers and threads:  # Not asked, or silent, as in uninterruptible sleep. Its first thread loads.
-        at_fault = speaker = min(threads, key=lambda thread: thread.id)
+    python_thread = at_fault if at_fault and at_fault.python else snapshot.thread(loading)
+    # There is no report if none was asked for, or if the process could not answer, as in uninterruptible sleep. Then
+    # the first thread is used, because that one loads the samples.
+    if not numbers and threads:
+        at_fault = python_thread = min(threads, key=lambda thread: thread.id)
 
     lines = {frame.address: (frame.function, frame.file, frame.line) for frame in at_fault.native} if at_fault else {}
     native_stack, relayed = native.stack_of(report, lines)
     dumped, others = stacks.parse(report.python)
-    groups = _python_groups(speaker.python) if speaker else []
+    groups = _python_groups(python_thread.python) if python_thread else []
     python_stack = stacks.trimmed([frame for group in groups for frame in group] or dumped, whole_stack)
-    culprit = native.frame_at_fault(native_stack)
+    faulty_frame = native.frame_at_fault(native_stack)
     address = native.fault_address(report, relayed)
     region = None if address is None else report.region_at(address)
     instruction, cpu_lacks = instructions.explain(report.data("instruction")[:8])
-    use = {name: numbers[name] for name in _USE if name in numbers}
+    use = {name: numbers[name] for name in _RESOURCE_FIELDS if name in numbers}
     missing = snapshot.missing
     if not handler.is_built():
         missing = _NO_HANDLER
@@ -49,10 +51,10 @@ def gather(report: Report, whole_stack: bool) -> Evidence:
     return Evidence(
         python_stack=python_stack,
         native_stack=native_stack,
-        stack=_merge(python_stack, groups if speaker is at_fault else [], native_stack),
-        library=culprit.module if culprit else None,
-        library_function=culprit.function if culprit else None,
-        package=packages.package_of(culprit.module) if culprit and culprit.module else None,
+        stack=_merge(python_stack, groups if python_thread is at_fault else [], native_stack),
+        library=faulty_frame.module if faulty_frame else None,
+        library_function=faulty_frame.function if faulty_frame else None,
+        package=packages.package_of(faulty_frame.module) if faulty_frame and faulty_frame.module else None,
         fault_address=None if address is None else f"{address:#x}",
         fault_region=None if address is None else native.describe_address(report, address).text(),
         fault_file=region.path if region and region.path.startswith("/") else None,
@@ -71,6 +73,7 @@ def gather(report: Report, whole_stack: bool) -> Evidence:
 
 
 def _sender(report: Report) -> str | None:
+    """Describe the process that sent the signal, or return None if no process did."""
     numbers = report.numbers_in("sender")
     if (pid := numbers.get("sender")) is None:
         return None
@@ -81,26 +84,26 @@ def _sender(report: Report) -> str | None:
 
 
 def _python_groups(frames: list[PythonFrame]) -> list[list[Frame]]:
-    """Outermost first, split where the interpreter was entered from native code."""
+    """Return the frames, outermost first, split into groups where native code entered the interpreter."""
     groups: list[list[Frame]] = []
     for raw in frames:
         if raw.entry or not groups:
             groups.append([])
         if not raw.shim:
             frame = stacks.frame(raw.file, raw.line, raw.function)
-            shown = _telling(raw.variables) if messages.is_users(frame) else {}
+            shown = _informative(raw.variables) if messages.is_users(frame) else {}
             groups[-1].append(msgspec.structs.replace(frame, locals=shown or None))
     return groups
 
 
-def _telling(variables: dict[str, str]) -> dict[str, str]:
-    """Those that may identify the input. pystack shows any other object as only its type and address."""
+def _informative(variables: dict[str, str]) -> dict[str, str]:
+    """Return the variables that may identify the input. pystack shows other objects only by type and address."""
     kept = [(name, value) for name, value in variables.items() if not value.startswith("<") and name[:2] != "__"]
     return {name: "(hidden)" if SECRET.search(name) else value[:200] for name, value in kept[:_MOST_LOCALS]}
 
 
 def _merge(python: list[Frame], groups: Sequence[list[Frame]], native_stack: Sequence[Frame]) -> list[Frame]:
-    """One stack, outermost first, without the interpreter's own frames.
+    """Return the Python and native frames as one stack, outermost first, without the interpreter's own frames.
 
     From the inside out, each native frame that runs Python takes the next of `groups`. Without groups,
     only the innermost native frames can be placed.
@@ -124,6 +127,6 @@ def _thread(raw: SeenThread) -> Thread:
     groups = _python_groups(raw.python)
     python = [msgspec.structs.replace(frame, locals=None) for group in groups for frame in group]
     frames = [Frame(frame.function, module=frame.module) for frame in raw.native]
-    ours = next((at for at, frame in enumerate(frames) if frame.function == "__restore_rt"), len(frames))
-    stack = _merge(stacks.trimmed(python, True), [], frames[:ours])
+    handler_start = next((at for at, frame in enumerate(frames) if frame.function == "__restore_rt"), len(frames))
+    stack = _merge(stacks.trimmed(python, True), [], frames[:handler_start])
     return Thread(id=raw.id, name=raw.name, holds_gil=raw.holds_gil, stack=stack[-_THREAD_FRAMES:])

@@ -1,13 +1,14 @@
-/* The crash handler. It uses no Python API, no heap and no lock.
+/* This is the crash handler. It uses no Python API, no heap and no lock.
  *
- * What it calls in a handler is async-signal-safe by POSIX, or is in glibc a bare system call, sigsetjmp or
- * the read of a constant. The exception is the unwinder, which may take the loader's lock, and allocate
- * for frames that a JIT has registered. If it sticks, the alarm ends a crashed process, and its reader a hung one.
+ * It writes what only the dying process can know to a report, which report.py reads. It then starts the inspector
+ * (inspector.py), keeps the process alive until that has taken a snapshot, and lets the signal end the process.
+ * Because the inspector is started from here, nothing has to be running beforehand, so a lone process or a Ray
+ * worker is covered just as a rank under `rollcage run` is.
  *
- * It writes what only the dying process can know to a report (report.py reads it), starts the inspector
- * and holds the process for it, and then lets the signal take its course. Starting the inspector from
- * here means that nothing has to be running beforehand, so a lone process or a Ray worker is covered
- * just as a rank under `rollcage run` is.
+ * Each function that it calls in a handler is async-signal-safe by POSIX, or is in glibc a bare system call,
+ * sigsetjmp or the read of a constant. The exception is the unwinder, which may take the dynamic loader's lock, and
+ * may allocate for frames that a JIT has registered. If the unwinder gets stuck, an alarm ends a crashed process,
+ * and the training process kills a hung one.
  */
 #define _GNU_SOURCE
 #include <dirent.h>
@@ -37,24 +38,24 @@
 #define MOST_FRAMES 400
 #define STACK_SIZE (256 * 1024)
 #define PARK_SIGNAL (SIGRTMAX - 4)
-/* In a worker's notes; worker/status_page.py has the same offsets. */
+/* These are offsets in a worker's status page. worker/status_page.py has the same numbers. */
 #define CRASHING_OFFSET 48
 #define KNOWN_OFFSET 256
 #define MOST_KNOWN 64
 
-/* Set from Python; handler.py has the same layout. */
+/* Python code sets these fields. handler.py has the same layout. */
 struct {
-    int report;        /* Where faulthandler writes too. */
-    int worker;        /* The pid whose notes `report` is. Any other process makes a file at the crash. */
-    int python_signal; /* Makes faulthandler dump the Python stacks. */
-    int hold_seconds;
-    int family;        /* Workers of one family take turns with snapshots. */
-    int loading_thread, position, batch; /* Breadcrumbs of a loader without workers. */
+    int report;        /* The report goes to this descriptor, to which faulthandler writes too. */
+    int worker;        /* In this pid, `report` is the status page's file. Any other makes a file at the crash. */
+    int python_signal; /* This signal makes faulthandler dump the Python stacks. */
+    int hold_seconds;  /* A crashed process waits at most this long for the inspector. */
+    int family;        /* This is the training process's pid. Its workers take one snapshot for each crash site. */
+    int loading_thread, position, batch; /* These say what a loader without workers is fetching. */
     char *inspector[8];
-    char core_folder[2048]; /* If set, ask the kernel for a core, in this folder plus the pid. */
+    char core_folder[2048]; /* If this is set, the kernel writes a core in the folder that it and the pid name. */
     char context[8192];
-    char keys[1 << 20];    /* A line for each recent batch; the last is the one in hand. */
-    char random[12288];    /* The generators as that batch began. */
+    char keys[1 << 20];    /* This has a line for each recent batch. The last is being loaded. */
+    char random[12288];    /* These are the generators' states when that batch began. */
 } rollcage_settings;
 #define S rollcage_settings
 
@@ -106,7 +107,7 @@ static void copy_file(const char *name, const char *path) {
     close(fd);
 }
 
-/* Call `visit` with each number that names an entry of a folder in /proc. Returns how many there are. */
+/* Call `visit` with each number that names an entry of a folder in /proc. Return how many there are. */
 static int each_entry(const char *path, void (*visit)(int)) {
     _Alignas(struct dirent64) char entries[4096];
     long size;
@@ -124,7 +125,8 @@ static int each_entry(const char *path, void (*visit)(int)) {
     return count;
 }
 
-/* At once, as a `kill` command is gone a moment later. Only its name: a command line may hold secrets. */
+/* Record who sent the signal. This is done at once, as a `kill` command is gone a moment later.
+ * Only the sender's name is recorded, because a command line may hold secrets. */
 static void note_sender(siginfo_t *info) {
     char path[40];
     /* For any other code, as for a timer's signal, that field holds something else. */
@@ -136,7 +138,7 @@ static void note_sender(siginfo_t *info) {
     copy_file("sender_name", path);
 }
 
-/* Death gives all of this back, so afterwards nobody could tell that it had run out. */
+/* Record the use of descriptors and /dev/shm. The death frees both, so it cannot be measured afterwards. */
 static void note_use(void) {
     struct statfs shm;
     field("open_files", each_entry("/proc/self/fd", NULL));
@@ -200,7 +202,8 @@ static void dump_python(void) {
     raise(S.python_signal);
 }
 
-/* Returns what this stack has in common with its repeats: address randomisation keeps the low 12 bits. */
+/* Write the report, and return a signature that is the same for every crash with this stack.
+ * It uses the low 12 bits of each address, which address randomisation does not change. */
 static uint64_t write_report(int number, siginfo_t *info, ucontext_t *context, int crashing) {
     volatile uint64_t signature = number;
     unsigned cpu = 0;
@@ -221,7 +224,7 @@ static uint64_t write_report(int number, siginfo_t *info, ucontext_t *context, i
     field("position", (unsigned)S.position);
     field("batch", (unsigned)S.batch);
     unwind(number, info, context, crashing);
-    /* Not the interpreter's callers, which change as it specialises its bytecode. */
+    /* The signature stops at the interpreter's frames, which change as it specialises its bytecode. */
     for (int i = 0; i < depth && i < 24 && (interrupted[i] || frames[i] - python_start >= python_size); i++)
         signature = signature * 1000003 + (frames[i] & 0xfff);
     field("signature", signature |= 1);
@@ -253,6 +256,7 @@ static uint64_t write_report(int number, siginfo_t *info, ucontext_t *context, i
     return signature;
 }
 
+/* Return whether this crash needs a snapshot, because no other worker has had one with the same signature. */
 static int is_first_of_its_kind(uint64_t signature) {
     uint64_t known[MOST_KNOWN] = {0};
     struct sockaddr_un name = {.sun_family = AF_UNIX};
@@ -269,17 +273,17 @@ static int is_first_of_its_kind(uint64_t signature) {
 /* Native code seldom opens with O_CLOEXEC, so the inspector would inherit a leak of descriptors, and not start. */
 static void keep_from_inspector(int fd) { if (fd > 2) fcntl(fd, F_SETFD, FD_CLOEXEC); }
 
-/* Returns whether the inspector did its work. */
+/* Run the inspector, wait for it, and return whether it did its work. */
 static int inspect(void) {
     int status = 0;
     pid_t child;
     if (!S.inspector[0]) return 0;
     prctl(PR_SET_PTRACER, getpid()); /* Under Yama this lets our descendants attach. */
     set_handler(SIGCHLD, SIG_DFL);
-    if (!(child = vfork())) { /* Not fork, which runs the process's fork handlers and takes malloc's locks. */
+    if (!(child = vfork())) { /* fork would run the process's fork handlers and take malloc's locks. */
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         dup2(S.report, 0);
-        close(3); /* For the listing. */
+        close(3); /* This frees a descriptor for the listing. */
         each_entry("/proc/self/fd", keep_from_inspector);
         execve(S.inspector[0], S.inspector, environ);
         _exit(127);
@@ -294,7 +298,7 @@ static void ask_for_core(void) {
     struct rlimit limit;
     append_number(stpcpy(folder, S.core_folder), getpid(), 10);
     mkdir(folder, 0700);
-    if (chdir(folder)) return; /* Or the core would land in the job's own directory. */
+    if (chdir(folder)) return; /* Otherwise the core would land in the job's own directory. */
     getrlimit(RLIMIT_CORE, &limit);
     limit.rlim_cur = limit.rlim_max;
     setrlimit(RLIMIT_CORE, &limit);
@@ -302,9 +306,10 @@ static void ask_for_core(void) {
 
 static void park(int unused) { for (;;) pause(); }
 
-/* Any thread that ran on could end the process, with status 0, while we hold it. */
+/* Pause another thread. If it ran on, it could end the process with status 0 during the snapshot. */
 static void park_other(int thread) { if (thread != owner) syscall(SYS_tgkill, getpid(), thread, PARK_SIGNAL); }
 
+/* End the process now, by the signal that it first crashed with. */
 static void give_up(int unused) {
     set_handler(first.si_signo, SIG_DFL);
     change_mask(SIG_UNBLOCK, first.si_signo);
@@ -314,7 +319,7 @@ static void give_up(int unused) {
     *(volatile int *)NULL = 0;
 }
 
-/* Whether returning from the handler brings the signal again, and forces it on a container's first process. */
+/* Return whether leaving the handler brings the signal again, and forces it on a container's first process. */
 static int faults_again(const siginfo_t *info) {
     return info->si_code > 0 && info->si_signo != SIGTRAP && info->si_signo != SIGSYS;
 }
@@ -340,7 +345,7 @@ static void open_report(void) {
 }
 
 static void capture(int number, siginfo_t *info, ucontext_t *context) {
-    /* Holding must not let the main thread run on to a clean exit, nor a launcher's SIGTERM cut it short. */
+    /* During the capture, the main thread must not run on to a clean exit, nor a launcher's SIGTERM end us. */
     set_handler(SIGTERM, SIG_IGN);
     set_handler(SIGINT, SIG_IGN);
     set_handler(SIGHUP, SIG_IGN);
@@ -352,7 +357,7 @@ static void capture(int number, siginfo_t *info, ucontext_t *context) {
     alarm(S.hold_seconds);
     open_report();
     uint64_t signature = write_report(number, info, context, 1);
-    each_entry("/proc/self/task", park_other); /* Only now: one may have held the lock that the unwinder needs. */
+    each_entry("/proc/self/task", park_other); /* Earlier, a thread might have held a lock that the unwinder needs. */
     if (!is_first_of_its_kind(signature)) {
         section("repeat");
         /* With `ulimit -c unlimited`, a worker that is replaced a thousand times would fill the disk with cores. */
@@ -391,14 +396,14 @@ static void on_crash(int number, siginfo_t *info, void *context) {
     } else {
         give_up(0);
     }
-    /* Blocked until we return, so that a core shows the fault itself, with its own siginfo. */
+    /* The signal is blocked until we return, so that a core shows the fault itself, with its own siginfo. */
     change_mask(SIG_BLOCK, number);
     if (syscall(SYS_rt_tgsigqueueinfo, getpid(), self, number, &first)) raise(number);
 }
 
 static void on_request(int number, siginfo_t *info, void *context) {
     if (owner) return;
-    if (info->si_code != SI_QUEUE || info->si_pid != report_reader) { /* Nobody would come to end the wait. */
+    if (info->si_code != SI_QUEUE || info->si_pid != report_reader) { /* Nobody would kill us after a report. */
         if (is_worker()) note_sender(info);
         set_handler(number, SIG_DFL);
         raise(number);
@@ -412,7 +417,7 @@ static void on_termination(int number, siginfo_t *info, void *context) {
     int interrupted_errno = errno; /* The next handler may let the process go on. */
     if (is_worker()) {
         note_sender(info);
-        section("python"); /* For faulthandler, whose turn is next. */
+        section("python"); /* faulthandler gets the signal next, and fills this section. */
     }
     sigaction(number, &previous[number], NULL);
     raise(number);
@@ -435,7 +440,7 @@ static int find_python(struct dl_phdr_info *object, size_t size, void *function)
 }
 
 __attribute__((constructor)) static void prepare(void) {
-    abort_message = dlsym(RTLD_DEFAULT, "__abort_msg"); /* Private to glibc, and so allowed to be missing. */
+    abort_message = dlsym(RTLD_DEFAULT, "__abort_msg"); /* It is private to glibc, so it may be missing. */
     dl_iterate_phdr(find_python, dlsym(RTLD_DEFAULT, "_PyEval_EvalFrameDefault"));
     pthread_key_create(&stack_key, free_stack);
     _Unwind_Backtrace(note_frame, NULL); /* Its first run initialises tables. */
@@ -450,7 +455,7 @@ void rollcage_cover_thread(void) {
     sigaltstack(&stack, NULL);
 }
 
-/* The file whose code handles this signal now: NULL if that is us, "" if nobody does, "?" if unknown. */
+/* Return the file whose code handles this signal: NULL if that is us, "" if nobody does, "?" if unknown. */
 const char *rollcage_handled_by(int number) {
     struct sigaction action;
     Dl_info where;
@@ -471,7 +476,8 @@ void rollcage_note_sender_of(int number) {
     sigaction(number, &action, &previous[number]);
 }
 
-/* When `reader` sends this signal by sigqueue, write a report and wait to be killed. It and its descendants may attach. */
+/* When `reader` sends this signal by sigqueue, write a report and wait to be killed.
+ * The reader and its descendants may attach to this process with ptrace. */
 void rollcage_report_on(int number, int reader) {
     struct sigaction action = {.sa_sigaction = on_request, .sa_flags = SA_SIGINFO | SA_ONSTACK};
     report_reader = reader;

@@ -1,6 +1,6 @@
-"""Arms the crash handler, which is handler.c, in this process.
+"""Installs the crash handler, which is handler.c, in this process.
 
-Every Python process of a job imports this as it starts, so it imports nothing that is slow to.
+Every Python process of a job imports this module as it starts, so it must import nothing slow.
 """
 
 from __future__ import annotations
@@ -19,21 +19,23 @@ CRASH_SIGNALS: frozenset[int] = frozenset(
     getattr(_signals, name) for name in ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGFPE", "SIGILL", "SIGTRAP", "SIGSYS")
 )
 REPORT_SIGNAL: int = _signals.SIGRTMAX - 5
-"""Asks a hung worker, which is about to be killed, for a report of where it is.
+"""This signal asks a hung worker, which is about to be killed, for a report of where it is.
 
-Not SIGRTMAX - 2, which a JVM takes over to interrupt its threads' I/O. handler.c parks threads with SIGRTMAX - 4.
+It is not SIGRTMAX - 2, which a JVM uses to interrupt its threads' I/O. handler.c pauses threads with SIGRTMAX - 4.
 """
 HOLD_SECONDS = 20
-"""torchrun follows its SIGTERM with SIGKILL after 30 s."""
+"""A crashed process waits at most this long for the inspector, as torchrun sends SIGKILL 30 s after its SIGTERM."""
 HOLD_FOR_CORE_SECONDS = 300
 
 _PYTHON_SIGNAL: int = _signals.SIGRTMAX - 6
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _ONLY_REPORT = ("_raylet", "libtorch", "libc10", "libucs", "libopen-pal", "libmpi", "libglog")
-"""Handlers in these files end the process. Any other may recover, as a JVM's does, and is left in charge."""
+"""Signal handlers in these files end the process. Any other may recover, as a JVM's does, so it is left in place."""
 
 
 class _Settings(ctypes.Structure):
+    """Mirrors `rollcage_settings` in handler.c, where the fields are described."""
+
     _fields_ = (
         ("report", ctypes.c_int),
         ("worker", ctypes.c_int),
@@ -62,38 +64,50 @@ _covering_threads = False
 
 
 def is_built() -> bool:
+    """Return whether handler.c was compiled when rollcage was installed."""
     return _library is not None
 
 
 def inspector_command(module: str = "rollcage.capture.inspector") -> list[str]:
+    """Return the command that runs the module's `main` in a helper process."""
     home = os.path.dirname(os.path.dirname(_FOLDER))
-    path = f"sys.path[:] = [*filter(None, sys.path), {home!r}]"  # Without the working directory.
+    path = f"sys.path[:] = [*filter(None, sys.path), {home!r}]"  # This leaves out the working directory.
     code = f"import sys; {path}; from {module} import main; main()"
     return [sys.executable, "-X", INSPECTOR_OPTION, "-c", code]
 
 
 def arm() -> None:
-    """Report a crash of this process as an incident of its own. Safe to repeat, and takes the signals back."""
+    """Install the handler, so that a crash of this process is stored as an incident.
+
+    It is safe to call this again, which takes the signals back from libraries that have taken them since.
+    """
     if _library is None:
         if not faulthandler.is_enabled():
             faulthandler.enable(2, all_threads=True)
         return
     first = not settings.python_signal
     if first:
-        # A descriptor is taken only at the crash, so that the process holds none for us until then.
+        # Only the number is chosen now. The file is opened at the crash, so we use no descriptor until then.
         _configure(report=min(os.sysconf("SC_OPEN_MAX"), 256) - 1)
-    # A faulthandler enabled after us passes the signal back to us, and would go round in circles if we took it.
-    ending = (*_ONLY_REPORT, "python", "libpython") if first else _ONLY_REPORT
+    # A faulthandler that was enabled after us passes the signal back to us, so taking it over would make a loop.
+    replaceable = (*_ONLY_REPORT, "python", "libpython") if first else _ONLY_REPORT
     for number in CRASH_SIGNALS:
         holder = _library.rollcage_handled_by(number)
         name = os.path.basename(os.fsdecode(holder or b""))
-        if holder is not None and (not name or name.startswith(ending)) and not callable(_signals.getsignal(number)):
+        if (
+            holder is not None
+            and (not name or name.startswith(replaceable))
+            and not callable(_signals.getsignal(number))
+        ):
             _library.rollcage_catch(number)
     _library.rollcage_cover_thread()
 
 
-def arm_worker(notes: int, parent: int, is_trial: bool) -> None:
-    """Report into the worker's notes, for the training process to read. A trial needs no evidence."""
+def arm_worker(status_page: int, parent: int, is_trial: bool) -> None:
+    """Make a worker write its crash report after its status page, for the training process to read.
+
+    A trial needs no evidence, so it only drops the handlers that it has inherited.
+    """
     import signal
 
     # Handlers inherited through fork would write to the parent's files, or run its shutdown code.
@@ -106,13 +120,14 @@ def arm_worker(notes: int, parent: int, is_trial: bool) -> None:
     if is_trial:
         leave_no_core()
         return
-    faulthandler.register(signal.SIGTERM, notes, all_threads=True, chain=True)
-    os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGTERM))  # The notes are not its.
+    faulthandler.register(signal.SIGTERM, status_page, all_threads=True, chain=True)
+    # A child of the worker must not write to the worker's status page.
+    os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGTERM))
     if _library is None:
-        faulthandler.enable(notes, all_threads=True)
-        faulthandler.register(REPORT_SIGNAL, notes, all_threads=True)
+        faulthandler.enable(status_page, all_threads=True)
+        faulthandler.register(REPORT_SIGNAL, status_page, all_threads=True)
         return
-    _configure(report=notes)
+    _configure(report=status_page)
     _library.rollcage_report_on(REPORT_SIGNAL, parent)
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
@@ -134,11 +149,15 @@ def leave_no_core() -> None:
 
 
 def ask_for_report(pid: int) -> None:
-    """Not by `kill`, through which the signal ends a worker as any other does, even from the training process."""
+    """Ask a hung worker for a report.
+
+    This uses `sigqueue`, as the signal ends a worker if anyone sends it by `kill`.
+    """
     ctypes.CDLL(None).sigqueue(pid, REPORT_SIGNAL, ctypes.c_void_p())
 
 
 def _configure(report: int) -> None:
+    """Tell faulthandler and handler.c which descriptor to write to, and how to get a core and start the inspector."""
     faulthandler.register(_PYTHON_SIGNAL, report, all_threads=True)
     settings.report, settings.python_signal = report, _PYTHON_SIGNAL
     route, _, folder = os.environ.get("ROLLCAGE_CORE", "").partition(":")

@@ -1,4 +1,4 @@
-"""What an illegal instruction needs and this CPU lacks. Only x86 is decoded, and only as far as its prefix."""
+"""Says which CPU features an illegal instruction needs. It decodes only x86, and only as far as the prefix."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def _cpu_flags() -> set[str]:
 
 
 def _family(code: bytes) -> tuple[str, tuple[str, ...]] | None:
-    """Its name, and the flags in /proc/cpuinfo of which the instruction needs at least one."""
+    """Return the instruction's family, and the flags in /proc/cpuinfo of which it needs at least one."""
     first, second, _, opcode = code.lstrip(_LEGACY_PREFIXES).ljust(4, b"\0")[:4]
     table = second & 0x1F
     if first == 0x0F and second in (0x0B, 0xB9, 0xFF):
@@ -69,7 +69,7 @@ def _family(code: bytes) -> tuple[str, tuple[str, ...]] | None:
 
 
 def explain(code: bytes) -> tuple[Instruction | None, str | None]:
-    """The instruction in words, and the flags that it may need and this CPU does not have."""
+    """Return the instruction, and the flags that it may need and this CPU does not have."""
     if not code:
         return None, None
     if platform.machine() != "x86_64":

@@ -1,4 +1,4 @@
-"""The native side of a report: its frames, the library at fault, and what the fault address lies in."""
+"""Reads the native side of a crash report: its frames, the library at fault, and the memory that was touched."""
 
 from __future__ import annotations
 
@@ -25,37 +25,40 @@ def is_interpreter(frame: Frame) -> bool:
 
 
 def runs_python(frame: Frame) -> bool:
-    """Whether Python frames stand behind this native one."""
+    """Return whether this native frame is the interpreter running Python frames."""
     return frame.function.startswith("_PyEval_EvalFrameDefault")
 
 
-def _is_plumbing(frame: Frame) -> bool:
+def _is_runtime(frame: Frame) -> bool:
+    """Return whether the frame belongs to the interpreter, the C or C++ runtime, or our own handler."""
     return is_interpreter(frame) or _RUNTIME.match(os.path.basename(frame.module or "")) is not None
 
 
 def stack_of(report: Report, lines: dict[int, tuple[str, str, int]]) -> tuple[list[Frame], bool]:
-    """The frames of the thread at fault, outermost first, and whether another handler relayed the signal.
+    """Return the frames of the thread at fault, outermost first, and whether another handler relayed the signal.
 
     `lines` has the function, file and line that a debugger finds at some of the addresses.
     """
     raw = report.frames
     interrupted = [number for number, (by_signal, _) in enumerate(raw) if by_signal]
     only_pc = [(True, report.numbers["pc"])] if "pc" in report.numbers else []
-    raw = raw[interrupted[0] :] if interrupted else only_pc  # Without one, the unwinder never left our handler.
+    # If no frame was interrupted, the unwinder never left our handler.
+    raw = raw[interrupted[0] :] if interrupted else only_pc
     frames = _named(report, raw, lines)
     # A faulthandler that was enabled after us gets the signal first, and raises it again from its handler.
     inner = next((number for number, (by_signal, _) in enumerate(raw) if by_signal and number), 0)
-    relayed = 0 < inner <= 6 and all(map(_is_plumbing, frames[:inner])) and "sender" in report.numbers
+    relayed = 0 < inner <= 6 and all(map(_is_runtime, frames[:inner])) and "sender" in report.numbers
     return _folded(frames[inner:] if relayed else frames)[:_MOST_FRAMES][::-1], relayed
 
 
 def _named(report: Report, raw: Sequence[tuple[bool, int]], lines: dict[int, tuple[str, str, int]]) -> list[Frame]:
+    """Return a Frame for each address, with the name of its function and its library."""
     places = []
     for by_signal, address in raw:
         # A return address may lie in the next function, when the call was the last instruction.
         region = report.region_at(code := address - (not by_signal))
         if region is None or "x" not in region.permissions:
-            break  # A smashed stack: what follows is not frames.
+            break  # The stack has been overwritten, so the remaining addresses are not frames.
         places.append((region.path, code - region.start + region.offset, address))
     names = {
         path: symbols.functions_at(path, [offset for other, offset, _ in places if other == path])
@@ -71,7 +74,7 @@ def _named(report: Report, raw: Sequence[tuple[bool, int]], lines: dict[int, tup
 
 
 def _folded(frames: list[Frame]) -> list[Frame]:
-    """With each run of a recursion cut to one turn."""
+    """Return the frames with each recursion shortened to one cycle and a count."""
     folded, at = [], 0
     while at < len(frames):
         for period in range(1, _LONGEST_CYCLE + 1):
@@ -89,12 +92,13 @@ def _folded(frames: list[Frame]) -> list[Frame]:
 
 
 def frame_at_fault(stack: Sequence[Frame]) -> Frame | None:
-    """The innermost that is not the runtime's or the interpreter's. Beyond Python code, none is to blame."""
+    """Return the innermost frame outside the runtime and the interpreter. The search stops at Python code."""
     own = itertools.takewhile(lambda frame: not runs_python(frame), reversed(stack))
-    return next((frame for frame in own if frame.module and not _is_plumbing(frame)), None)
+    return next((frame for frame in own if frame.module and not _is_runtime(frame)), None)
 
 
 def fault_address(report: Report, relayed: bool) -> int | None:
+    """Return the address whose use caused the crash, if it is known."""
     numbers = report.numbers
     if relayed and numbers.get("signal") in (signal.SIGSEGV, signal.SIGBUS):
         return numbers.get("last_fault")

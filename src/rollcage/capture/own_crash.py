@@ -1,4 +1,4 @@
-"""The incident for a crash in a process that is not one of our workers: a rank, or one of torch's workers."""
+"""Makes the incident for a crash outside our workers, as in a training process or in one of torch's workers."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ _FETCHER = "/torch/utils/data/_utils/fetch.py"
 
 
 def publish(report: Report) -> None:
+    """Store and print the incident, and attach what `rollcage why` needs to repeat the last batches."""
     context = report.record("context", Context)
     incident, store = _incident(report, context), Store(Path(context.store))
     stored = False
@@ -45,11 +46,11 @@ def _incident(report: Report, context: Context) -> Incident:
     numbers, worker = report.numbers, context.worker
     found = evidence.gather(report, whole_stack=worker is None)
     # Another Python thread's crash is not about the sample that happened to be loading.
-    loader = numbers.get("loading_thread")
-    loading = bool(loader) and (loader == numbers["thread"] or "Current thread" not in report.python)
+    loading_thread = numbers.get("loading_thread")
+    loading = bool(loading_thread) and (loading_thread == numbers["thread"] or "Current thread" not in report.python)
     stage, samples = _from_torchs_frames(report)
     if loading and worker is None and not context.iterable:
-        samples = _from_breadcrumbs(report) or samples
+        samples = _from_batch_notes(report) or samples
     if worker is not None:
         outcome = "This loader is only watched, so the worker is not replaced."
     elif loading:
@@ -66,18 +67,18 @@ def _incident(report: Report, context: Context) -> Incident:
         batch=numbers["batch"] if loading else None,
         kind="crash",
         signal=signal.Signals(numbers["signal"]).name,
-        message=report.text("message").strip() or _last_words(),
+        message=report.text("message").strip() or _cpp_exception_text(),
         stage="main" if worker is None else stage,
         samples=samples,
-        sample_name=_file_in_hand(found) if len(samples) == 1 else None,
+        sample_name=_file_being_loaded(found) if len(samples) == 1 else None,
         action="died",
         explanation=[outcome],
         **msgspec.structs.asdict(found),
     )
 
 
-def _last_words() -> str:
-    """An uncaught C++ exception's text goes only to standard error, which can be read back if it is a file."""
+def _cpp_exception_text() -> str:
+    """Return the text of an uncaught C++ exception. It goes only to standard error, so that has to be a file."""
     with contextlib.suppress(OSError):
         if os.path.isfile("/proc/self/fd/2"):
             with open("/proc/self/fd/2", "rb") as log:
@@ -87,14 +88,18 @@ def _last_words() -> str:
     return ""
 
 
-def _from_breadcrumbs(report: Report) -> list[Any]:
+def _from_batch_notes(report: Report) -> list[Any]:
+    """Return the key of the sample that a loader without workers was fetching, or else those of its batch."""
     batches, position = batches_noted(report), report.numbers["position"]
     keys = [key[0] if isinstance(key, list) else key for batch in batches[-1:] for key in batch]
     return [keys[position]] if position < len(keys) else keys
 
 
 def _replay(report: Report, context: Context, batch: int) -> Replay:
-    """The training loop draws from the same generators, so their state is of use only for the last batch."""
+    """Return the recent batches as a Replay.
+
+    Only the last has the generators' states, because the training loop draws from the same generators in between.
+    """
     batches, position = batches_noted(report), report.numbers["position"]
     sources = [", ".join(key[0] if isinstance(key, list) else repr(key) for key in keys) for keys in batches]
     tasks = [f"[{source}]" if context.batched else source for source in sources]
@@ -112,7 +117,7 @@ def _replay(report: Report, context: Context, batch: int) -> Replay:
 
 
 def _from_torchs_frames(report: Report) -> tuple[str, list[Any]]:
-    """The stage and the samples in one of torch's own iterators, read from the variables of its fetcher."""
+    """Return the stage and the samples in one of torch's own iterators, read from the variables of its fetcher."""
     wanted = report.numbers["thread"] if "Current thread" in report.python else report.numbers["pid"]
     if _FETCHER not in report.python:
         return "init" if " in _worker_loop" in report.python and "/queues.py" not in report.python else "idle", []
@@ -128,7 +133,8 @@ def _from_torchs_frames(report: Report) -> tuple[str, list[Any]]:
     return stage, []
 
 
-def _file_in_hand(found: Evidence) -> str | None:
+def _file_being_loaded(found: Evidence) -> str | None:
+    """Name a variable of `__getitem__` that holds the path of an existing file, with that path."""
     for frame in found.python_stack:
         for name, value in (frame.locals or {}).items() if frame.function == "__getitem__" else ():
             if value.startswith('"') and os.path.isfile(path := value.strip('"')):

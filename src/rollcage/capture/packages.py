@@ -1,4 +1,4 @@
-"""Which package ships a file."""
+"""Finds the installed package that a file belongs to, by asking pip's records, conda's, and then the system's."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from rollcage.records import nesting, reading
 
 @functools.cache
 def package_of(path: str) -> str | None:
-    """Such as "scipy 1.17.1"."""
-    if not os.path.isabs(path):  # Code in memory that no file backs, such as "[heap]".
+    """Return the name and version of the package that has the file, such as "scipy 1.17.1"."""
+    if not os.path.isabs(path):  # The code lies in memory that no file backs, such as "[heap]".
         return None
     for finder in (_from_wheel, _from_conda, _from_system):
         with contextlib.suppress(OSError, ValueError, KeyError, subprocess.SubprocessError):

@@ -1,4 +1,4 @@
-"""For `rollcage doctor`: how much of a crash could be captured here."""
+"""Tells `rollcage doctor` how much of a crash could be captured on this machine."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from rollcage.records.profile import NOTE, WARNING, CheckResult
 
 
 def findings() -> Iterator[CheckResult | str]:
+    """Yield a result for each problem, or a string for a check that could not be made."""
     if not handler.is_built():
         seen = "rollcage was installed without a C compiler, so a crash will have no native frames, locals or core."
         yield CheckResult(WARNING, "capture", seen, "Install gcc, and then rollcage again with pip's --no-cache-dir.")

@@ -17,11 +17,13 @@ _SECTION = re.compile(rb"\n@@rollcage (\w+)\n")
 _NUMBER = re.compile(r"^(\w+) ([0-9a-f]{1,16})$", re.MULTILINE)
 _REGION = re.compile(r"^([0-9a-f]{1,16})-([0-9a-f]{1,16}) (\S{4}) ([0-9a-f]{1,16}) \S+ \d+ *([^\0\n]*)$", re.M)
 _MOST_BYTES = 32 << 20
-_MOST_FRAMES = 400  # As in handler.c.
+_MOST_FRAMES = 400  # handler.c has the same limit.
 
 
 @dataclass(frozen=True)
 class Region:
+    """Describes one line of /proc/PID/maps."""
+
     start: int
     end: int
     permissions: str
@@ -34,10 +36,13 @@ def read(descriptor: int, start: int = 0) -> bytes:
 
 
 def append(descriptor: int, name: str, text: str) -> None:
+    """Add a section to the report."""
     os.write(descriptor, f"\n@@rollcage {name}\n{text}".encode())
 
 
 class Report:
+    """Splits a crash report into its named sections."""
+
     def __init__(self, data: bytes) -> None:
         bare, *parts = _SECTION.split(data)
         self._sections: dict[str, str] = {}
@@ -46,11 +51,11 @@ class Report:
                 self._sections.clear()
             self._sections[name.decode()] = os.fsdecode(body)
         self.python = self._sections.get("python") or os.fsdecode(bare)
-        """faulthandler's dump, which stands alone where the handler did not run."""
+        """This is faulthandler's dump of the Python stacks. If our handler did not run, the report has nothing else."""
         self.numbers = self.numbers_in("start")
         frames = _NUMBER.findall(self.text("frames"))[:_MOST_FRAMES]
         self.frames = [(how == "at", int(value, 16)) for how, value in frames]
-        """Innermost first: whether a signal interrupted the frame, and its address."""
+        """Each entry says whether a signal interrupted the frame, and has its address. The innermost comes first."""
         self._regions = _REGION.findall(self.text("maps"))
 
     def __contains__(self, name: str) -> bool:
@@ -66,7 +71,7 @@ class Report:
         return {field: int(value, 16) for field, value in _NUMBER.findall(self.text(name))}
 
     def record(self, name: str, kind: type[_Record]) -> _Record:
-        """From a section of JSON. One that is missing or does not fit gives the defaults."""
+        """Decode a section of JSON. If it is missing or does not fit the class, return the class's defaults."""
         with contextlib.suppress(ValueError, RecursionError, OverflowError, msgspec.ValidationError):
             return msgspec.convert(json.loads(self.text(name)), kind)
         return kind()

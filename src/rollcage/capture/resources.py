@@ -1,4 +1,4 @@
-"""Memory, limits and settings at the time of a failure."""
+"""Reads a process's memory use, limits and settings at the time of a failure."""
 
 from __future__ import annotations
 
@@ -22,9 +22,10 @@ ALLOWED_VARIABLES = (
 _LONGEST_VALUE = 200
 _MOST_POINTS = 48
 _REST_PER_WALK = 500
+"""After measuring unshared memory, which is slow, wait this many times as long before doing so again."""
 _ASSUMED_SPARE = 4 << 30
 _KILL_WINDOW = 5.0
-"""An out-of-memory kill is taken for a worker's own if it was counted at most twice this long before."""
+"""An out-of-memory kill is attributed to a worker if it was counted at most twice this long before its death."""
 
 _STATUS = {"VmRSS": "resident_bytes", "VmHWM": "peak_resident_bytes", "RssAnon": "private_bytes", "Threads": "threads"}
 _LIMITS = {
@@ -36,20 +37,20 @@ _LIMITS = {
 
 
 class MemoryHistory:
-    """A process's anonymous memory against its age in seconds, thinned out as it grows older."""
+    """Records a process's anonymous memory against its age in seconds, and drops points as it grows older."""
 
     def __init__(self) -> None:
-        self._born = time.monotonic()
+        self._started = time.monotonic()
         self._interval = 0.0
         self._kept: list[tuple[float, int]] = []
         self._latest: list[tuple[float, int]] = []
         self._unshared: int | None = None
         self._unshared_due = 0.0
         self._kills = (cgroups.oom_kills(),) * 2
-        self._kills_due = self._born + _KILL_WINDOW
+        self._kills_due = self._started + _KILL_WINDOW
 
     def sample(self, pid: int, resting: bool = False) -> None:
-        """Note the process's memory. The costly figure is not taken again while the process is `resting`."""
+        """Record the process's memory. Unshared memory is slow to measure, so that is skipped while it is `resting`."""
         if not (amount := anonymous_bytes(pid)):
             return
         if (now := time.monotonic()) >= self._kills_due:
@@ -58,7 +59,7 @@ class MemoryHistory:
             began = time.thread_time()
             self._unshared = unshared_bytes(pid) or self._unshared
             self._unshared_due = now + (time.thread_time() - began) * _REST_PER_WALK
-        point = round(now - self._born, 2), amount
+        point = round(now - self._started, 2), amount
         self._latest = [point]
         if not self._kept or point[0] - self._kept[-1][0] >= self._interval:
             self._kept.append(self._latest.pop())
@@ -70,7 +71,7 @@ class MemoryHistory:
         return self._kept + self._latest
 
     def at_death(self) -> dict[str, int]:
-        """For an incident's resources."""
+        """Return the last unshared size and the number of recent out-of-memory kills, for an incident's resources."""
         found = {} if self._unshared is None else {"unshared_bytes": self._unshared}
         if (before := self._kills[0]) is not None and (now := cgroups.oom_kills()) is not None:
             found["recent_oom_kills"] = now - before
@@ -78,13 +79,13 @@ class MemoryHistory:
 
 
 def anonymous_bytes(pid: int | str = "self") -> int:
-    """Resident and not backed by a file, which includes what is still shared with the parent."""
+    """Return the resident memory that no file backs, including what is still shared with the parent."""
     pages = text(f"/proc/{pid}/statm").split()
     return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE if len(pages) > 2 else 0
 
 
 def unshared_bytes(pid: int | str = "self") -> int:
-    """What the process's end would free. Unlike the resident size it shows pages copied from the parent.
+    """Return the memory that the process's end would free. Unlike the resident size, it grows as pages are copied.
 
     The kernel walks the page tables for this, which takes milliseconds for each GiB. Before Linux 4.14 it is the
     resident size after all.
@@ -97,12 +98,12 @@ def unshared_bytes(pid: int | str = "self") -> int:
 def open_files() -> int:
     try:
         return len(os.listdir("/proc/self/fd")) - 1
-    except OSError:  # Not even one for the listing.
+    except OSError:  # No descriptor is left even for the listing.
         return os.sysconf("SC_OPEN_MAX")
 
 
 def available_bytes() -> int:
-    """What can still be taken before the machine or the cgroup runs out."""
+    """Return how much memory can still be taken before the machine or the cgroup runs out."""
     return _ASSUMED_SPARE if (spare := cgroups.spare_bytes()) is None else spare
 
 
@@ -116,7 +117,7 @@ def environment() -> dict[str, str]:
 
 
 def gather(status: str, limits: str) -> dict[str, int]:
-    """From the failed process's /proc files, and the cgroup and machine that we share with it.
+    """Return the figures in a failed process's /proc files, and those of the cgroup and machine that we share.
 
     What is unlimited or cannot be read is left out.
     """

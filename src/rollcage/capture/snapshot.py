@@ -1,4 +1,7 @@
-"""What pystack sees in a live process: every thread, with Python locals. Only the inspector imports pystack."""
+"""Takes a snapshot of a running process with pystack: every thread's stack, with its Python variables.
+
+Only the inspector process imports pystack.
+"""
 
 from __future__ import annotations
 
@@ -23,16 +26,21 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class PythonFrame(msgspec.Struct):
+    """Describes one Python frame as pystack saw it."""
+
     function: str
     file: str
     line: int
     entry: bool
-    """The interpreter was entered from native code here."""
+    """This is true if native code entered the interpreter here."""
     shim: bool
+    """This is true for a frame that the interpreter inserts for its own use."""
     variables: dict[str, str]
 
 
 class NativeFrame(msgspec.Struct):
+    """Describes one native frame as pystack saw it."""
+
     address: int
     function: str
     file: str
@@ -41,6 +49,8 @@ class NativeFrame(msgspec.Struct):
 
 
 class SeenThread(msgspec.Struct):
+    """Holds the stacks of one thread, outermost frame first."""
+
     id: int
     name: str | None
     holds_gil: bool
@@ -49,9 +59,11 @@ class SeenThread(msgspec.Struct):
 
 
 class Snapshot(msgspec.Struct):
+    """Holds all that the inspector adds to a report."""
+
     threads: list[SeenThread] = []
     missing: str | None = None
-    """Why there are no threads, or why they lack locals or native frames."""
+    """This says why there are no threads, or why they lack variables or native frames."""
     core: str | None = None
 
     @classmethod
@@ -63,6 +75,7 @@ class Snapshot(msgspec.Struct):
 
 
 def take(pid: int, native: bool, seconds: float = SECONDS) -> Snapshot:
+    """Take the fullest snapshot that the time and the permission to use ptrace allow."""
     deadline = time.monotonic() + seconds
     # Stopping the process needs ptrace, and waits for ever on one in uninterruptible sleep. Locals can take
     # seconds, as pystack copies each mapping that it looks into, and its cache holds only 50 MB.
@@ -80,19 +93,22 @@ def take(pid: int, native: bool, seconds: float = SECONDS) -> Snapshot:
     return Snapshot(threads, missing)
 
 
-def glance(pid: int) -> Snapshot:
-    """Python frames only. It neither stops nor signals the process, which would interrupt its system calls."""
+def take_without_stopping(pid: int) -> Snapshot:
+    """Take Python frames only, without stopping or signalling the process, which would interrupt its system calls."""
     return Snapshot(_in_child(lambda: _threads(pid, stop=False, native=False, with_locals=False), SECONDS) or [])
 
 
 def _in_child(work: Callable[[], list[SeenThread]], seconds: float) -> list[SeenThread] | None:
-    """The result, or None if it fails or takes too long. Ending a tracer is what releases its target."""
+    """Run `work` in a child, and return its result, or None if it fails or takes too long.
+
+    A child is used because ending the tracer is what releases the traced process.
+    """
     read_end, write_end = os.pipe()
     if not (child := os.fork()):
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(int(seconds) + 2)  # In case we are killed first.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # pystack's advice is not for our users.
+            signal.alarm(int(seconds) + 2)  # The alarm ends the child if its parent is killed first.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # pystack's messages would only confuse our users.
             _keep_freed_memory()
             with open(write_end, "w") as pipe:
                 json.dump(msgspec.to_builtins(work()), pipe)
@@ -147,5 +163,5 @@ def _threads(pid: int, stop: bool, native: bool, with_locals: bool) -> list[Seen
 
 
 def _bound(variables: dict[str, str]) -> dict[str, str]:
-    """Under newer Pythons, pystack also lists those that have no value yet."""
+    """Leave out the variables that have no value yet, which pystack lists under newer Pythons."""
     return {name: value for name, value in variables.items() if value != "<invalid object at 0x0>"}

@@ -1,4 +1,4 @@
-"""Python stacks, from a traceback or from `faulthandler`, which writes them without the GIL or the heap."""
+"""Reads Python stacks from a traceback, or from `faulthandler`, which writes them without the GIL or the heap."""
 
 from __future__ import annotations
 
@@ -30,20 +30,23 @@ def _source(file: str, line: int) -> str:
     # linecache lets errors of decoding through, and would wait for ever on a script that came through a pipe.
     with contextlib.suppress(Exception):
         if not os.path.exists(file) or (os.path.isfile(file) and 0 < os.path.getsize(file) <= _MOST_SOURCE_BYTES):
-            return linecache.getline(file, line)  # It also has the cells of a notebook, which are no files.
+            return linecache.getline(file, line)  # linecache also has a notebook's cells, which are not files.
     return ""
 
 
 def trimmed(frames: Iterable[Frame], whole: bool) -> list[Frame]:
-    """Without our own frames and, unless `whole`, those outside a worker's loop: after a fork, its parent's."""
+    """Return the stack without rollcage's frames.
+
+    Unless `whole` is set, the frames outside a worker's loop are left out too. After a fork, those are its parent's.
+    """
     stack = list(frames)
     if not whole:
-        loops = [at for at, level in enumerate(stack) if level.function == "_worker_loop" or _is_workers(level)]
+        loops = [at for at, level in enumerate(stack) if level.function == "_worker_loop" or _is_worker_code(level)]
         stack = stack[loops[-1] if loops else 0 :]
     return ([level for level in stack if not (level.file or "").startswith(PACKAGE)] or stack[-1:])[-_MOST_FRAMES:]
 
 
-def _is_workers(level: Frame) -> bool:
+def _is_worker_code(level: Frame) -> bool:
     return (level.file or "").startswith((PACKAGE + "worker/", PACKAGE + "supervisor/"))
 
 
@@ -57,13 +60,13 @@ def of_traceback(traceback: TracebackType | None) -> list[Frame]:
 
 
 def failure_of(error: BaseException, stage: str, position: int | None) -> Failure:
-    """An exception, as something that a trial may repeat."""
+    """Describe an exception as a Failure, with which a trial's result can be compared."""
     name = type(error).__name__
     try:
         text = str(error).strip()
     except Exception:
         text = ""
-    if len(text) > 2000:  # One that comes from a worker ends with what matters.
+    if len(text) > 2000:  # The end is kept, because an exception that comes from a worker has its real message there.
         text = f"{text[:1000]} ... {text[-1000:]}"
     return Failure(
         kind="exception",
@@ -83,7 +86,7 @@ def write(descriptor: int, stack: Iterable[Frame]) -> None:
 
 
 def parse(dump: str) -> tuple[list[Frame], list[list[Frame]]]:
-    """The stack of the thread at fault or, if that runs no Python, the main thread's; and the others."""
+    """Return the stack of the thread at fault, or the main thread's if that runs no Python, and the other stacks."""
     threads: list[list[Frame]] = []
     current = None
     for line in dump.splitlines()[-_MOST_LINES:]:

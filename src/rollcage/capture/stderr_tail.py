@@ -1,4 +1,4 @@
-"""A worker's standard error, passed on to ours, with its end kept."""
+"""Passes a worker's standard error on to ours, and keeps its last lines for the incident."""
 
 from __future__ import annotations
 
@@ -12,20 +12,21 @@ _KEPT_LINES = 12
 
 
 class StderrTail:
-    """Has a lock of its own, so that the pipe is still read while another thread is busy with the worker."""
+    """Reads the pipe of one worker. Its own lock lets it do so while another thread is busy with that worker."""
 
     def __init__(self, pipe: io.FileIO, echo: bool) -> None:
         os.set_blocking(pipe.fileno(), False)
         self.pipe = pipe
         self.echo = echo
         self.ended = False
-        """Whether there is nothing more to read, because every writer has gone or the pipe is closed."""
+        """This is true when there is nothing more to read, because every writer has gone or the pipe is closed."""
         self._lock = threading.RLock()
         self._tail = b""
 
     def drain(self) -> None:
+        """Read what is in the pipe now, without waiting."""
         with self._lock:
-            # Bounded, so that a worker which never stops writing cannot hold the caller.
+            # The loop is bounded, so that a worker which never stops writing cannot hold up the caller.
             for _ in range(32):
                 chunk = b"" if self.pipe.closed else self.pipe.read(1 << 16)
                 if not chunk:

@@ -1,4 +1,4 @@
-"""Function names from a 64-bit ELF file's symbol tables.
+"""Looks up function names in the symbol tables of a 64-bit ELF file.
 
 pyelftools takes over a minute on libtorch's half a million symbols, and pystack needs ptrace and misnames
 the caller of `abort()`. One pass over the raw table takes a tenth of a second.
@@ -19,14 +19,14 @@ _PT_LOAD, _SHT_SYMTAB, _SHT_DYNSYM = 1, 2, 11
 _LONGEST_NAME = 4096
 _SYMBOL = struct.Struct("=IB3xQQ")
 _PIECE = 4096 * _SYMBOL.size
-"""libtorch's table has over 10 MB, which the training process's heap would keep."""
-_FUNCTION_TYPES = (2, 10)  # STT_FUNC, STT_GNU_IFUNC
+"""A table is read in pieces of this size. libtorch's has over 10 MB, which the training process's heap would keep."""
+_FUNCTION_TYPES = (2, 10)  # These are STT_FUNC and STT_GNU_IFUNC.
 
 _known: dict[tuple[str, int], str | None] = {}
 
 
 def functions_at(path: str, offsets: Collection[int]) -> dict[int, str | None]:
-    """For each offset into the file, the function whose code lies there."""
+    """Return, for each offset into the file, the name of the function whose code lies there."""
     if wanted := {offset for offset in offsets if (path, offset) not in _known}:
         found = {}
         with contextlib.suppress(OSError, ValueError, IndexError, OverflowError, MemoryError, struct.error):
@@ -36,7 +36,7 @@ def functions_at(path: str, offsets: Collection[int]) -> dict[int, str | None]:
 
 
 def _search(path: str, offsets: set[int]) -> dict[int, str]:
-    # Not through mmap, where a file that is cut short or a mount that fails would be a SIGBUS of our own.
+    # The file is not mapped, because then a truncated file or a failing mount would kill this process with SIGBUS.
     with open(path, "rb", buffering=0) as file:
         end = os.path.getsize(path)
 
@@ -58,7 +58,7 @@ def _search(path: str, offsets: set[int]) -> dict[int, str]:
         addresses = sorted(wanted)
         sections = [unpack("=4xI16xQQI", sections_at + n * section_size) for n in range(count)]
         found = {}
-        # The exported names go last, and so win: of a function's aliases they are the ones that people know.
+        # The exported names are read last and so take precedence, because they are the aliases that people know.
         for kind, start, size, link in sorted(sections):
             if kind not in (_SHT_SYMTAB, _SHT_DYNSYM) or not addresses:
                 continue

@@ -17,10 +17,11 @@ from rollcage.records.incident import WorkerError
 from rollcage.records.store import default_directory
 
 _recording_in = 0
-"""The pid of the process that has asked `record_at_exit`."""
+"""This is the pid of the process that has called `record_at_exit`."""
 
 
 def hook_interpreter() -> None:
+    """Record uncaught exceptions in this process, and prepare its `multiprocessing` children for `record_at_exit`."""
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
@@ -33,7 +34,7 @@ def hook_interpreter() -> None:
 
 
 def record_at_exit() -> None:
-    """For a rank that `multiprocessing` started, where `sys.excepthook` is never called."""
+    """Record an uncaught exception in a rank that `multiprocessing` started, where `sys.excepthook` is not called."""
     global _recording_in
     _recording_in = os.getpid()
 

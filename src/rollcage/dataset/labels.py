@@ -1,8 +1,9 @@
-"""Which dataset a quarantine entry belongs to, so that another one never loses the sample with that key.
+"""Labels datasets, so that a quarantine entry for one dataset never removes the sample with that key from another.
 
-An entry is made for the dataset that holds the sample, beneath any Subset or ConcatDataset, as those are often
-drawn anew for each run. Its label has the class, the length and a mark made from the attributes that say which
-data it is: a training and a validation set may agree in the first two.
+An entry is made for the dataset that holds the sample, beneath any Subset or ConcatDataset, as those are often drawn
+anew for each run. The label has the class, the length, and a checksum of the attributes that say which data it is,
+because a training set and a validation set may agree in the first two. Quarantine files store the checksum, so the way
+that it is computed must not change.
 """
 
 from __future__ import annotations
@@ -30,40 +31,44 @@ _MOST_MARKED = 1000
 _MOST_COLUMNS = 32
 
 _at_first_sight: dict[int, set[str]] = {}
-"""By a dataset's id, the attributes that its mark was made from when entries were first matched with it."""
+"""This maps a dataset's id to the attributes that its checksum covered when entries were first matched with it."""
 
 
 def described(dataset: Any) -> str:
-    """Such as "Clips of 32 samples"."""
+    """Return the dataset's class and length, such as "Clips of 32 samples"."""
     size = ""
-    if not isinstance(dataset, IterableDataset):  # Whose length may take a pass over the data.
+    if not isinstance(dataset, IterableDataset):  # The length of a stream may take a pass over the data.
         with contextlib.suppress(Exception):
             size = f" of {words.counted(len(dataset), 'sample')}"
     return type(dataset).__name__ + size
 
 
 def _traits(value: Any, depth: int) -> Any:
-    """Not numbers on their own, which may be an epoch or a count; and of a table only its ends."""
+    """Return what the checksum covers of an attribute's value, or None if it covers nothing.
+
+    A number on its own is left out, as it may be an epoch or a count. A table is represented by a few of its rows.
+    """
     if isinstance(value, str | bytes | bool | os.PathLike):
         return str(value)[:_MOST_MARKED]
     if isinstance(value, np.memmap):  # Reading it might be the very crash that is being looked for.
         return value.filename and str(value.filename)
     if isinstance(value, np.ndarray | torch.Tensor):
-        # Floats may be drawn at random for each run, and what it does not own may be a mapped file.
+        # Floats may be drawn at random for each run, and memory that an array does not own may be a mapped file.
         if isinstance(value, np.ndarray):
-            telling = value.dtype.kind in "iuUSO" and _in_memory(value)
+            identifying = value.dtype.kind in "iuUSO" and _in_memory(value)
         else:
-            telling = value.is_cpu and not value.is_floating_point() and value.layout is torch.strided
-        step = max(1, len(value) // 16) if value.ndim == 1 and telling else 0
+            identifying = value.is_cpu and not value.is_floating_point() and value.layout is torch.strided
+        step = max(1, len(value) // 16) if value.ndim == 1 and identifying else 0
         return tuple(value.shape), step and [
             one if type(one) is int else _traits(one, 0) for one in value[::step].tolist()
         ]
     if isinstance(value, list | tuple | range) and len(value) and depth:
-        ends = [value[0], value[len(value) // 2], value[-1]]
-        return None if all(end is None for end in ends) else [_row(end, depth - 1) for end in ends]
+        rows = [value[0], value[len(value) // 2], value[-1]]
+        return None if all(row is None for row in rows) else [_row(row, depth - 1) for row in rows]
     if type(value).__name__ in ("DataFrame", "Series") and len(value):
         return str(value.iloc[[0, -1]].to_numpy().tolist())[:_MOST_MARKED]
-    if type(value).__module__.startswith("pandas.") and hasattr(value, "tolist") and len(value):  # A column's values.
+    # This is the array of a column's values.
+    if type(value).__module__.startswith("pandas.") and hasattr(value, "tolist") and len(value):
         return str(value[[0, -1]].tolist())[:_MOST_MARKED]
     if isinstance(value, torch.utils.data.Dataset) and depth:
         return list(_attributes(value, depth - 1).items())
@@ -86,7 +91,10 @@ def _row(row: Any, depth: int) -> Any:
 
 
 def _columns(value: Any, dataset: Any) -> list[Any]:
-    """Of a table that is kept by columns, as a tokenizer's output is. Any other mapping may be a cache."""
+    """Return the columns of a table that is kept by columns, as a tokenizer's output is.
+
+    Any other mapping may be a cache, and gives no columns.
+    """
     table = getattr(value, "data", None) if isinstance(value, UserDict) else value
     if not isinstance(table, dict) or isinstance(dataset, IterableDataset) or len(table) > _MOST_COLUMNS:
         return []
@@ -95,6 +103,7 @@ def _columns(value: Any, dataset: Any) -> list[Any]:
 
 
 def _attributes(dataset: Any, depth: int = 3) -> dict[str, Any]:
+    """Return the traits of the dataset's attributes, by name."""
     traits = {}
     for name, value in sorted(getattr(dataset, "__dict__", {}).items()):
         with contextlib.suppress(Exception):
@@ -105,6 +114,7 @@ def _attributes(dataset: Any, depth: int = 3) -> dict[str, Any]:
 
 
 def label(dataset: Any) -> str:
+    """Return the dataset's label, such as "Clips of 32 samples #1a2b3c4d"."""
     return _label(dataset, _attributes(dataset))
 
 
@@ -114,7 +124,7 @@ def _label(dataset: Any, traits: dict[str, Any], without: Collection[str] = ()) 
 
 
 def accepted_labels(dataset: Any) -> list[str]:
-    """Its label, and those that it had before loading samples mapped its files and filled its caches."""
+    """Return the dataset's label, and those that it had before loading samples mapped files and filled caches."""
     attributes, traits = getattr(dataset, "__dict__", {}), _attributes(dataset)
     if id(dataset) not in _at_first_sight:
         with contextlib.suppress(TypeError):
@@ -127,6 +137,7 @@ def accepted_labels(dataset: Any) -> list[str]:
 
 
 def entry_for(dataset: Any, key: Any, name: str | None, reason: str) -> Entry:
+    """Return the quarantine entry for one sample."""
     with contextlib.suppress(Exception):
         dataset, key = sample_names.beneath(dataset, key)
     files = re.search(r"paths?=.*", sample_names.look_up(dataset, key).text() or name or "")

@@ -22,16 +22,16 @@ from rollcage.dataset.parts import has_position, move_to, position_of
 _ABSENT = object()
 _DEEPEST = 3
 _LONGEST = 64
-"""A longer container is a buffer or a table, rather than a position or the parts of a dataset."""
+"""A longer container is taken for a buffer or a table, and not for a position or the parts of a dataset."""
 _LARGEST_COUNT = 1 << 48
-"""A larger number is a seed or a generator's state."""
+"""A larger number is taken for a seed or a generator's state, and not for a position."""
 
 _Count = int | float | str | bytes
 _Counts = dict[tuple[Any, ...], _Count]
 
 
 class _Change(NamedTuple):
-    """What loading did to one attribute."""
+    """Records what loading a state did to one attribute."""
 
     attributes: dict[str, Any]
     name: str
@@ -46,7 +46,7 @@ class _Change(NamedTuple):
 
 
 def _within(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """The value and all that is nested in it, each with the keys that lead there."""
+    """Yield the value and all that is nested in it, each with the keys that lead there."""
     yield path, value
     if isinstance(value, dict | list | tuple) and len(value) <= _LONGEST and len(path) < 32:
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):
@@ -54,7 +54,7 @@ def _within(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any,
 
 
 def _as_count(value: Any) -> _Count | None:
-    """The number or the cursor that the value is, if it could be a position."""
+    """Return the value as a plain number or cursor if it could be a position, and otherwise None."""
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         value = value.item() if math.prod(value.shape) == 1 else None
     if isinstance(value, int):
@@ -71,7 +71,7 @@ def _has_gone_back(now: _Count | None, then: _Count) -> bool:
 
 
 def _with_inner_streams(thing: Any, depth: int = _DEEPEST) -> Iterator[Any]:
-    """The object, and the streams among its attributes to which it may pass a state on."""
+    """Yield the object, and the streams among its attributes to which it may pass a state on."""
     yield thing
     for value in list(getattr(thing, "__dict__", {}).values()) if depth else ():
         parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
@@ -86,6 +86,8 @@ def _pickle(value: Any) -> bytes | None:
 
 
 class LoadedPosition:
+    """Loads a saved position into a stream, and then watches for the stream to start from it a second time."""
+
     def __init__(self, holders: list[Any], states: list[Any], mid_epoch: bool) -> None:
         """Load the states into the parts of a stream, and note what that changes."""
         self._holders = holders
@@ -94,9 +96,9 @@ class LoadedPosition:
         self._dicts = {_pickle(part) for _, part in _within(states) if isinstance(part, dict) and part} - {None}
         self._after_first_batch: _Counts = {}
         self._batches = [0]
-        """How many have been made since, in each epoch."""
+        """This counts the batches made since the load, for each epoch."""
         self._errors = [0]
-        """How many have raised since, in each epoch."""
+        """This counts the batches that have raised since the load, for each epoch."""
         self._errors_before_first_batch = 0
         self._rest_of_epoch: int | None = None
         owners = [part for holder in filter(has_position, holders) for part in _with_inner_streams(holder)]
@@ -125,11 +127,11 @@ class LoadedPosition:
         return None
 
     def _moving(self) -> list[tuple[Any, ...]]:
-        """The counts that the first batch has changed."""
+        """Return the paths of the counts that the first batch has changed."""
         return [path for path, count in self._after_first_batch.items() if self._loaded.get(path, count) != count]
 
     def begin_epoch(self) -> bool:
-        """Call this before each further `iter(dataset)`. Returns whether there is still something to check."""
+        """Undo the load's leftovers before each later `iter(dataset)`, and return whether checks are still needed."""
         self._batches.append(0)
         self._errors.append(0)
         moving = self._moving()
@@ -146,11 +148,11 @@ class LoadedPosition:
         return self._mid_epoch and len(self._batches) == 2
 
     def note_error(self) -> None:
-        """Call this after each batch that has raised, which moves the stream on as a good one does."""
+        """Count a batch that has raised, which moves the stream on as a good one does."""
         self._errors[-1] += 1
 
     def is_repeated_by_batch(self) -> bool:
-        """Call this after each batch. Returns whether a new epoch has begun where the loaded one went on."""
+        """Count a batch, and return whether it shows that a new epoch has begun from the loaded position."""
         self._batches[-1] += 1
         if self._batches == [1]:
             self._after_first_batch = _counts_in(self._states() or [])
@@ -164,7 +166,7 @@ class LoadedPosition:
         return False
 
     def may_be_repeated_by_epoch(self) -> bool:
-        """Call this at the end of an epoch. Returns whether it was just as short as the rest of the loaded one."""
+        """Note the end of an epoch, and return whether it was just as short as the rest of the loaded one."""
         steps = self._batches[-1] + self._errors[-1]
         if len(self._batches) == 1:
             self._rest_of_epoch = steps

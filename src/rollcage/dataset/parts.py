@@ -1,4 +1,4 @@
-"""Which parts of a dataset have a position, by torchdata's protocol of `state_dict` and `load_state_dict`.
+"""Finds the parts of a dataset that have a position, by torchdata's protocol of `state_dict` and `load_state_dict`.
 
 Modules and TensorDicts have methods of the same names, which save and overwrite their weights or their data. Those
 are never called.
@@ -20,7 +20,7 @@ import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 _OF_WEIGHTS = frozenset({"destination", "prefix", "keep_vars"})
-"""The parameters by which `nn.Module.state_dict`, and each method that is modelled on it, can be told."""
+"""These parameters identify `nn.Module.state_dict`, and each method that is modelled on it."""
 
 
 def has_state_methods(thing: object) -> bool:
@@ -28,7 +28,7 @@ def has_state_methods(thing: object) -> bool:
 
 
 def has_position(thing: object) -> bool:
-    """Whether its `state_dict` says how far it has got."""
+    """Return whether the object has a `state_dict` that says how far its iteration has got."""
     return has_state_methods(thing) and _means_position(type(thing))  # type: ignore[arg-type]
 
 
@@ -46,7 +46,7 @@ def _means_position(kind: type) -> bool:
 
 
 def state_holders(dataset: Any) -> list[Any]:
-    """The dataset or, beneath torch's own wrappers, those of its parts that have the two methods.
+    """Return the dataset if it has both state methods, or else those parts beneath torch's own wrappers that do.
 
     Saved states have an entry for each of these, so the list includes those that have no position.
     """
@@ -71,15 +71,16 @@ def _wrapped_by(dataset: Any) -> list[Any]:
 
 
 def parts_of(dataset: Any) -> list[Any]:
-    """The dataset, and those beneath it where it is one of torch's own wrappers."""
+    """Return the dataset and, if it is one of torch's own wrappers, all the datasets beneath it."""
     return [dataset, *(part for inner in _wrapped_by(dataset) for part in parts_of(inner))]
 
 
 def sample_reader(dataset: Any) -> Callable[[Any], Any] | None:
-    """A function from one key to its sample, or None if the dataset wants whole batches."""
+    """Return a function from one key to its sample, or None if the dataset loads only whole batches."""
     if not getattr(dataset, "__getitems__", None):
         return functools.partial(operator.getitem, dataset)
-    # Subset has __getitems__ only to pass it on. Seeing through it saves a bisection for every crash.
+    # Subset has __getitems__ only to pass it on. Loading its samples one at a time shows which one crashed, without a
+    # bisection.
     inner = dataset
     while getattr(type(inner), "__getitems__", None) is Subset.__getitems__:
         inner = inner.dataset
@@ -89,6 +90,8 @@ def sample_reader(dataset: Any) -> Callable[[Any], Any] | None:
 
 
 class _LimitedPickler(pickle.Pickler):
+    """Refuses to pickle more than `room` bytes of tensors and arrays."""
+
     room: float
 
     def reducer_override(self, thing: Any) -> Any:
@@ -100,7 +103,7 @@ class _LimitedPickler(pickle.Pickler):
 
 
 def pickled(states: object, most_bytes: float) -> bytes:
-    """Raises ValueError, before copying them, if its tensors and arrays are larger than `most_bytes`."""
+    """Pickle the states. Raises ValueError, before copying them, if their tensors and arrays exceed `most_bytes`."""
     pickler = _LimitedPickler(file := io.BytesIO())
     pickler.room = most_bytes
     pickler.dump(states)

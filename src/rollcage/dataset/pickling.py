@@ -1,7 +1,7 @@
-"""Giving a dataset to a new interpreter without running the user's script again.
+"""Pickles a dataset for a new interpreter, without making that run the user's script again.
 
-What a script defines goes by name only if importing the script does nothing but define things. Otherwise it
-goes by value, with the globals that it uses.
+A class or function from a script is pickled by name only if importing the script does nothing but define things.
+Otherwise it is pickled by value, with the globals that it uses.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from rollcage import _stdlib
 from rollcage.records.policy import Policy
 
 scripts = {"__main__", "__mp_main__"}
-"""The names of modules that are not meant to be imported."""
+"""These are the names of the modules that are scripts, and so are not meant to be imported."""
 
 Memoised: Any = type(functools.cache(len))
 _DEEPEST = 6
@@ -49,7 +49,7 @@ def _script_of(module: str) -> str:
 
 
 def is_interactive() -> bool:
-    """Whether no other process could import `__main__`, as in a notebook."""
+    """Return whether no other process could import `__main__`, as in a notebook."""
     return not _script_of("__main__")
 
 
@@ -59,12 +59,14 @@ def _is_guard(node: ast.stmt) -> bool:
 
 
 def lacks_guard() -> bool:
-    """Whether spawn would run the main script's work again."""
+    """Return whether the main script has no `if __name__ == "__main__"`, so that spawn would run its work again."""
     body = _top_level(_script_of("__main__"))
     return body is not None and not any(map(_is_guard, body))
 
 
 def _only_defines(module: str) -> bool:
+    """Return whether importing the module would only define things."""
+
     def inert(node: ast.stmt) -> bool:
         if isinstance(node, ast.Assign | ast.AnnAssign | ast.Expr):
             return not any(isinstance(part, ast.Call) for part in ast.walk(node))
@@ -82,7 +84,7 @@ def _is_named_in_main(thing: Any) -> bool:
 
 
 def comes_with_main(thing: Any) -> bool:
-    """Whether importing the main script gives it: not so for what lies under `if __name__ == "__main__"`."""
+    """Return whether importing the main script defines this class or function, outside `if __name__ == "__main__"`."""
     name = thing.__qualname__
     if not _is_named_in_main(thing):
         return False
@@ -101,29 +103,35 @@ def _memoised(function: Callable[..., Any], options: dict[str, Any]) -> Any:
 
 def _library(kind: type[ctypes.CDLL], path: str | None, functions: dict[str, tuple[Any, Any]]) -> ctypes.CDLL:
     library = kind(path)
-    for name, (result, arguments) in functions.items():
-        getattr(library, name).restype = result
+    for name, (result_type, arguments) in functions.items():
+        getattr(library, name).restype = result_type
         if arguments is not None:
             getattr(library, name).argtypes = arguments
     return library
 
 
-def _settle_in_main(set_state: Callable[[type, Any], object], kind: type, state: Any) -> None:
+def _define_in_main(set_state: Callable[[type, Any], object], kind: type, state: Any) -> None:
     set_state(kind, state)
     setattr(sys.modules["__main__"], kind.__qualname__, kind)
 
 
 def _reduce_class_of_main(kind: type) -> Any:
-    """The copy takes the original's name, so that a batch of that class goes back by name and arrives as the user's."""
+    """Pickle a class of the main script by value, and have the copy take the original's name.
+
+    A batch of that class then goes back by name, and arrives as an instance of the user's own class.
+    """
     reduced = cloudpickle.Pickler(io.BytesIO()).reducer_override(kind)
     if reduced is NotImplemented:
         return reduced
     *rest, set_state = reduced
-    return *rest, functools.partial(_settle_in_main, set_state)
+    return *rest, functools.partial(_define_in_main, set_state)
 
 
 def reduce_handle(thing: Any) -> Any:
-    """What cloudpickle lacks: a ctypes library is loaded anew, and a script's cache starts empty."""
+    """Reduce what cloudpickle gets wrong, or return NotImplemented.
+
+    A ctypes library is loaded anew, and a cached function from a script starts with an empty cache.
+    """
     if isinstance(thing, types.CodeType):  # cloudpickle may drop the file's name, and a crash would have no source.
         return marshal.loads, (marshal.dumps(thing),)
     if isinstance(thing, ctypes.CDLL):
@@ -139,23 +147,27 @@ def reduce_handle(thing: Any) -> Any:
     return NotImplemented
 
 
-class _Limited:
+class _LimitedFile:
+    """Acts as a file that raises MemoryError after `room` bytes. With no real file behind it, it only counts."""
+
     def __init__(self, file: IO[bytes] | None, room: int) -> None:
         self._file, self.room = file, room
 
-    def take(self, size: int) -> None:
+    def require_room(self, size: int) -> None:
         if size > self.room:
             raise MemoryError("it is too large to copy")
 
     def write(self, data: Any) -> None:
-        self.take(size := memoryview(data).nbytes)
+        self.require_room(size := memoryview(data).nbytes)
         self.room -= size
         if self._file is not None:
             self._file.write(data)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: _Limited, may_import: bool) -> None:
+    """Pickles scripts' definitions by value where needed, and notes whether the main script must be imported."""
+
+    def __init__(self, file: _LimitedFile, may_import: bool) -> None:
         super().__init__(file, 4)
         self.needs_main = False
         self._output = file
@@ -164,10 +176,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             cloudpickle.register_pickle_by_value(sys.modules[name])
 
     def reducer_override(self, thing: Any) -> Any:
-        if isinstance(thing, Policy):  # Reached through a collate_fn that is a method of the loader.
+        if isinstance(thing, Policy):  # A Policy is reached through a collate_fn that is a method of the loader.
             return Policy, ()
         if isinstance(thing, np.ndarray):
-            self._output.take(thing.nbytes)
+            self._output.require_room(thing.nbytes)
         if isinstance(thing, io.IOBase) and not isinstance(thing, io.BytesIO | io.StringIO):
             raise TypeError("an open file cannot be pickled")  # cloudpickle would hand over a copy of its text.
         if isinstance(thing, type | types.FunctionType | Memoised) and thing.__module__ in self._importable:
@@ -179,19 +191,24 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def dump(things: dict[str, Any], file: IO[bytes], room: int, may_import: bool) -> bool:
-    """Returns whether the main script has to be imported first. It changes cloudpickle's settings for good."""
-    pickler = _Pickler(_Limited(file, room), may_import)
+    """Pickle the objects into the file, and return whether the reader has to import the main script first.
+
+    Raises NotPortable. This changes cloudpickle's settings for the rest of the process.
+    """
+    pickler = _Pickler(_LimitedFile(file, room), may_import)
     try:
         pickler.dump(things)
     except Exception as error:
-        raise NotPortable(f"{_in_the_way(things, room, may_import)} does not pickle ({error})") from None
+        raise NotPortable(f"{_unpicklable_part(things, room, may_import)} does not pickle ({error})") from None
     return pickler.needs_main
 
 
-def _in_the_way(things: dict[str, Any], room: int, may_import: bool) -> str:
+def _unpicklable_part(things: dict[str, Any], room: int, may_import: bool) -> str:
+    """Return the path of the innermost object that does not pickle, such as "dataset.reader.lock"."""
+
     def pickles(thing: object) -> bool:
         with contextlib.suppress(Exception):
-            _Pickler(_Limited(None, room), may_import).dump(thing)
+            _Pickler(_LimitedFile(None, room), may_import).dump(thing)
             return True
         return False
 
@@ -207,6 +224,7 @@ def _in_the_way(things: dict[str, Any], room: int, may_import: bool) -> str:
 
 
 def _parts(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the objects that pickling this one would include, each with its path."""
     if isinstance(thing, dict | list | tuple):
         pairs = thing.items() if isinstance(thing, dict) else enumerate(thing)
         yield from ((f"{path}[{key!r}]", part) for key, part in pairs)
@@ -220,7 +238,7 @@ def _parts(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(thing, type):
         yield from ((f"{thing.__name__}.{name}", part) for name, part in vars(thing).items() if callable(part))
     else:
-        public = [(name, part) for name, part in getattr(thing, "__dict__", {}).items()]
+        attributes = list(getattr(thing, "__dict__", {}).items())
         if type(thing).__module__.partition(".")[0] not in sys.stdlib_module_names or type(thing).__module__ in scripts:
-            yield from ((f"{path}.{name}", part) for name, part in public)
+            yield from ((f"{path}.{name}", part) for name, part in attributes)
             yield type(thing).__name__, type(thing)

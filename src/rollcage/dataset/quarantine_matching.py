@@ -1,5 +1,7 @@
 """Finds the samples of a dataset that the entries of a quarantine are about.
 
+A "cell" here is the text of one field of the quarantine file, usually the key.
+
 A ConcatDataset may have thousands of parts and the quarantine an entry for each, so trying every entry on every
 part would take minutes. Entries are therefore looked up by label, key and file name, and only those are tried.
 """
@@ -31,19 +33,21 @@ _QUOTE = re.compile("[\"']")
 
 @dataclass
 class Match:
+    """Holds the result of matching a quarantine with a dataset."""
+
     keys: dict[str, Any]
-    """By their cells."""
+    """These are the keys of the quarantined samples, by their text in the quarantine file."""
     doubts: list[str]
-    """For each entry that is about a dataset of this class and was applied to no part of it, why not."""
+    """Each says why an entry for a dataset of this class was applied to no part of this dataset."""
 
 
 @dataclass
 class _Part:
-    """A dataset that holds samples itself, beneath any Subset or ConcatDataset."""
+    """Stands for a dataset that holds samples itself, beneath any Subset or ConcatDataset."""
 
     dataset: Any
     labels: list[str]
-    """Its own label comes first, and its class alone comes last."""
+    """These are the labels that an entry may have for it. Its own comes first, and its class name comes last."""
     keys: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -53,7 +57,7 @@ class _Part:
 
 
 class _Index:
-    """Entries by a group that the caller chooses, then by key, and then by the file that they name."""
+    """Looks entries up by a group that the caller chooses, then by key, and then by the file that they name."""
 
     def __init__(self, entries: Iterable[Entry], group_of: Callable[[Entry], str]) -> None:
         self._groups: dict[str, dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
@@ -102,7 +106,7 @@ def match(dataset: Any, entries: Sequence[Entry]) -> Match:
     for part in parts.values():
         for label in dict.fromkeys(form for own in part.labels for form in _forms(own)):
             apply(by_label, part, label, by_label.cells(label))
-    # The rest can apply only by their absolute paths.
+    # The remaining entries can apply only by their absolute paths.
     by_class = _Index([entry for entry in waiting if "/" in entry.name], _class_in)
     for part in parts.values():
         for name in _forms(part.labels[-1]):
@@ -117,7 +121,7 @@ def match(dataset: Any, entries: Sequence[Entry]) -> Match:
 
 def _that_may_have_files(cells: Collection[str], dataset: Any) -> Iterable[str]:
     """Leave out indices past the end of a small part, so that the work is bounded by the size of the dataset."""
-    with contextlib.suppress(Exception):  # It need not have a length.
+    with contextlib.suppress(Exception):  # The dataset need not have a length.
         if len(dataset) < len(cells) and dict not in map(type, vars(dataset).values()):
             return [cell for index in range(len(dataset)) if (cell := str(index)) in cells]
     return cells
@@ -132,6 +136,7 @@ def _wrapped(dataset: Any) -> Sequence[Any] | None:
 
 
 def _holders(dataset: Any, seen: set[int]) -> Iterator[Any]:
+    """Yield each dataset beneath any Subset or ConcatDataset, once."""
     if id(dataset) not in seen:
         seen.add(id(dataset))
         if (wrapped := _wrapped(dataset)) is None:
@@ -205,7 +210,8 @@ def _doubt(entry: Entry, part: _Part, key: Any, paths: Sequence[str]) -> str | N
         return f"key {entry.key.removeprefix('key ')} is now {paths[0]!r}, not {entry.name}"
     if any(label in _forms(own) for own in part.labels):
         return None
-    # A bare file name may be the same in another folder. With its folder, it outweighs a length that has changed.
+    # A bare file name may be the same in another folder. But an absolute path identifies the sample, even if the
+    # dataset's label has changed.
     named = [path for path in paths if os.path.isabs(path) and _composed(repr(path)) in name]
     if any(not _is_shared(path, part.dataset, key) for path in named):
         return None
@@ -213,11 +219,11 @@ def _doubt(entry: Entry, part: _Part, key: Any, paths: Sequence[str]) -> str | N
 
 
 def _names(name: str, quoted_path: str) -> bool:
-    """The entry may have a folder that the table leaves out, but 11.jpg is not 1.jpg."""
+    """Return whether an entry's name has this path. The entry may add a folder, but 11.jpg is not 1.jpg."""
     return quoted_path in name or (quoted_path[1] != "/" and "/" + quoted_path[1:] in name)
 
 
 def _is_shared(path: str, dataset: Any, key: Any) -> bool:
-    """Whether samples nearby come from the same file, as with a shard or a video's clips."""
+    """Return whether nearby samples come from the same file, as with a shard or a video's clips."""
     nearby = range(max(0, key - _NEARBY), key + _NEARBY + 1) if type(key) is int else ()
     return any(path in sample_names.look_up(dataset, other).paths for other in nearby if other != key)

@@ -1,4 +1,4 @@
-"""The states of Python's, NumPy's and torch's generators, cheap enough to take after every batch.
+"""Reads and sets the states of Python's, NumPy's and torch's generators, cheaply enough to do so after every batch.
 
 `np.random.get_state()` costs more than a small batch does, so the Mersenne Twisters are read straight
 from memory. Their layouts are not documented: each is first checked on a scratch generator against the
@@ -34,10 +34,10 @@ GENERATORS = (
 
 _RAW, PICKLED = b"r", b"p"
 _Reader = Callable[[], bytes]
-_PYTHON = struct.Struct("=i624I")  # index, words
-_NUMPY = struct.Struct("=624Ii")  # words, index
-_GAUSS = struct.Struct("=i4xd")  # whether a normal deviate is waiting, and its value
-_TORCH_ENGINE = 2544  # seed, counters, words, and a waiting normal deviate of each precision
+_PYTHON = struct.Struct("=i624I")  # It holds the index and then the words.
+_NUMPY = struct.Struct("=624Ii")  # It holds the words and then the index.
+_GAUSS = struct.Struct("=i4xd")  # It holds whether a normal deviate is waiting, and its value.
+_TORCH_ENGINE = 2544  # These bytes hold the seed, counters, words, and a waiting normal deviate of each precision.
 
 
 def _memory(address: int, size: int) -> memoryview:
@@ -68,7 +68,7 @@ def _numpy_reader(generator: Any, gauss_offset: int) -> Callable[[], bytes]:
     parts = _RAW, _memory(address or id(bits), _NUMPY.size), _memory(id(generator) + gauss_offset, _GAUSS.size)
 
     def read() -> bytes:
-        if not address or generator._bit_generator is not bits:  # np.random.set_bit_generator()
+        if not address or generator._bit_generator is not bits:  # np.random.set_bit_generator() may have replaced it.
             return PICKLED + pickle.dumps(generator.get_state(legacy=False))
         return b"".join(parts)
 
@@ -108,7 +108,7 @@ def _public_numpy_reader(generator: Any) -> _Reader:
 
 
 def _bits_reader(bits: Any) -> _Reader:
-    """The state includes how many children it has spawned, as the next child's seed depends on that."""
+    """Return a reader whose state includes the number of children spawned, on which the next child's seed depends."""
     return lambda: PICKLED + pickle.dumps((bits.state, getattr(bits._seed_seq, "n_children_spawned", 0)))
 
 
@@ -118,7 +118,7 @@ def _torch_state(generator: torch.Generator) -> bytes:
 
 
 def _torch_reader(generator: torch.Generator, start: int) -> Callable[[], bytes]:
-    """It asks torch only when the engine's memory has changed."""
+    """Return a reader that asks torch for the state only when the engine's memory has changed."""
     engine = _memory(_torch.address_of(generator) + start, _TORCH_ENGINE)
     known = bytes(engine), _torch_state(generator)
 
@@ -156,7 +156,7 @@ def is_global(generator: Any) -> bool:
 
 
 def is_private(generator: Any) -> bool:
-    """Whether it has a state that a worker can read, and is not one of the three global ones."""
+    """Return whether the generator has a state that a worker can read, and is not one of the three global ones."""
     if is_global(generator) or isinstance(generator, random.SystemRandom):
         return False
     if isinstance(generator, torch.Generator):
@@ -175,7 +175,7 @@ def _bits_of(generator: Any) -> Any:
 
 
 def reader_of(generator: Any) -> _Reader:
-    """A function that returns the present state of any of the `GENERATORS`."""
+    """Return a function that gives the present state of the generator, which may be any of the `GENERATORS`."""
     if isinstance(generator, torch.Generator):
         return lambda: _RAW + _torch_state(generator)
     if isinstance(generator, random.Random) and _has_own_state(generator):
@@ -190,7 +190,7 @@ def reader_of(generator: Any) -> _Reader:
 
 
 def set_state(generator: Any, state: bytes) -> None:
-    """The state is one that `reader_of` gave for a generator of the same kind."""
+    """Give the generator a state that `reader_of` read from a generator of the same kind."""
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.frombuffer(bytearray(state[1:]), dtype=torch.uint8))
     elif isinstance(generator, random.Random):
@@ -207,13 +207,13 @@ def set_state(generator: Any, state: bytes) -> None:
 
 
 def _set_children(seeds: Any, count: int) -> None:
-    """The count cannot be assigned, and spawning that many children would take long."""
+    """Set how many children a SeedSequence has spawned. The count is read-only, and spawning them would be slow."""
     options: dict[str, Any] = {"spawn_key": seeds.spawn_key, "pool_size": seeds.pool_size, "n_children_spawned": count}
     np.random.SeedSequence.__init__(seeds, seeds.entropy, **options)
 
 
 def capture(private: PrivateStates | None = None) -> RandomState:
-    """The states of the three global generators, with the given ones of the others."""
+    """Return the states of the three global generators, together with the given states of the private ones."""
     return _read_python(), _read_numpy(), _read_torch(), private
 
 
@@ -229,7 +229,7 @@ def restore(state: RandomState) -> None:
 
 
 def without_pickles(state: Sequence[Any]) -> tuple[bytes | None, bytes | None, bytes | None]:
-    """What may be stored of the three global generators, and read back."""
+    """Return the states of the three global generators, with None for a pickled one, which is not safe to store."""
     python, numpy = (part if part and part[:1] == _RAW else None for part in state[:2])
     return python, numpy, state[2]
 
@@ -244,7 +244,7 @@ def redraw(number: int) -> None:
 
 
 def redraw_one(generator: Any, number: int) -> None:
-    """Like `redraw`. Generators that were in step, as for an image and its mask, stay in step."""
+    """Do as `redraw` does, for one generator. Generators that were in step, as for an image and its mask, stay so."""
     seed = zlib.crc32(reader_of(generator)(), number)
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
@@ -258,6 +258,7 @@ def redraw_one(generator: Any, number: int) -> None:
 
 
 def changes(before: RandomState, after: RandomState) -> RandomState:
+    """Return the parts of `after` that differ from `before`."""
     if before == after:
         return UNCHANGED
     python, numpy, generator = (None if old == new else new for old, new in zip(before[:3], after[:3], strict=True))
@@ -270,7 +271,7 @@ def changes(before: RandomState, after: RandomState) -> RandomState:
 
 @contextlib.contextmanager
 def kept() -> Iterator[None]:
-    """Whatever is drawn meanwhile, the three generators end as they began."""
+    """Restore the three global generators at the end of the block, whatever is drawn within it."""
     state = capture()
     try:
         yield

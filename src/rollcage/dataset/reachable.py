@@ -31,29 +31,31 @@ MOST_GENERATORS = 1000
 _MOST_OBJECTS = 50_000
 _DEEPEST = 48
 _MOST_ITEMS_IN_VAIN = 256
+"""The search leaves a container after this many items in a row that have no generator or file."""
 _FEWEST_ITEMS, _MOST_OBJECTS_IN_VAIN = 16, 500
-"""Items that are records, rather than datasets or transforms, are left sooner if they are large."""
+"""The search leaves a container sooner if its items are large records, and not datasets or transforms."""
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, range})
 _LEAVES = _ATOMS | {torch.Tensor}
 _SEQUENCES = (list, tuple, deque, set, frozenset)
 _DATA = (torch.Tensor, np.ndarray, np.generic, str, bytes, types.FrameType, types.TracebackType, types.CodeType)
 _NOT_ENTERED = frozenset({"rollcage", "logging", "threading", "multiprocessing", "weakref", "pathlib", "typing"})
-"""Packages whose objects lead to the whole process, or to nothing."""
+"""The objects of these packages lead either to the whole process or to nothing."""
 _WITHOUT_GENERATORS = sys.stdlib_module_names | {"torch", "numpy", "rollcage"}
 _OPAQUE = frozenset({"builtins", "itertools", "functools", "_thread"})
-"""Modules whose objects, such as a cache or an iterator, show their contents only to the garbage collector."""
+"""The objects of these modules, such as caches and iterators, show their contents only to the garbage collector."""
 
 
-class _Enough(Exception):
+class _LimitReached(Exception):
     """The search has reached one of its limits."""
 
 
 def find(**roots: Any) -> Reachable:
+    """Search from these named objects. If the search is incomplete, the result's `gap` says why."""
     search = _Search()
     try:
         search.run(roots)
-    except _Enough as limit:
+    except _LimitReached as limit:
         search.found.gap = str(limit)
     except Exception as error:  # Another thread may be changing what is searched.
         search.found.gap = f"the search for them failed with {error!r}"
@@ -61,7 +63,7 @@ def find(**roots: Any) -> Reachable:
 
 
 def _author(module: object) -> Literal["user", "library"] | None:
-    """Whose code the module of that name is. None is for code that keeps no generator of its own."""
+    """Return who wrote the module of that name, or None for code that keeps no generator of its own."""
     if not isinstance(module, str):
         return None
     if module in ("__main__", "__mp_main__") or _is_users(_attributes(sys.modules.get(module)).get("__file__")):
@@ -75,7 +77,7 @@ def _is_users(file: str | None) -> bool:
 
 
 def _attributes(thing: object) -> Mapping[str, Any]:
-    """Its `__dict__`, unless reading that would run a proxy's code."""
+    """Return the object's `__dict__`, or nothing if reading that would run a proxy's code."""
     for kind in type(thing).__mro__:
         if (reader := vars(kind).get("__dict__")) is not None:
             is_plain = isinstance(reader, types.GetSetDescriptorType | types.MemberDescriptorType)
@@ -89,10 +91,13 @@ def _names_in(code: types.CodeType) -> list[str]:
 
 
 def _stable(module: str) -> str:
+    """Return the name that a module has under every start method."""
     return "__main__" if module == "__mp_main__" else module
 
 
 class _Search:
+    """Holds the state of one search."""
+
     def __init__(self) -> None:
         self.found = Reachable()
         self._seen: dict[int, object] = {}
@@ -111,7 +116,8 @@ class _Search:
             for name in sorted(name for name in modules if name.partition(".")[0] in self._libraries):
                 self._visit_library_module(name)
         finally:
-            self._code.clear()  # They refer to this object, which would keep the dataset until the next collection.
+            # The queued calls refer to this object, and that cycle would keep the dataset until the next collection.
+            self._code.clear()
 
     def _visit(self, thing: Any, path: str, depth: int = 0) -> None:
         kind = type(thing)
@@ -120,7 +126,7 @@ class _Search:
             return
         self._seen[id(thing)] = thing
         if len(self._seen) > _MOST_OBJECTS:
-            raise _Enough(f"the search for them ended after {_MOST_OBJECTS:,} objects, at {path}")
+            raise _LimitReached(f"the search for them ended after {_MOST_OBJECTS:,} objects, at {path}")
         if issubclass(kind, random_state.GENERATORS):
             self._add(thing, path)
         elif issubclass(kind, type):
@@ -145,7 +151,7 @@ class _Search:
         if len(generators) == MOST_GENERATORS:
             # Reading so many after each batch would be slow, and could not make a recovery exact.
             self.found.generators = {name: one for name, one in generators.items() if "[" not in name}
-            raise _Enough(f"there are more than {MOST_GENERATORS:,} of them, such as {path}")
+            raise _LimitReached(f"there are more than {MOST_GENERATORS:,} of them, such as {path}")
         generators[f"{name} ({len(generators)})" if name in generators else name] = generator
 
     def _visit_contents(self, thing: Any, path: str, depth: int) -> None:
@@ -196,7 +202,7 @@ class _Search:
             self._code.append(functools.partial(self._visit_globals, function))
 
     def _is_users_module(self, module: Any) -> bool:
-        """Notes the library that it belongs to otherwise."""
+        """Return whether the user wrote the module. If it is a library's, note that library for a later visit."""
         if (author := _author(module)) == "library":
             self._libraries.add(module.partition(".")[0])
         return author == "user"
@@ -217,7 +223,7 @@ class _Search:
                 self._visit_module(sys.modules[name], names)
 
     def _visit_module(self, module: object, names: list[str] | None, entered: set[int] | None = None) -> None:
-        """Of one of the user's, only the attributes with these `names`, or with None, all of them."""
+        """If the user wrote the module, visit its attributes with these `names`, or with None, all of them."""
         scope = _attributes(module)
         if self._is_users_module(scope.get("__name__")):
             self._visit_scope(scope, names or [name for name in scope if name[:2] != "__"], entered or set())
@@ -233,7 +239,7 @@ class _Search:
                 self._visit(value, f"{_stable(scope['__name__'])}.{name}")
 
     def _visit_library_module(self, module: str) -> None:
-        """Its globals that are generators, or that are the library's own objects and have one as an attribute."""
+        """Visit the module's globals that are generators, or are the library's own objects and hold a generator."""
         scope, package = dict(_attributes(sys.modules.get(module))), module.partition(".")[0]
         kinds = {kind for kind in set(map(type, scope.values())) if not issubclass(kind, type | types.ModuleType)}
         direct = {kind for kind in kinds if issubclass(kind, random_state.GENERATORS)}

@@ -1,8 +1,8 @@
-"""What the user calls a sample: its file, and its index beneath any Subset or ConcatDataset.
+"""Finds the name by which a user knows a sample: its file, and its index beneath any Subset or ConcatDataset.
 
-This runs in a trial, which has the dataset as the worker had it. There are two sources. `look_up` reads
-the dataset's tables, which is a guess about how `__getitem__` uses them. `observing` sees which files the
-dataset's code really handles, and overrules the guess.
+This runs in a trial, which has the dataset as the worker had it. There are two sources. `look_up` reads the dataset's
+tables, and so has to guess how `__getitem__` uses them. `observing` sees which files the dataset's code really handles,
+and takes precedence.
 """
 
 from __future__ import annotations
@@ -35,12 +35,20 @@ _MOST_PATHS = 3
 
 @dataclass(frozen=True)
 class Name:
+    """Holds a sample's name as found in the dataset's attributes, such as `ImageFolder.samples`, without loading it.
+
+    The repr of this class is part of the checksum that names a scan's progress file, so it must not change.
+    """
+
     origin: str | None = None
-    """Such as "ImageFolder[1207]", where the key is not the index into the dataset that holds the sample."""
+    """This is the sample's place beneath a wrapper, such as "ImageFolder[1207]". It is None if there is no wrapper."""
     paths: tuple[str, ...] = ()
 
     def text(self, seen: Sequence[str] = ()) -> str | None:
-        """`seen` are the files that loading this sample handled and loading another did not."""
+        """Return the name in words.
+
+        `seen` has the files that loading this sample handled and loading another did not.
+        """
         names = {os.path.basename(path) for path in self.paths}
         suffixes = {os.path.splitext(path)[1] for path in seen}
         confirmed = [path for path in seen if os.path.basename(path) in names]
@@ -51,13 +59,14 @@ class Name:
 
 
 def _distinct(paths: Sequence[str]) -> list[str]:
-    """Without those that are another one less its folder."""
+    """Return the paths without repeats, and without those that are only the end of another."""
     return [path for path in dict.fromkeys(paths) if not any(other.endswith("/" + path) for other in paths)]
 
 
 def look_up(dataset: Any, key: Any) -> Name:
+    """Return the sample's name from the dataset's attributes, without loading the sample."""
     origin = None
-    with contextlib.suppress(Exception):  # A name is a courtesy, and datasets can be anything.
+    with contextlib.suppress(Exception):  # A dataset can raise anything, and the job can do without a name.
         inner, key = beneath(dataset, key)
         if inner is not dataset:
             origin = f"{type(inner).__name__}[{key!r}]"
@@ -66,7 +75,7 @@ def look_up(dataset: Any, key: Any) -> Name:
 
 
 def beneath(dataset: Any, key: Any) -> tuple[Any, Any]:
-    """The dataset that holds the sample, and its key there."""
+    """Return the dataset that holds the sample, beneath any Subset or ConcatDataset, and the sample's key there."""
     while True:
         key = key.item() if isinstance(key, np.generic | torch.Tensor) else key
         method = getattr(type(dataset), "__getitem__", None)
@@ -95,14 +104,14 @@ def _listed_paths(dataset: Any, key: Any) -> Iterator[str]:
 
 
 def _is_table(value: object) -> bool:
-    """Only containers that are safe to index: a wrapped dataset would load the sample."""
+    """Return whether the value is a container that is safe to index. Indexing a dataset would load the sample."""
     if isinstance(value, np.ndarray | torch.Tensor):
         return value.ndim == 1
     return isinstance(value, list | tuple) or type(value).__name__ in ("DataFrame", "Series")
 
 
 def _may_reorder(table: Any) -> bool:
-    """Whether it looks like indices rather than labels: `__getitem__` may reach the other tables through it."""
+    """Return whether the table looks like indices and not labels, so that other tables may be read through it."""
     step = max(1, len(table) // 1000)
     some = table[::step]
     some = list(some.tolist() if hasattr(some, "tolist") else some)
@@ -121,7 +130,7 @@ def _as_path(value: object) -> str | None:
 
 
 def files_in(error: BaseException) -> list[str]:
-    """The file that an exception names or, failing that, the innermost that its frames have in hand."""
+    """Return the file that an exception names, or else the files in the variables of its innermost frame with any."""
     if path := _as_path(getattr(error, "filename", None)):
         return [path]
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -138,8 +147,8 @@ def files_in(error: BaseException) -> list[str]:
 def observing(report: Callable[[str], None] | None, on_open: Callable[[tuple[str, bool]], None]) -> Iterator[None]:
     """Report each file that the code within opens for reading, or holds the name of in a variable.
 
-    Variables matter because native libraries open files unseen. `on_open` also hears whether it is to be overwritten.
-    Once per process: audit hooks are for life.
+    Variables matter because native libraries open files unseen. `on_open` gets each opened path, and whether it was
+    opened for writing. Use this only once in a process, because an audit hook cannot be removed.
     """
     if report is None:
         yield

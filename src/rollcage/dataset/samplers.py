@@ -1,4 +1,4 @@
-"""What a loader's sampler says about its order and its size."""
+"""Finds out the order and the size of an epoch from a loader's sampler, without running it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _KNOWN_AUTHORS = ("torch", "accelerate", "lightning", "lightning_fabric", "pytor
 
 
 def layers_of(sampler: Any) -> Iterator[Any]:
-    """The sampler and those that it wraps, outermost first."""
+    """Yield the sampler and those that it wraps, outermost first."""
     for _ in range(16):
         yield sampler
         # Lightning's distributed wrapper holds the user's sampler as its dataset's `_sampler`.
@@ -32,15 +32,15 @@ def _holds(holder: object, name: str) -> bool:
 
 
 def shuffles(index_sampler: Any) -> bool:
-    """Whether the order is certainly random, so that a sample's position cannot be its identity."""
+    """Return whether the order is certainly random, so that the user cannot rely on a sample's position."""
     *_, innermost = layers_of(index_sampler)
     random = isinstance(innermost, _RANDOM) or (isinstance(innermost, DistributedSampler) and innermost.shuffle)
-    # A subclass with an order of its own may ignore all that, as samplers for evaluation often do.
+    # A subclass that defines its own `__iter__` may not shuffle at all, as is common in samplers for evaluation.
     return bool(random) and type(innermost).__iter__.__module__.partition(".")[0] in _KNOWN_AUTHORS
 
 
 def known_keys(index_sampler: Any, dataset: Any) -> Sequence[Any] | None:
-    """All that the sampler may give, where that can be told without running it."""
+    """Return all the keys that the sampler may give, or None if that cannot be told without running it."""
     *_, innermost = layers_of(index_sampler)
     if isinstance(innermost, list | tuple | range):
         tasks: Sequence[Any] = innermost

@@ -1,4 +1,4 @@
-"""The dataset or loader that a user names."""
+"""Finds the dataset or loader that a user gives to `scan` or `why`, as an object, a function or "FILE.py:NAME"."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class _Training(BaseException):
 
 
 def resolve(target: Any) -> Any:
-    """A dataset or a loader. Errors of the user's own code pass through."""
+    """Return the dataset or loader that the target stands for. Errors of the user's own code pass through."""
     described = repr(target) if isinstance(target, str) else "the target"
     if isinstance(target, str):
         target = _named(target)
@@ -90,6 +90,7 @@ def _spec_of(place: str) -> ModuleSpec:
 
 
 def _run(spec: ModuleSpec, name: str) -> ModuleType:
+    """Import the module, but stop it if it begins to iterate a loader after it has defined `name`."""
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     assert spec.loader is not None
     try:
@@ -111,7 +112,7 @@ def _run(spec: ModuleSpec, name: str) -> ModuleType:
 
 @contextlib.contextmanager
 def _as_script(module: ModuleType, name: str) -> Iterator[None]:
-    """Without our arguments, and without its training."""
+    """Hide our command-line arguments from the module, and raise _Training if it begins to use a loader."""
 
     def __iter__(loader: Any) -> Any:
         if hasattr(module, name):

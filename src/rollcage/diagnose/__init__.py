@@ -1,1 +1,1 @@
-"""Conviction and causes: rules over the results of trials."""
+"""Runs trials to find the sample that is to blame for a failure, or the failure's cause."""

@@ -1,4 +1,4 @@
-"""All that is known about a failure before any trial: what was seen, and what the process had been given."""
+"""Holds all that is known about a failure before any trial is run."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import msgspec
+
 from rollcage.capture.instructions import Instruction
 from rollcage.records import messages
 from rollcage.records.descriptions import FaultRegion, LoaderDescription, Sender
@@ -15,51 +17,59 @@ from rollcage.records.failure import Failure
 from rollcage.records.incident import SELF, Incident
 from rollcage.records.keys import identity
 from rollcage.records.protocol import UNCHANGED, Checkpoint, TaskRun
+from rollcage.records.verdict import Verdict
 from rollcage.recovery.blame import BlameResult, Keys
 from rollcage.transport.tasks import TaskPickler, is_batch, keys_in, shaped_like
 
 
 @dataclass(frozen=True, kw_only=True)
 class FailureContext:
+    """Describes one failure: what was seen of it, and what work the process had been given."""
+
     incident: Incident
     failure: Failure
     task_runs: Sequence[TaskRun] = ()
-    """The process's latest work, oldest first. The last task is the one that was in hand, or would have been next."""
+    """This is the process's latest work, oldest first. The last task was being loaded, or would have been next."""
     others: Sequence[bytes] = ()
-    """Tasks of other workers, and those that were to come."""
+    """These are the tasks of other workers, and those that were still to come."""
     checkpoint: Checkpoint | None = None
-    """The state from which the legs begin."""
+    """The first of `task_runs` begins from this state."""
     iterable: bool = False
     batched: bool = True
     collates: bool = True
-    """False if the job's `collate_fn` is not at hand."""
+    """This is False if the job's `collate_fn` is not available."""
     workers: int = 0
     start_method: str | None = None
     base_seed: int = 0
     hang_seconds: float | None = None
     samples_loaded: int = 0
     own_file_positions: bool = False
-    """Whether each worker had a position of its own in the files that were opened before the fork."""
+    """This says whether each worker had a position of its own in the files that were opened before the fork."""
     blame_result: BlameResult | None = None
-    """If recovery has tried the samples in flight already."""
+    """This is set if recovery has already tested the samples that were being loaded."""
     similar: Sequence[Incident] = field(default_factory=list)
-    """Earlier incidents with the same stack. Of their evidence, only the last reading of memory is sure to be left."""
+    """These are earlier incidents with the same stack.
+
+    Of their evidence, only the last memory reading is sure to be kept.
+    """
     deaths: int = 1
-    """How many there have been with that stack, this one included."""
+    """This counts the deaths with that stack, including this one."""
     target: str | None = None
-    """What `rollcage why` was given. None during training."""
+    """This is what `rollcage why` was given. It is None during training."""
     no_trials: str | None = None
-    """Why none may be run."""
+    """If no trial may be run, this says why."""
 
     def keys(self, task: bytes) -> Keys:
         return keys_in(pickle.loads(task), self.batched)
 
     def task_of(self, keys: Keys) -> bytes:
+        """Return a pickled task for these keys, in the kind of container that the sampler uses."""
         model = pickle.loads(self.task_runs[-1].tasks[-1])
         return TaskPickler().dumps(shaped_like(model, keys) if is_batch(model, self.batched) else keys[0])
 
     @functools.cached_property
     def batch(self) -> Keys:
+        """Return the keys of the last task."""
         return self.keys(self.task_runs[-1].tasks[-1]) if self.task_runs else []
 
     @property
@@ -68,7 +78,7 @@ class FailureContext:
 
     @property
     def in_flight(self) -> Keys:
-        """The sample that was being fetched, else the batch in hand, else nothing."""
+        """Return the keys being loaded at the failure: one sample if that is known, or else the batch, or else none."""
         if self.iterable or self.failure.stage in ("init", "idle"):
             return []
         position = self.failure.position
@@ -76,18 +86,21 @@ class FailureContext:
 
     @functools.cached_property
     def spare_tasks(self) -> list[bytes]:
-        """Some hundreds of different ones, for work that is meant to be unremarkable."""
+        """Return up to some hundreds of different tasks, for trials that need ordinary work."""
         tasks = [task for task_run in self.task_runs for task in task_run.tasks]
         return list(dict.fromkeys([*self.others, *reversed(tasks[-200:])]))
 
     def keys_besides(self, keys: Keys) -> Keys:
-        """Samples of other batches."""
+        """Return keys from the spare tasks, other than these."""
         unwanted = set(map(identity, keys))
         found = {identity(key): key for task in self.spare_tasks[:32] for key in self.keys(task)}
         return [key for name, key in found.items() if name not in unwanted]
 
     def recent(self, seconds: float) -> list[TaskRun]:
-        """The legs that took at most that long, and the last in any case. For a map-style dataset, a task to each."""
+        """Return the latest task runs that together took at most that long, and the last one in any case.
+
+        For a map-style dataset, they are split so that each has one task.
+        """
         if self.iterable:
             return list(self.task_runs)
         kept: list[TaskRun] = []
@@ -105,14 +118,17 @@ class FailureContext:
 
     @property
     def from_outside(self) -> bool:
-        """Whether a signal ended it that may have come from another process."""
+        """Return whether the process was ended by a signal that may have come from another process."""
         sender = self.incident.sender
-        # With no signal, its status went with its parent, and it may as well have exited.
+        # If no signal is known, the status was lost with the process's parent, and it may just as well have exited.
         return sender != SELF and (sender is not None or (self.failure.kind == "killed" and bool(self.failure.signal)))
 
     @property
     def last_error(self) -> str:
-        """What it said as it gave up. Before any other death, the last line may be old and harmless."""
+        """Return the exception's message, or the end of standard error if the process exited or aborted.
+
+        After any other death this is empty, because the last line may be old and harmless.
+        """
         incident = self.incident
         if incident.kind == "exception":
             return incident.message
@@ -125,20 +141,21 @@ class FailureContext:
 
     @property
     def line(self) -> str:
-        """The user's own code that failed, such as "data.py:31"."""
+        """Return the place in the user's own code that failed, such as "data.py:31"."""
         frame = next(filter(messages.is_users, reversed(self.incident.python_stack)), None)
         return f"{messages.file_name(frame.file)}:{frame.line}" if frame else "the dataset's code"
 
     @property
     def library(self) -> str | None:
-        """Such as "libavcodec.so.58 (av 12.0)"."""
+        """Return the native library at fault, such as "libavcodec.so.58 (av 12.0)"."""
         name, package = os.path.basename(self.incident.library or ""), self.incident.package
-        if not name or name.startswith(("_ctypes", "libffi")):  # Those only do what they are told.
+        if not name or name.startswith(("_ctypes", "libffi")):  # These libraries only pass on the user's calls.
             return None
         return f"{name} ({package})" if package else name
 
     @property
     def loader(self) -> str:
+        """Return words for the loader, such as "the loader at train.py:12"."""
         description = LoaderDescription.parse(self.incident.loader)
         return f"the loader at {description.built_at}" if description.has_line else "the loader"
 
@@ -150,21 +167,30 @@ class FailureContext:
     def instruction(self) -> Instruction | None:
         return None if self.incident.instruction is None else Instruction.parse(self.incident.instruction)
 
+    def with_own_trials(self, verdict: Verdict) -> Verdict:
+        """Return another incident's verdict, with this incident's blame test as its evidence."""
+        assert self.blame_result is not None
+        text, trials = self.blame_result.text, self.blame_result.trial_counts()
+        return msgspec.structs.replace(verdict, evidence=[text], trials=trials, fix_confirmed=False)
+
     def option(self, name: str, value: object, in_python: str | None = None) -> str:
-        """How to set a field of Policy, both ways."""
+        """Return advice on how to set a field of Policy, both on the command line and in Python."""
         flag = f"--{name.replace('_', '-')} {value}"
         return f"run with `rollcage run {flag}`, or give {self.loader} policy=Policy({name}={in_python or repr(value)})"
 
     def command(self, budget: float) -> str:
-        """The one that investigates this incident for longer."""
+        """Return the command that investigates this incident with another budget."""
         command = f"rollcage why {self.target or 'FILE.py:NAME'} --incident {self.incident.id} --budget {budget:.0f}"
         return f"`{command}`" + ("" if self.target else ", where NAME is the loader or a function that returns it")
 
 
 def stack_of(incident: Incident) -> tuple[object, ...]:
-    """Equal for incidents that one verdict can cover. Ranks may each have their own copy of a library."""
+    """Return a key that is equal for incidents that one verdict can cover.
+
+    It leaves out the library's path, because each rank may have its own copy.
+    """
     frame = incident.python_stack[-1] if incident.python_stack else None
-    if incident.kind == "killed":  # It lands anywhere.
+    if incident.kind == "killed":  # A kill can come at any place in the code.
         return incident.loader, incident.signal, Sender.parse(incident.sender).name
     # A busy hang is caught anywhere in its loop.
     place = (frame and (frame.file, frame.function if incident.kind == "hang" else frame.line),)

@@ -1,4 +1,4 @@
-"""The experiments that more than one cause draws on. Each is run at most once."""
+"""Runs the experiments that several causes need. Those marked `@once` are run at most once in an investigation."""
 
 from __future__ import annotations
 
@@ -12,19 +12,27 @@ from rollcage.records.failure import Failure
 from rollcage.records.protocol import TaskRun, Trial
 from rollcage.recovery.blame import BlameRequest, BlameResult, Keys, blame, repeats_needed
 from rollcage.supervisor.trials import Outcome
+from rollcage.transport.tasks import TaskPickler
 
 REPEATS = 3
 ENOUGH_FAILURES = 12
-"""In one arm, against none in the other, unless every run fails. Five land in one arm by chance once in 32 times."""
+"""It takes this many failures under one condition, and none under the other, to prove a difference.
+
+Fewer will do only if every run fails. Five would all fall under one condition by chance once in 32 times.
+"""
 # These describe trials in a verdict's table. Trials with the same description are counted in one row.
 REPLAY = "the same batches and random draws, in a fresh worker on its own"
 ONE_AT_A_TIME = "other batches and draws, one worker at a time"
 _REPLAYS_PER_BUDGET = 16
 _LEAST_SAMPLES = 1000
 _MARGIN = 20
-"""How many times the work that the job did for each failure a trial must get through, to count as a pass."""
-_GAUGED_GROWTH = 128 << 20
-_GAUGED_TASKS = 256
+"""To count as a pass, a trial must get through this many times the work that the job did for each failure."""
+_MOST_MEASURED_GROWTH = 128 << 20
+_MOST_MEASURED_TASKS = 256
+
+
+def count_tasks(task_runs: Sequence[TaskRun]) -> int:
+    return sum(len(task_run.tasks) * task_run.times for task_run in task_runs)
 
 
 def _require_history(runner: TrialRunner) -> None:
@@ -34,7 +42,7 @@ def _require_history(runner: TrialRunner) -> None:
 
 @once
 def blame_in_flight(runner: TrialRunner) -> BlameResult:
-    """Test whether one of the samples that were in flight is to blame, unless recovery has done so already."""
+    """Test whether one of the samples that were being loaded is to blame, unless recovery has done so already."""
     context = runner.context
     if context.blame_result is None and context.in_flight:
         result = _blame(runner)
@@ -62,17 +70,21 @@ def _blame(runner: TrialRunner) -> BlameResult:
 
 
 def history(runner: TrialRunner) -> list[TaskRun]:
+    """Return as much of the process's latest work as can be replayed many times within the budget."""
     _require_history(runner)
     return runner.context.recent(runner.budget / _REPLAYS_PER_BUDGET)
 
 
 def is_steady(runner: TrialRunner, outcomes: Sequence[Outcome]) -> bool:
-    """Whether all failed as the incident did, and at one place. Failures that come by chance do not."""
+    """Return whether all the trials failed as the incident did, and at one place. Chance failures do not."""
     return all(map(runner.repeats, outcomes)) and len({outcome.place for outcome in outcomes}) == 1
 
 
 def repeated(runner: TrialRunner, changed: str, trial: Trial) -> list[Outcome]:
-    """Up to the first that breaks the pattern. Those of a hang run side by side, as each takes the whole limit."""
+    """Run a trial up to REPEATS times, and stop once it passes or fails in another way or place.
+
+    The trials of a hang run side by side, as each takes the whole time limit.
+    """
     if runner.context.failure.kind == "hang":
         return runner.run(changed, [trial] * REPEATS)
     outcomes = [runner.one(changed, trial)]
@@ -83,6 +95,7 @@ def repeated(runner: TrialRunner, changed: str, trial: Trial) -> list[Outcome]:
 
 @once
 def replay(runner: TrialRunner) -> list[Outcome]:
+    """Repeat the process's latest work in fresh workers, with the same random draws."""
     outcomes = repeated(runner, REPLAY, runner.trial(history(runner), most_seconds=runner.share(6)))
     runner.require_working([outcome.failure if outcome.begun <= 1 else None for outcome in outcomes])
     return outcomes
@@ -90,57 +103,68 @@ def replay(runner: TrialRunner) -> list[Outcome]:
 
 @once
 def measure_growth(runner: TrialRunner) -> Outcome:
-    """The start of the history, far short of exhausting anything."""
+    """Measure memory and open files over the start of the history, stopping far short of exhausting either."""
     _require_history(runner)
     task_runs = runner.context.task_runs
-    tasks = min(_GAUGED_TASKS, sum(len(task_run.tasks) * task_run.times for task_run in task_runs))
-    limits = {"rounds_until": tasks, "most_growth": _GAUGED_GROWTH, "most_seconds": runner.share(10)}
+    tasks = min(_MOST_MEASURED_TASKS, count_tasks(task_runs))
+    limits = {"rounds_until": tasks, "most_growth": _MOST_MEASURED_GROWTH, "most_seconds": runner.share(10)}
     return runner.one(
         "the worker's first batches, measuring what it holds", runner.trial(task_runs, measure=True, **limits)
     )
 
 
 def with_longer_limit(runner: TrialRunner, keys: Keys) -> Outcome | None:
-    """Load what hung with a longer limit. None if there is no time for that."""
+    """Load the samples that hung with a longer time limit. Return None if the budget is too short for that."""
     limit = runner.context.hang_seconds or runner.budget
     if (longer := min(3 * limit, runner.left / 2)) < 1.5 * limit:
         return None
     return runner.one(f"the same, given {longer:.0f} s", runner.loading(keys, hang_seconds=longer))
 
 
+def names_of(runner: TrialRunner, keys: Keys) -> list[str | None]:
+    """Look up the samples' names in a trial. The list is empty if that fails."""
+    outcome = runner.one(None, runner.trial([], about=tuple(map(TaskPickler().dumps, keys))))
+    return [name.text() for name in outcome.names]
+
+
 def tasks_needed(runner: TrialRunner) -> int:
-    """The number of tasks that it takes to show that a failure does not come."""
+    """Return the number of tasks that it takes to show that a failure does not come again."""
     return -(-max(_LEAST_SAMPLES, _MARGIN * runner.context.samples_per_failure) // runner.context.batch_size)
 
 
 def repeat_tasks(runner: TrialRunner, tasks: Sequence[bytes], count: int, seconds: float, **changes: object) -> Trial:
-    """Round and round the tasks, with new random draws."""
+    """Return a trial that cycles through the tasks with new random draws, until `count` are done or time is up."""
     limits = {"rounds_until": max(1, count), "most_seconds": seconds}
     return runner.trial([TaskRun(tuple(tasks))], redraw=next(runner.redraws), **limits, **changes)
 
 
 @dataclass
 class RunsUntilFailure:
+    """Holds the results of `run_until_failures`."""
+
     tasks: list[bytes]
-    """Without those that always fail."""
+    """These are the tasks that were tried, without those that always fail."""
     begun: int = 0
     seconds: float = 0.0
     failures: dict[int, tuple[bytes | int, int | None]] = field(default_factory=dict)
-    """By run: those at a sample that loaded in another run. A stream's task is known by its number."""
-    lifetimes: list[int] = field(default_factory=list)
-    """How many samples each of those processes got to."""
+    """This maps a run to the task and position where it failed, if that sample loaded in another run.
+
+    A stream's task is known by its number.
+    """
+    samples_reached: list[int] = field(default_factory=list)
+    """This says how many samples each of those runs reached."""
 
 
 @once
 def run_until_failures(runner: TrialRunner) -> RunsUntilFailure:
-    """One worker after another, each on its own, until enough have failed or it is clear that none will."""
+    """Run one worker at a time, until enough have failed or it is clear that none will."""
     _require_history(runner)
     context, began = runner.context, time.monotonic()
     found, tasks = RunsUntilFailure([]), deque(context.spare_tasks)
     first_share, whole_share = runner.share(10), runner.share(3)
-    loaded: dict[bytes | int, float] = {}  # How far into each task some run has got.
+    loaded: dict[bytes | int, float] = {}  # This says how far into each task some run has got.
     failed: dict[int, tuple[bytes | int, int | None]] = {}
-    lifetimes: list[int] = []
+    samples_reached: list[int] = []
     while tasks and len(found.failures) < ENOUGH_FAILURES:
         left = (whole_share if failed else first_share) - (time.monotonic() - began)
         if left <= 0 or found.begun >= tasks_needed(runner) * (1 + len(found.failures)):
@@ -149,9 +173,9 @@ def run_until_failures(runner: TrialRunner) -> RunsUntilFailure:
         found.begun, found.seconds = found.begun + outcome.begun, found.seconds + outcome.seconds
         done = max(0, outcome.begun - (outcome.failure is not None))
         loaded |= dict.fromkeys(range(done) if context.iterable else list(tasks)[:done], float("inf"))
-        tasks.rotate(-done)  # The next begins with the task that this one failed in.
+        tasks.rotate(-done)  # The next run begins with the task that this one failed in.
         position = outcome.failure.position if outcome.failure else None
-        lifetimes.append(done * context.batch_size + (position or 0) + 1)
+        samples_reached.append(done * context.batch_size + (position or 0) + 1)
         if outcome.failure is not None:
             task = done if context.iterable else tasks[0]
             loaded[task] = max(loaded.get(task, 0), position or 0)
@@ -159,9 +183,9 @@ def run_until_failures(runner: TrialRunner) -> RunsUntilFailure:
             if always or not runner.repeats(outcome):
                 tasks.popleft()
             else:
-                failed[len(lifetimes) - 1] = task, position
+                failed[len(samples_reached) - 1] = task, position
         found.failures = {run: place for run, place in failed.items() if _has_loaded(loaded, *place)}
-    found.tasks, found.lifetimes = list(tasks), [lifetimes[run] for run in found.failures]
+    found.tasks, found.samples_reached = list(tasks), [samples_reached[run] for run in found.failures]
     return found
 
 

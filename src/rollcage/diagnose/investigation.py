@@ -1,4 +1,4 @@
-"""From a scene to a verdict: each cause that the scene suggests is decided in turn, and the first that holds wins."""
+"""Finds the cause of a failure. It tests each cause that the evidence suggests, and stops at the first that holds."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ UNKNOWN = "unknown"
 
 
 def investigate(runner: TrialRunner) -> Verdict:
-    """Ctrl-C ends it early, with what is known; `runner.interrupted` then says so."""
+    """Return the verdict. Ctrl-C ends the search early with what is known, and sets `runner.interrupted`."""
     ruled_out: list[str] = []
     untested: dict[str, list[str]] = {}
     try:
@@ -38,11 +38,12 @@ def investigate(runner: TrialRunner) -> Verdict:
 
 
 def _completed(runner: TrialRunner, verdict: Verdict, untested: dict[str, list[str]]) -> Verdict:
-    result = runner.context.blame_result or (
+    """Add the trials, the machine's evidence and the untested causes to a verdict."""
+    blame_result = runner.context.blame_result or (
         runner.results.get(experiments.blame_in_flight.__name__) if verdict.confidence else None
     )
     changes: dict[str, Any] = {
-        "culprits": verdict.culprits or (result.blamed[-1:] if result else []),
+        "culprits": verdict.culprits or (blame_result.blamed[-1:] if blame_result else []),
         "trials": list(runner.trial_counts.values()),
         "evidence": [
             *verdict.evidence,
@@ -50,7 +51,7 @@ def _completed(runner: TrialRunner, verdict: Verdict, untested: dict[str, list[s
             *(f"Not tested: {', '.join(names)}; {why}." for why, names in untested.items()),
         ],
     }
-    if untested and verdict.confidence:  # One that comes before it might have held.
+    if untested and verdict.confidence:  # An untested cause that ranks before this one might have held.
         changes["confidence"] = "likely"
     if runner.out_of_time and untested and verdict.confidence:
         changes["evidence"].append(f"To settle it: {runner.context.command(10 * runner.budget)}.")
@@ -58,6 +59,7 @@ def _completed(runner: TrialRunner, verdict: Verdict, untested: dict[str, list[s
 
 
 def _unknown(runner: TrialRunner, ruled_out: list[str]) -> Verdict:
+    """Return the verdict for a search that found no cause."""
     context = runner.context
     if runner.interrupted:
         summary, budget = "The search was interrupted before a cause was found.", runner.budget
@@ -75,7 +77,7 @@ def _unknown(runner: TrialRunner, ruled_out: list[str]) -> Verdict:
 
 
 def restated(verdict: Verdict, origin: str, context: FailureContext) -> Verdict:
-    """The verdict on incident `origin`, for another with the same stack."""
+    """Adapt the verdict on incident `origin` to another incident with the same stack."""
     verdict = msgspec.structs.replace(verdict, culprits=context.blamed[-1:], same_as=origin, script=None)
     cause = next((cause for cause in causes.in_order() if verdict.cause == cause.NAME), None)
     restate = getattr(cause, "restate", None)

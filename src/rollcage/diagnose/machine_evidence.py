@@ -1,4 +1,4 @@
-"""What the machine's profile adds to a verdict. It is evidence only: trials alone decide the cause."""
+"""Adds what the machine's profile shows to a verdict. This is only evidence, as trials alone decide the cause."""
 
 from __future__ import annotations
 
@@ -15,13 +15,14 @@ _BEARS_ON = {
     "concurrency": ("hardware", "known-hardware", "processes", *_LIBRARIES),
     "flaky": ("hardware", "known-hardware", "address-space", *_LIBRARIES),
 }
+"""This lists the checks of `rollcage doctor` that are relevant to each cause."""
 
 
 def bearing_on(cause: str, incident: Incident) -> list[str]:
-    """From the profile of the machine where it happened, which need not be this one."""
+    """Return the relevant problems of the machine where the incident happened, which need not be this one."""
     profile = profiles.stored(default_directory(), incident.profile)
     return [
-        f"On {incident.host}: {finding.seen}"
-        for finding in (profile.concerns if profile else [])
-        if cause == "unknown" or finding.check in _BEARS_ON.get(cause, _LIBRARIES)
+        f"On {incident.host}: {concern.seen}"
+        for concern in (profile.concerns if profile else [])
+        if cause == "unknown" or concern.check in _BEARS_ON.get(cause, _LIBRARIES)
     ]

@@ -1,4 +1,4 @@
-"""Scenes to stored replays and back."""
+"""Converts between a FailureContext and the Replay that is stored with an incident for `rollcage why`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _MOST_OTHERS = 32
 
 
 def _plain(task: Any) -> Any:
-    """Raises TypeError for what is no literal."""
+    """Return the task as plain values whose repr is a literal, or raise TypeError."""
     if task is None or type(task) in (int, str, bytes, bool, float):
         return task
     if type(task) in (list, tuple):
@@ -37,7 +37,7 @@ def _plain(task: Any) -> Any:
 
 
 def replay_of(context: FailureContext, whole: bool, default_collate: bool) -> Replay:
-    """Unless `whole`, it has only the task in hand."""
+    """Return the Replay to store. Unless `whole` is set, it has only the task that was being loaded."""
     task_runs, others, container = [], [], "list"
     with contextlib.suppress(TypeError, IndexError):
         last = pickle.loads(context.task_runs[-1].tasks[-1])
@@ -70,6 +70,7 @@ def replay_of(context: FailureContext, whole: bool, default_collate: bool) -> Re
 
 
 def context_of(incident: Incident, replay: Replay, iterable: bool) -> FailureContext:
+    """Rebuild the context of a stored incident from its Replay."""
     pickler, contain = TaskPickler(), _CONTAINERS.get(replay.container, lambda task: task)
 
     def tasks(sources: list[str]) -> tuple[bytes, ...]:
@@ -77,7 +78,8 @@ def context_of(incident: Incident, replay: Replay, iterable: bool) -> FailureCon
 
     task_runs: list[TaskRun] = []
     others: tuple[bytes, ...] = ()
-    with contextlib.suppress(Exception):  # A key that was noted by a repr which is no literal, or a damaged file.
+    # The file may be damaged, or a key may be stored as a repr that is not a literal.
+    with contextlib.suppress(Exception):
         kept = [task_run for task_run in replay.task_runs if task_run.tasks]
         task_runs = [
             TaskRun(tasks(task_run.tasks), (*without_pickles(task_run.random), None), task_run.times, task_run.seconds)

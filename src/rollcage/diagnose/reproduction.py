@@ -1,4 +1,7 @@
-"""A script that brings a failure back without rollcage, for a bug report. Each form is run before it is offered."""
+"""Makes a script that reproduces a failure without rollcage, for a bug report.
+
+Each form of the script is run before it is offered, unless the failure is a hang or a kill.
+"""
 
 from __future__ import annotations
 
@@ -22,19 +25,20 @@ _TERSELY = "import runpy, sys; sys.tracebacklimit = 0; runpy.run_path(sys.argv[1
 
 
 def write(runner: TrialRunner, keys: Keys, evidence: list[str]) -> str | None:
-    """Returns the script's path. If there is none, or it could not be tried, `evidence` is told why."""
+    """Store a script and return its path. If there is none, or it was not run, a line in `evidence` says so."""
     context, incident = runner.context, runner.context.incident
     title = f"Loading {words.samples(keys)}: {messages.manner(incident)} in {context.library or context.line}."
     request = script.Request(
         context.task_of(keys), words.printable(title), context.collates and incident.stage != "fetch"
     )
-    # A hang cannot be told from a slow start, and nothing is run again to exhaust memory.
+    # The script of a hang is not run, as that cannot be told from a slow start. Nor is that of a kill, which may
+    # exhaust memory again.
     runnable = incident.kind in ("crash", "exit", "exception")
     why, tried = _DIFFERENT, set()
     for form in script.FORMS if runnable else script.FORMS[1:]:
         made = runner.one(None, runner.trial([], call=functools.partial(script.compose, request, form)))
         if not made.answers:
-            why = made.obstacles[0] if made.obstacles else made.failure.message if made.failure else why
+            why = made.set_up_errors[0] if made.set_up_errors else made.failure.message if made.failure else why
             continue
         text, data = made.answers[0]
         if text in tried:
@@ -59,12 +63,16 @@ def write(runner: TrialRunner, keys: Keys, evidence: list[str]) -> str | None:
 
 
 def _run(path: str, tersely: bool, _: WorkerConfig) -> NoReturn:
-    """torch may chain a second error to the one that names its worker's signal, and only the last lines are kept."""
+    """Replace this trial with the script, which with `tersely` prints no tracebacks.
+
+    torch may chain a second error to the one that names its worker's signal, and only the last lines are kept.
+    """
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     os.execve(sys.executable, [sys.executable, *["-c", _TERSELY] * tersely, path], new_interpreter.plain_environment())
 
 
 def _is_same(failure: Failure, ending: Failure) -> bool:
+    """Return whether the script ended in the way that the job failed."""
     if failure.kind == "exception":
         return f"{failure.exception}" in ending.message and ending.exit_code == 1
     if failure.kind == "exit":

@@ -1,4 +1,4 @@
-"""Runs the trials of one investigation: within its budget, with a word on progress, and counting the results."""
+"""Runs the trials of one investigation within its time budget, reports progress, and counts the results."""
 
 from __future__ import annotations
 
@@ -31,41 +31,45 @@ class Untested(Exception):
 
 
 class TrialRunner:
+    """Holds the state of one investigation, and builds and runs its trials."""
+
     def __init__(self, context: FailureContext, pool: Pool, budget: float) -> None:
         self.context = context
         self.pool = pool
         self.budget = budget
-        # `why` has only a pool that forks.
+        # The pool of `rollcage why` always forks, so it uses new interpreters to imitate a job's spawned workers.
         spawned = context.target is not None and context.start_method in ("spawn", "forkserver")
         self.start_mode: StartMode = "configured" if spawned else "usual"
         self.trial_counts: dict[str, TrialCount] = {}
         self.results: dict[str, Any] = {}
+        """This has the results of the experiments marked `@once`, by their names."""
         self.lost_settings: set[str] = set()
         self.no_trials = context.no_trials
         self.out_of_time = False
         self.interrupted = False
-        self.redraws = itertools.count(101)  # Recovery has used the first few.
+        self.redraws = itertools.count(101)  # Recovery has used the first few redraw numbers.
         self._deadline = time.monotonic() + budget
-        self._spoke_at: float | None = None
+        self._logged_at: float | None = None
         self.most_growth = min(2 << 30, resources.available_bytes() // 4)
 
     @property
     def left(self) -> float:
+        """Return the seconds that remain of the budget."""
         return self._deadline - time.monotonic()
 
     def share(self, parts: float) -> float:
-        """Seconds for something that may take one of so many parts of the budget."""
+        """Return the seconds for a step that may take one of so many parts of the budget."""
         return max(0.0, min(self.budget / parts, self.left / 2))
 
     @property
     def hang_seconds(self) -> float | None:
-        """How long a trial of a hang gets for one sample. The job's own limit may be longer than the whole budget."""
+        """Return how long a trial of a hang gets for one sample. The job's own limit may exceed the whole budget."""
         if self.context.failure.kind != "hang":
             return None
         return min(self.context.hang_seconds or self.budget, self.budget / _HANGS_PER_BUDGET)
 
     def trial(self, task_runs: Sequence[TaskRun], **changes: Any) -> Trial:
-        """Like the process that failed, but for the changes."""
+        """Return a trial that is set up like the process that failed, except for the `changes`."""
         context = self.context
         usual: dict[str, Any] = {
             "checkpoint": context.checkpoint,
@@ -79,19 +83,20 @@ class TrialRunner:
         return Trial(task_runs=tuple(task_runs), **(usual | changes))
 
     def loading(self, *batches: Keys, **changes: Any) -> Trial:
-        """Each such trial has other random draws, or a sample would be blamed for those."""
+        """Return a trial of these batches. Each has other random draws, so that no sample is blamed for a bad draw."""
         task_run = TaskRun(tuple(map(self.context.task_of, batches)))
         collate = self.context.collates and self.context.failure.stage != "fetch"
         return self.trial([task_run], **{"redraw": next(self.redraws), "collate": collate, **changes})
 
     def repeats(self, outcome: Outcome) -> bool:
-        """Whether the trial failed as the incident did."""
+        """Return whether the trial failed as the incident did."""
         return self.context.failure.is_like(outcome.failure)
 
     def run(self, changed: str | None, trials: Sequence[Trial], race: bool = False) -> list[Outcome]:
-        """Side by side. `changed` is their row in the verdict's table, where a race counts as one run.
+        """Run the trials side by side. Raises Untested.
 
-        Raises Untested.
+        `changed` describes them in the verdict's table of trials, and None leaves them out of it. In a `race`, the
+        first failure stops the others, and they all count as one run.
         """
         try:
             outcomes = self._run(changed, trials, race)
@@ -105,11 +110,11 @@ class TrialRunner:
             raise Untested(f"no trial could be started: {error}") from None
         for trial, outcome in zip(trials, outcomes, strict=True):
             self.lost_settings.update(outcome.lost_settings)
-            if outcome.obstacles:
-                raise Untested(f"a clean interpreter could not be used, as {outcome.obstacles[0]}")
+            if outcome.set_up_errors:
+                raise Untested(f"a clean interpreter could not be used, as {outcome.set_up_errors[0]}")
             if outcome.failure and outcome.failure.booting and trial.call is None:
-                stderr_tail = outcome.failure.message.rpartition("\n")[2] or outcome.failure.signal
-                raise Untested(f"a new interpreter could not be given the dataset: {stderr_tail}")
+                last_line = outcome.failure.message.rpartition("\n")[2] or outcome.failure.signal
+                raise Untested(f"a new interpreter could not be given the dataset: {last_line}")
         if changed is not None:
             failed = [outcome.failure is not None for outcome in outcomes]
             self.count(
@@ -118,10 +123,11 @@ class TrialRunner:
         return outcomes
 
     def one(self, changed: str | None, trial: Trial) -> Outcome:
+        """Run a single trial, as `run` does."""
         return self.run(changed, [trial])[0]
 
     def require_working(self, failures: Sequence[Failure | None]) -> None:
-        """If all these trials raised an error that the job did not, no further one can tell anything."""
+        """Raise Untested and allow no more trials, if all of these raised an error that the job did not."""
         if failures and all(
             one and one.kind == "exception" and not self.context.failure.is_like(one) for one in failures
         ):
@@ -132,6 +138,7 @@ class TrialRunner:
             raise Untested(self.no_trials)
 
     def count(self, row: TrialCount) -> None:
+        """Add runs and failures to a row of the verdict's table of trials."""
         before = self.trial_counts.get(row.changed, TrialCount(row.changed, 0, 0))
         self.trial_counts[row.changed] = TrialCount(row.changed, before.failures + row.failures, before.runs + row.runs)
 
@@ -140,8 +147,8 @@ class TrialRunner:
             raise Untested(self.no_trials or "interrupted")
         if self.left <= 0:
             raise OutOfTime
-        if self._spoke_at is None:
-            self._spoke_at = time.monotonic()
+        if self._logged_at is None:
+            self._logged_at = time.monotonic()
             headline = messages.headline(self.context.incident)
             log.say(f"looking for the cause, for at most {self.budget:.0f} s (Ctrl-C stops): {headline}")
             if self.context.failure.kind != "hang":  # The other workers may have hung too.
@@ -151,25 +158,25 @@ class TrialRunner:
         return run_trials(self.pool, trials, self._deadline, race=race, grace=grace, on_wait=progress)
 
     def _show_progress(self, changed: str | None) -> None:
-        if changed is not None and time.monotonic() - (self._spoke_at or 0) >= _QUIET_SECONDS:
-            self._spoke_at = time.monotonic()
+        if changed is not None and time.monotonic() - (self._logged_at or 0) >= _QUIET_SECONDS:
+            self._logged_at = time.monotonic()
             done = words.counted(sum(row.runs for row in self.trial_counts.values()), "trial")
             log.say(words.printable(f"{done} done, {self.left:.0f} s left; trying {changed}"))
 
     @contextlib.contextmanager
     def if_possible(self) -> Iterator[None]:
-        """For trials that add to a verdict, and that it does not rest on."""
+        """Skip the rest of the block if a trial cannot be run. This is for trials that a verdict does not rest on."""
         with contextlib.suppress(Untested):
             yield
 
 
 def once(experiment: Callable[[TrialRunner], _T]) -> Callable[[TrialRunner], _T]:
-    """For an experiment that several causes draw on."""
+    """Make an experiment run at most once for each runner, as several causes may ask for its result."""
 
     @functools.wraps(experiment)
-    def result(runner: TrialRunner) -> _T:
+    def cached(runner: TrialRunner) -> _T:
         if experiment.__name__ not in runner.results:
             runner.results[experiment.__name__] = experiment(runner)
         return cast(_T, runner.results[experiment.__name__])
 
-    return result
+    return cached

@@ -34,7 +34,11 @@ from rollcage.records.protocol import WorkerConfig
 from rollcage.transport.tasks import is_batch
 
 FORMS = ("rows", "tables", "pickle")
-"""Shortest first: only these samples' rows of the dataset's tables; all of them; and all as one pickle."""
+"""These are the forms of a script, shortest first.
+
+"rows" has only these samples' rows of the dataset's tables, "tables" has the whole tables, and "pickle" has the dataset
+as one pickle.
+"""
 DATA_SUFFIX = ".pickle"
 
 _MOST_DATA = 32 << 20
@@ -48,13 +52,15 @@ _LOAD = f'data = pickle.loads(pathlib.Path(__file__).with_suffix("{DATA_SUFFIX}"
 
 @dataclass(frozen=True)
 class Request:
+    """Says which pickled task a script loads, what its heading is, and whether it collates the samples."""
+
     task: bytes
     title: str
     collate: bool
 
 
 def compose(request: Request, form: str, config: WorkerConfig) -> tuple[str, bytes]:
-    """The script, and the pickle that it needs, if any."""
+    """Return the script, and the pickle that it needs, which may be empty."""
     task, dataset, writer = pickle.loads(request.task), config.dataset, _Writer()
     batched = is_batch(task, config.batched)
     keys = (task.tolist() if hasattr(task, "tolist") else list(task)) if batched else [task]
@@ -85,15 +91,19 @@ def compose(request: Request, form: str, config: WorkerConfig) -> tuple[str, byt
 
 
 class _Writer:
+    """Turns objects into source code, and collects the imports, definitions and pickled data that this needs."""
+
     def __init__(self) -> None:
         self.imports = {"import faulthandler"}
         self.sparse: tuple[Any, list[Any]] = (None, [])
+        """This has a dataset and some of its keys. Only their rows of its tables are written."""
         self._definitions: dict[str, str] = {}
         self._begun: set[str] = set()
         self._data: list[Any] = []
         self._needs_path = False
 
     def text(self, title: str, work: list[str], needs_data: bool) -> str:
+        """Return the whole script, which ends with the lines in `work`."""
         versions = f"Python {sys.version.split()[0]}, torch {torch.__version__}, run in {os.getcwd()}"
         if needs_data:
             self.imports |= {"import pathlib", "import pickle"}
@@ -112,9 +122,12 @@ class _Writer:
         return "\n\n\n".join(["\n\n".join(head), *early, tail]) + "\n"
 
     def dump(self, file: io.BytesIO) -> None:
+        """Pickle the objects that could not be written as source."""
         writer = self
 
         class Pickler(pickle.Pickler):
+            """Refers to a script's classes and functions by the copies that the writer makes of them."""
+
             def reducer_override(self, thing: Any) -> Any:
                 if isinstance(thing, np.ndarray) and thing.nbytes > _MOST_DATA:
                     raise pickling.NotPortable("its data is too large")
@@ -131,7 +144,7 @@ class _Writer:
             raise pickling.NotPortable("its data is too large")
 
     def source(self, thing: Any) -> str:
-        """An expression for it."""
+        """Return an expression that rebuilds the object in the script."""
         if _is_definition(thing):
             return self._definition(thing)
         if isinstance(thing, types.MethodType):
@@ -149,7 +162,8 @@ class _Writer:
         literal = self._literal(thing)
         if literal is not None and len(literal) <= _LONGEST_LITERAL:
             return literal
-        self._data.append(thing.clone() if isinstance(thing, torch.Tensor) else thing)  # Not all that it is a view of.
+        # A tensor is cloned, so that the pickle does not hold all that it is a view of.
+        self._data.append(thing.clone() if isinstance(thing, torch.Tensor) else thing)
         return f"data[{len(self._data) - 1}]"
 
     def _call(self, function: str, *arguments: str) -> str:
@@ -179,6 +193,7 @@ class _Writer:
         return None
 
     def _value(self, name: object, value: Any) -> str:
+        """Return the source of a named value, but hide a string whose name suggests a secret."""
         return "'(hidden)'" if isinstance(value, str) and SECRET.search(str(name)) else self.source(value)
 
     def _instance(self, thing: Any) -> str:
@@ -193,6 +208,7 @@ class _Writer:
         return short if len(short) <= 100 else "rebuild(\n" + textwrap.indent(",\n".join(lines), "    ") + ",\n)"
 
     def _definition(self, thing: Any) -> str:
+        """Import or copy a class or a function, and return its name."""
         name: str = thing.__qualname__
         if "<" in name:
             raise pickling.NotPortable(f"{name} has no name to be called by")
@@ -209,10 +225,12 @@ class _Writer:
         return name
 
     def _global(self, name: str, value: Any, user: str) -> None:
+        """Import or define a global that the source code in `user` refers to."""
         if isinstance(value, types.ModuleType):
             self._needs_path |= is_users(Frame("", getattr(value, "__file__", None)))
             self.imports.add(f"import {value.__name__}" + f" as {name}" * (name != value.__name__))
-            for node in ast.walk(ast.parse(user)):  # Such as scipy.sparse, which `import scipy` may not bring.
+            # The code may use a submodule, such as scipy.sparse, which `import scipy` may not load.
+            for node in ast.walk(ast.parse(user)):
                 dotted = ast.unparse(node) if isinstance(node, ast.Attribute) else ""
                 if dotted.startswith(f"{value.__name__}.") and dotted in sys.modules:
                     self.imports.add(f"import {dotted}")

@@ -1,7 +1,7 @@
-"""Which samples of a sequence a failure needs.
+"""Finds the samples of a sequence that a failure needs.
 
-Samples are not taken out but exchanged for harmless ones. A shorter sequence may pass only because it
-ends before the damage is met, and its innocent samples would then seem to be needed.
+Samples are not taken out but exchanged for harmless ones. A shorter sequence may pass only because it ends before the
+damage has an effect, and its harmless samples would then seem to be needed.
 """
 
 from __future__ import annotations
@@ -9,11 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 Fails = Callable[[set[int]], bool]
-"""Runs the sequence with the samples at these positions kept, and all others exchanged."""
+"""Such a function keeps the samples at these positions, exchanges all others, and returns whether the sequence fails.
+"""
 
 
 def needed(positions: Sequence[int], fails: Fails, most: int) -> list[int] | None:
-    """A minimal set, in order, or None if it takes more than `most`. All the positions fail, and none of them pass."""
+    """Return a minimal set of positions that fails, in order, or None if it takes more than `most`.
+
+    The caller must know that the sequence fails with all the positions kept, and passes with none.
+    """
     found: list[int] = []
     end = len(positions)
     while len(found) < most and end:

@@ -1,4 +1,4 @@
-"""When a loader has to keep torch's own iterator: better unprotected than wrong."""
+"""Decides when a loader must keep torch's own iterator, because ours could give wrong batches or fail to start."""
 
 from __future__ import annotations
 
@@ -18,16 +18,22 @@ _OPTIONS = frozenset(
     "batch_size shuffle sampler batch_sampler num_workers collate_fn pin_memory drop_last timeout worker_init_fn "  # noqa: SIM905
     "multiprocessing_context generator prefetch_factor persistent_workers pin_memory_device in_order".split()
 )
-"""Those of torch's loader that our iterators honour."""
+"""Our iterators honour these arguments of torch's loader."""
 _WARNED = "ROLLCAGE_WARNED"
-"""The reasons given so far, one a line. In the environment, the processes that this one starts see them too."""
+"""This environment variable lists the reasons already warned of, one a line, so that child processes do not repeat
+them.
+"""
 
 
 def reason(loader: Any = None) -> str | None:
-    """What stands in the way of our iterator, for this loader or for any, with the remedy."""
+    """Return why this loader, or with None any loader, cannot use our iterator, and the remedy.
+
+    Return None if it can.
+    """
     if sys.platform != "linux":
         return NEEDS_LINUX
-    if "t" in sys.abiflags:  # The lending of slots counts on the GIL, and on objects that die with their last use.
+    # The reuse of shared memory relies on the GIL, and on objects being freed as soon as their last reference goes.
+    if "t" in sys.abiflags:
         return _NEEDS_GIL
     if why := _torch.unrecognised() or _stdlib.unrecognised():
         return why
@@ -52,7 +58,7 @@ def _custom_part(context: Any) -> str | None:
 
 
 def applies(loader: Any = None) -> bool:
-    """Whether the loader has to keep torch's iterator. Each reason is given in one warning."""
+    """Return whether the loader has to keep torch's iterator, and warn once of each reason."""
     if (why := reason(loader)) and why not in (given := os.environ.get(_WARNED, "")):
         os.environ[_WARNED] = f"{given}{why}\n"
         effect = "The iterator is torch's own: a crash ends the job, and Policy has no effect."
@@ -61,4 +67,5 @@ def applies(loader: Any = None) -> bool:
 
 
 def no_state(why: str) -> RuntimeError:
+    """Return the error that a StatefulDataLoader raises when it is asked for a state and has torch's iterator."""
     return RuntimeError(f"{why} As it is, StatefulDataLoader has no state; torchdata's may serve instead.")

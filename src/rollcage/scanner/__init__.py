@@ -1,1 +1,1 @@
-"""`rollcage.scan`: every sample through the user's own code, in isolated workers."""
+"""Implements `rollcage.scan`, which loads every sample with the user's own code in isolated workers."""

@@ -1,8 +1,8 @@
-"""A scan inside a worker. Only what is found goes back, never a sample.
+"""Checks samples inside a worker of a scan. Only the results go back, never a sample.
 
-The breadcrumbs' position counts from the start of the task. An exception is confirmed here, which takes no new
-process: the sample has to raise the same several times, between two loads of a control. Any other failure is the
-engine's.
+The position on the status page counts from the start of the task. An exception is confirmed here, which takes no new
+process: the sample has to raise the same error several times, between two loads of a sample that is known to be good.
+Any other failure is left to the process that runs the scan.
 """
 
 from __future__ import annotations
@@ -31,26 +31,30 @@ from rollcage.worker.status_page import COLLATE, FETCH, POSITION, REPLAYED, STAG
 
 
 class ScanTask(NamedTuple):
+    """Asks a worker to check the samples at a range of positions. `keys` is None for a stream."""
+
     span: range
     keys: Sequence[Any] | None
     control: Any = None
-    """The key of a sample that is known to load."""
-    chances: tuple[int, int, int] = (0, 0, 0)
-    """The scan's failures that did not come again, its samples so far, and all its samples."""
+    """This is the key of a sample that is known to load."""
+    counts: tuple[int, int, int] = (0, 0, 0)
+    """This has the scan's numbers of failures that did not come again, of samples so far, and of all samples."""
 
 
 @dataclass
 class ScanReply:
+    """Holds what a worker found in one task."""
+
     part: PartialScan = field(default_factory=PartialScan)
     raised: list[tuple[int, Failure]] = field(default_factory=list)
-    """Confirmed exceptions, by position."""
-    trouble: tuple[range, Failure] | None = None
-    """Where it gave up on the task. What lies before that is done."""
+    """These are the confirmed exceptions, each with its position."""
+    unfinished: tuple[range, Failure] | None = None
+    """If the worker gave up on the task, this says at which positions and why. Those before them are done."""
     seconds: float = 0.0
 
 
 class _TaskFailed(Exception):
-    """The positions, and how they failed."""
+    """The worker cannot finish the task. The arguments are the positions that failed, and the Failure."""
 
 
 def _has_own_getitem(dataset: Any) -> bool:
@@ -58,6 +62,8 @@ def _has_own_getitem(dataset: Any) -> bool:
 
 
 class SampleChecker:
+    """Loads and collates the samples of each task, and notes their errors, structures and load times."""
+
     def __init__(
         self,
         collate_fn: Any,
@@ -69,8 +75,8 @@ class SampleChecker:
         status: memoryview,
     ) -> None:
         self._grouped, self._uniform = grouped, uniform
-        self._model: tuple[Any, Any] | None = None
-        """The control's key, and its sample."""
+        self._control_sample: tuple[Any, Any] | None = None
+        """This has the control's key and its loaded sample."""
         self._collate_fn, self._batch_size, self._batched = collate_fn, batch_size, batched
         self._fetcher, self._status = fetcher, status
         self._examples: Counter[Hashable] = Counter()
@@ -78,11 +84,11 @@ class SampleChecker:
         self._streamed = 0
 
     def __call__(self, task: ScanTask) -> bytes:
-        handler.leave_no_core()  # A scan looks for crashes. Here, it comes after worker_init_fn has run.
+        handler.leave_no_core()  # A scan expects crashes. This is done here so that it comes after worker_init_fn.
         began, self._task, self._reply = time.perf_counter(), task, ScanReply()
         self._structures: dict[Hashable, Group] = {}
         dataset, part = self._fetcher.dataset, self._reply.part
-        # Without a collate_fn there are no batches, and one by one says at once which sample failed.
+        # Without a collate_fn there are no batches, and loading one sample at a time shows at once which failed.
         in_bulk = self._collate_fn is not None and self._batched and sample_reader(dataset) is None
         self._read = sample_reader(dataset) or (lambda key: dataset.__getitems__([key])[0])
         if not self._batched or (self._collate_fn is None and _has_own_getitem(dataset)):
@@ -91,13 +97,13 @@ class SampleChecker:
         try:
             for start in task.span[::step]:
                 batch = range(start, min(start + step, task.span.stop))
-                self._examine(batch, in_bulk)
+                self._check_batch(batch, in_bulk)
                 reached = batch.stop if part.end is None else part.end
                 if part.end is not None:
                     break
-        except _TaskFailed as trouble:
-            self._reply.trouble = trouble.args
-            reached = trouble.args[0].start if self._collate_fn is None else reached
+        except _TaskFailed as unfinished:
+            self._reply.unfinished = unfinished.args
+            reached = unfinished.args[0].start if self._collate_fn is None else reached
         part.done = [(task.span.start, reached)]
         self._reply.raised = [(position, failure) for position, failure in self._reply.raised if position < reached]
         for structure, group in self._structures.items():
@@ -109,8 +115,8 @@ class SampleChecker:
         span, keys = self._task.span, self._task.keys
         return position if keys is None else keys[position - span.start]
 
-    def _examine(self, batch: range, in_bulk: bool) -> None:
-        """Nothing is noted of a batch until all of it has passed, as it is done again otherwise."""
+    def _check_batch(self, batch: range, in_bulk: bool) -> None:
+        """Check one batch. Nothing is recorded until all of it has passed, because otherwise it is done again."""
         status, keep = self._status, self._collate_fn is not None
         samples: Any = []
         notes = []
@@ -118,7 +124,7 @@ class SampleChecker:
             keys = [self._key(batch[at % len(batch)]) for at in range(self._batch_size)]
             samples = self._attempt(batch, FETCH, self._fetcher.dataset.__getitems__, keys)
             if isinstance(samples, list) and len(samples) == len(keys):
-                notes = [self._look_at(position, sample, 0.0) for position, sample in zip(batch, samples, strict=False)]
+                notes = [self._inspect(position, sample, 0.0) for position, sample in zip(batch, samples, strict=False)]
         else:
             for position in batch:
                 if status[STOP]:
@@ -128,13 +134,14 @@ class SampleChecker:
                     if self._reply.part.end is not None:
                         break
                     continue
-                note = self._look_at(position, loaded[0], time.perf_counter() - began)
+                note = self._inspect(position, loaded[0], time.perf_counter() - began)
                 if keep:
                     samples.append(loaded[0])
                     notes.append(note)
                 else:
                     self._note(*note)
-            # A collate_fn may count on the size. It may also change its samples, so they are loaded anew.
+            # A short batch is filled up, as a collate_fn may rely on the size. It may also change its samples, so the
+            # extra ones are loaded anew.
             while notes and len(samples) < self._batch_size and self._task.keys is not None:
                 samples.append(self._attempt(batch, FETCH, self._read, self._key(notes[0][0])))
         if keep and (in_bulk or samples):
@@ -154,13 +161,14 @@ class SampleChecker:
             self._note(*note)
 
     def _compare(self, position: int, sample: Any) -> None:
-        """With the control, as a batch passes if all of its samples are odd in the same way."""
+        """Collate a sample with the control, because a batch passes if all of its samples are odd in the same way."""
         one, control = range(position, position + 1), self._task.control
-        if self._model is None or self._model[0] != identity(control):
-            self._model = identity(control), self._attempt(one, FETCH, self._read, control)
-        self._attempt(one, COLLATE, self._collate_fn, [self._model[1], sample])
+        if self._control_sample is None or self._control_sample[0] != identity(control):
+            self._control_sample = identity(control), self._attempt(one, FETCH, self._read, control)
+        self._attempt(one, COLLATE, self._collate_fn, [self._control_sample[1], sample])
 
     def _attempt(self, batch: range, stage: int, function: Any, argument: Any) -> Any:
+        """Call the function, and turn an exception into _TaskFailed for these positions."""
         self._status[STAGE], self._status[POSITION] = stage, -1
         try:
             return function(argument)
@@ -168,7 +176,7 @@ class SampleChecker:
             raise _TaskFailed(batch, stacks.failure_of(error, "fetch" if stage == FETCH else "collate", None)) from None
 
     def _load(self, position: int) -> list[Any]:
-        """The sample, or nothing if it raises."""
+        """Return a list with the sample, or an empty list if the sample is confirmed to raise."""
         key = self._key(position)
         try:
             return [self._read(key)]
@@ -184,7 +192,7 @@ class SampleChecker:
                 return [Failure(kind="exception", stage="fetch", exception=type(error).__name__)]
             return [None]
 
-        unsteady, (by_chance, scanned, total) = self._reply.part.unsteady, self._task.chances
+        unsteady, (by_chance, scanned, total) = self._reply.part.unsteady, self._task.counts
         scanned += position - self._task.span.start
         repeats = repeats_needed(by_chance + unsteady.count, scanned + 100, total)
         result = blame(
@@ -200,7 +208,10 @@ class SampleChecker:
         return loaded
 
     def _next(self, position: int) -> list[Any]:
-        """Of a stream, passing over what an earlier worker has done."""
+        """Return a list with the stream's item at this position, or an empty list if the stream ends before it.
+
+        Items that an earlier worker has checked are skipped.
+        """
         status = self._status
         try:
             while True:
@@ -217,15 +228,17 @@ class SampleChecker:
         except Exception as error:
             raise _TaskFailed(range(position, position + 1), stacks.failure_of(error, "fetch", 0)) from None
 
-    def _look_at(self, position: int, sample: Any, seconds: float) -> tuple[int, Hashable, list[str], float]:
-        odd: list[str] = []
+    def _inspect(self, position: int, sample: Any, seconds: float) -> tuple[int, Hashable, list[str], float]:
+        """Return the position, the sample's structure, its parts that are not finite, and the time, for `_note`."""
+        not_finite: list[str] = []
         try:
-            structure = structures.inspect(sample, odd)
-        except Exception:  # Samples can be anything, and one that loads is no worse for that.
+            structure = structures.inspect(sample, not_finite)
+        except Exception:  # A sample that cannot be inspected has still loaded, so it is not bad.
             structure = type(sample).__name__
-        return position, structure, odd, seconds
+        return position, structure, not_finite, seconds
 
-    def _note(self, position: int, structure: Hashable, odd: list[str], seconds: float) -> None:
+    def _note(self, position: int, structure: Hashable, not_finite: list[str], seconds: float) -> None:
+        """Count a sample that has loaded, and keep it as an example if it is unusual or slow."""
         part = self._reply.part
         if (group := self._structures.get(structure)) is None:
             group = self._structures[structure] = Group()
@@ -234,20 +247,22 @@ class SampleChecker:
             structure in self._examples or len(self._examples) < MOST_STRUCTURES
         ):
             self._examples[structure] += 1
-            group.examples.append(self._remark(position))
-        if odd:
+            group.examples.append(self._warning(position))
+        if not_finite:
             part.not_finite.count += 1
             if self._examples[None] < MOST_EXAMPLES:
                 self._examples[None] += 1
-                part.not_finite.examples.append(self._remark(position, f"in {', '.join(dict.fromkeys(odd))[:200]}"))
+                part.not_finite.examples.append(
+                    self._warning(position, f"in {', '.join(dict.fromkeys(not_finite))[:200]}")
+                )
         # The first sample also pays for imports and connections.
         if seconds > self._slowest[0] and self._examples.total() > 1:
             self._slowest = sorted([*self._slowest[1:], seconds])
             part.slowest.append(
-                self._remark(position, f"{seconds:.3g} s" if seconds >= 0.1 else f"{seconds * 1000:.2g} ms", seconds)
+                self._warning(position, f"{seconds:.3g} s" if seconds >= 0.1 else f"{seconds * 1000:.2g} ms", seconds)
             )
 
-    def _remark(self, position: int, detail: str = "", seconds: float = 0.0) -> SampleWarning:
+    def _warning(self, position: int, detail: str = "", seconds: float = 0.0) -> SampleWarning:
         key = self._key(position)
         name = None if self._task.keys is None else sample_names.look_up(self._fetcher.dataset, key).text()
         return SampleWarning(position, plain(key), name, detail, seconds)

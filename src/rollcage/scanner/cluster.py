@@ -1,4 +1,4 @@
-"""The same scan on a Ray cluster: each task is a span, scanned by an engine with one worker.
+"""Runs a scan on a Ray cluster. Each Ray task scans a range of positions, as a LocalScan with one worker.
 
 Ray schedules the tasks, and runs those of a lost node again. A crash never reaches Ray, as the samples are loaded
 in forks of its workers. The dataset goes to the nodes as a pickle, so that all have the same samples in the same order.
@@ -42,33 +42,38 @@ _OOM_RETRIES = "RAY_task_oom_retries"
 
 @dataclass(frozen=True)
 class _ScanSpec:
+    """Holds all that a node needs to take part in one scan."""
+
     token: str
     path: list[str]
     folder: str
     home: str | None
-    """Ours, where the nodes have been started with another."""
+    """This is our HOME, if the nodes have been started with another."""
     identity: str
     plan: bytes | None
     target: str | None
-    """For a dataset that does not pickle: each node builds its own, with these options."""
+    """If the dataset does not pickle, each node builds its own from this name and the `options`."""
     options: tuple[Any, ...]
 
 
 @dataclass
 class _NodeResult:
+    """Holds what one Ray task found, and on which node."""
+
     node: str
     name: str
     update: ScanUpdate = field(default_factory=ScanUpdate)
     seconds: float = 0.0
     refusal: str | None = None
-    """Why this node can scan nothing."""
+    """If this node can scan nothing, this says why."""
 
 
 _known: dict[str, tuple[Plan, list[Any], list[int]]] = {}
-"""In a Ray worker: each scan's plan, controls and snapshots."""
+"""In a Ray worker, this keeps each scan's plan, its controls, and the signatures of crashes that have a snapshot."""
 
 
 def _unpack(spec: _ScanSpec) -> Plan:
+    """Give this Ray worker the driver's paths, and return the plan."""
     sys.path += [entry for entry in spec.path if entry not in sys.path]
     with contextlib.suppress(OSError):
         os.chdir(spec.folder)
@@ -84,10 +89,11 @@ def _unpack(spec: _ScanSpec) -> Plan:
 
 
 def _scan(spec: _ScanSpec, spans: list[range]) -> _NodeResult:
+    """Scan these positions. This is the function that Ray runs on the nodes."""
     import ray
 
     node = ray.get_runtime_context().get_node_id()
-    delivery = _NodeResult(node, f"{socket.gethostname()} ({node[:8]})")
+    result = _NodeResult(node, f"{socket.gethostname()} ({node[:8]})")
     try:
         if spec.token not in _known:
             _known[spec.token] = _unpack(spec), [], []
@@ -95,16 +101,16 @@ def _scan(spec: _ScanSpec, spans: list[range]) -> _NodeResult:
         with contextlib.closing(LocalScan(plan, 1, snapshotted)) as local_scan:
             local_scan.classifier.controls, began = controls, time.monotonic()
             for update in local_scan.run(spans):
-                delivery.update.add(update)
-            delivery.seconds = time.monotonic() - began
+                result.update.add(update)
+            result.seconds = time.monotonic() - began
     except Exception as error:
-        delivery.refusal = str(error) if isinstance(error, CannotScan) else f"{type(error).__name__}: {error}"
-    return delivery
+        result.refusal = str(error) if isinstance(error, CannotScan) else f"{type(error).__name__}: {error}"
+    return result
 
 
 @contextlib.contextmanager
 def _on_loopback() -> Iterator[dict[str, Any]]:
-    """The surroundings for a private instance, and its options for `ray.init`."""
+    """Set the environment for a private Ray instance that uses only loopback, and yield its options for `ray.init`."""
     from ray._private import ray_constants
 
     with contextlib.ExitStack() as stack:
@@ -114,7 +120,7 @@ def _on_loopback() -> Iterator[dict[str, Any]]:
         private = {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         # Ray's memory monitor would kill the whole task. The kernel kills only the fork that has the sample.
         stack.enter_context(_variables(private | {"RAY_memory_monitor_refresh_ms": "0"}))
-        # Or Ray exchanges 127.0.0.1 for the machine's address. It reads the variable only as it is imported.
+        # Otherwise Ray exchanges 127.0.0.1 for the machine's address. It reads the variable only as it is imported.
         stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", getattr(ray_constants, "ENABLE_RAY_CLUSTER", True))
         ray_constants.ENABLE_RAY_CLUSTER = False
         yield {"include_dashboard": False, "_temp_dir": home, "_node_ip_address": "127.0.0.1"}
@@ -141,7 +147,10 @@ def _connected(address: str, workers: int | None) -> Iterator[Any]:
 
 
 def _bounded_retries() -> contextlib.AbstractContextManager[None]:
-    """`max_retries` does not count kills by Ray's memory monitor. The driver reads their limit as it connects."""
+    """Limit the retries after kills by Ray's memory monitor, which `max_retries` does not count.
+
+    The driver reads this limit as it connects.
+    """
     return _variables({_OOM_RETRIES: os.environ.get(_OOM_RETRIES, str(_MOST_RETRIES))})
 
 
@@ -166,7 +175,7 @@ def _restore(variables: dict[str, str | None]) -> None:
 def run(
     plan: Plan, spans: Iterable[range], address: str, workers: int | None, target: Any, options: tuple[Any, ...]
 ) -> Iterator[ScanUpdate]:
-    """As `LocalScan.run`. `workers` limits how many tasks run at once."""
+    """Yield updates as `LocalScan.run` does. `workers` limits how many tasks run at once."""
     if plan.keys is None:
         raise CannotScan("an iterable dataset is read by one worker, so a cluster is of no use. Leave out --ray.")
     try:
@@ -186,6 +195,8 @@ def run(
 
 @dataclass
 class _Driver:
+    """Hands ranges of positions to Ray tasks, and has a second node check each sample that fails."""
+
     ray: Any
     spec: _ScanSpec
     todo: deque[range]
@@ -197,11 +208,11 @@ class _Driver:
         self._reference = self.ray.put(self.spec)
         self._remote = self.ray.remote(num_cpus=1, max_retries=_MOST_RETRIES)(_scan)
         self._running: dict[Any, tuple[list[range], _NodeResult | None]] = {}
-        """Each task's spans and, if it is a second opinion, the first."""
+        """This has each task's ranges and, if it checks another node's bad samples, that node's result."""
         self._refusals: dict[str, _NodeResult] = {}
 
     def _nodes(self) -> dict[str, int]:
-        """Those that can scan, with their cores."""
+        """Return the number of cores of each node that can scan."""
         cores = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in self.ray.nodes() if node["Alive"]}
         return {node: count for node, count in cores.items() if count and node not in self._refusals}
 
@@ -219,7 +230,7 @@ class _Driver:
             cores = [node for node, count in nodes.items() for _ in range(count)]
             while self.todo and len(self._running) < (self.most_running or len(cores) + 1):
                 whole, turn = self.todo.popleft(), turn + 1
-                # Smaller towards the end, so that all finish together.
+                # Tasks get smaller towards the end, so that all finish together.
                 size = max(
                     self._least, min(self.size, (len(whole) + sum(map(len, self.todo))) // (2 * len(cores) or 1))
                 )
@@ -227,7 +238,7 @@ class _Driver:
                 self._submit([whole[:size]], cores[turn % len(cores)] if self._refusals else None)
             for task in self.ray.wait(list(self._running), timeout=0.5)[0]:
                 try:
-                    delivery = self.ray.get(task)
+                    result = self.ray.get(task)
                 except self.ray.exceptions.OutOfMemoryError:
                     span = self._running[task][0][0]
                     raise CannotScan(
@@ -238,44 +249,45 @@ class _Driver:
                     raise CannotScan(
                         f"Ray could not run the scan; is rollcage installed on every node? {error}"
                     ) from None
-                yield self._accept(delivery, *self._running.pop(task))
+                yield self._accept(result, *self._running.pop(task))
             yield ScanUpdate()
 
-    def _accept(self, delivery: _NodeResult, spans: list[range], first: _NodeResult | None) -> ScanUpdate:
+    def _accept(self, result: _NodeResult, spans: list[range], first: _NodeResult | None) -> ScanUpdate:
+        """Return the update for a finished task. It is empty if the work goes to another node first."""
         update = ScanUpdate()
-        if delivery.refusal is not None:
-            if self._refusals.setdefault(delivery.node, delivery) is delivery and self._nodes():
-                log.say(f"node {delivery.name} is left out: {delivery.refusal}")
+        if result.refusal is not None:
+            if self._refusals.setdefault(result.node, result) is result and self._nodes():
+                log.say(f"node {result.name} is left out: {result.refusal}")
                 cause = "nothing could be scanned"
                 fault = FailedSample(
-                    key=None, position=-1, kind="set-up", cause=cause, message=delivery.refusal, node=delivery.name
+                    key=None, position=-1, kind="set-up", cause=cause, message=result.refusal, node=result.name
                 )
                 update.part.node_faults.append(fault)
             if first is None:
                 self.todo.extendleft(spans)
                 return update
-            delivery, first = first, None
+            result, first = first, None
         elif first is None:
             self.size = max(
-                self._least, min(8 * self.size, int(len(spans[0]) * _TASK_SECONDS / max(delivery.seconds, 1e-3)))
+                self._least, min(8 * self.size, int(len(spans[0]) * _TASK_SECONDS / max(result.seconds, 1e-3)))
             )
         if first is not None:
-            return first.update if delivery.node == first.node else _compared(first, delivery)
-        suspects = [range(one.position, one.position + 1) for one in delivery.update.part.findings if one.alone]
-        if suspects and (others := [node for node in self._nodes() if node != delivery.node]):
-            self._submit(suspects, others[suspects[0].start % len(others)], delivery)
+            return first.update if result.node == first.node else _compared(first, result)
+        suspects = [range(one.position, one.position + 1) for one in result.update.part.findings if one.alone]
+        if suspects and (others := [node for node in self._nodes() if node != result.node]):
+            self._submit(suspects, others[suspects[0].start % len(others)], result)
         else:
-            update.add(delivery.update)
+            update.add(result.update)
         return update
 
 
 def _compared(first: _NodeResult, second: _NodeResult) -> ScanUpdate:
-    """The first node's ruling, with what loads on the second put down to that node."""
-    confirmed = {finding.position for finding in second.update.part.findings}
+    """Return the first node's update, in which a sample that loads on the second node counts as the first's fault."""
+    confirmed = {sample.position for sample in second.update.part.findings}
     part = first.update.part
-    cleared = [finding for finding in part.findings if finding.alone and finding.position not in confirmed]
-    part.findings = [finding for finding in part.findings if not finding.alone or finding.position in confirmed]
-    part.node_faults += [msgspec.structs.replace(finding, node=first.name, entry=None) for finding in cleared]
+    cleared = [sample for sample in part.findings if sample.alone and sample.position not in confirmed]
+    part.findings = [sample for sample in part.findings if not sample.alone or sample.position in confirmed]
+    part.node_faults += [msgspec.structs.replace(sample, node=first.name, entry=None) for sample in cleared]
     second.update.part.findings = []
     part.add(second.update.part)
     changes = {
@@ -284,7 +296,7 @@ def _compared(first: _NodeResult, second: _NodeResult) -> ScanUpdate:
         "action": "retried",
         "explanation": [f"It loads on node {second.name}."],
     }
-    incidents = {finding.incident for finding in cleared}
+    incidents = {sample.incident for sample in cleared}
     return dataclasses.replace(
         first.update,
         incidents=[

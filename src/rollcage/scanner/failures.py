@@ -1,4 +1,4 @@
-"""What a scan makes of a failure: trials, under the rule that recovery has."""
+"""Decides which sample of a scan is to blame for a failure, with the same trials that a loader uses."""
 
 from __future__ import annotations
 
@@ -26,23 +26,26 @@ from rollcage.transport.tasks import TaskPickler
 
 _PROBES, _PROBES_OF_A_HANG = 16, 3
 _MOST_DEATHS = 6
-"""At one place, with none of them confirmed."""
+"""After this many deaths at one position that no trial confirmed, the scan reports it and goes on."""
 _REPEATS = 3
-_JURORS = 5
+_COMPARISON_SAMPLES = 5
+"""When two samples fail together, each is tried with this many others."""
 _FITS_NO_BATCH = "It fails in a batch with samples that load together."
 _INCIDENTS_PER_ERROR = 3
 
 
 class CannotScan(RuntimeError):
-    """The fault is not with single samples. The text says what to do."""
+    """The scan cannot go on, and no single sample is at fault. The message says what to do."""
 
 
 class Outage(Exception):
-    """Samples that have loaded fail too."""
+    """Samples that loaded before now fail too."""
 
 
 @dataclass
 class ScanUpdate:
+    """Holds new results to add to a scan, and the incidents to store with them."""
+
     part: PartialScan = field(default_factory=PartialScan)
     incidents: list[Incident] = field(default_factory=list)
 
@@ -52,6 +55,8 @@ class ScanUpdate:
 
 
 class FailureClassifier:
+    """Turns the failures of a scan's workers into bad samples, warnings, or a reason to stop."""
+
     def __init__(self, plan: Plan, pool: Pool) -> None:
         self.controls: Keys = []
         self.scanned = 0
@@ -64,12 +69,13 @@ class FailureClassifier:
         return Trial.of(self._pickler.dumps(self._plan.task_of(keys)), times, **options)
 
     def _spread(self) -> Keys:
-        # The golden ratio hits no period in the data.
+        """Return some keys from all over the dataset."""
+        # Steps of the golden ratio do not fall in with any period in the data.
         positions = dict.fromkeys(int((self._plan.total or 0) * (step * 0.618034 % 1)) for step in range(_PROBES))
         return list(map(self._plan.key_at, positions))
 
     def find_controls(self) -> None:
-        """Two samples that load, from all over the dataset. Raises CannotScan if there is none."""
+        """Find up to two samples that load, from all over the dataset. Raises CannotScan if there is none."""
         plan, failures = self._plan, list[Failure]()
         if plan.keys is None:
             return
@@ -87,6 +93,7 @@ class FailureClassifier:
             )
 
     def set_up_fault(self, failure: Failure, which: str) -> str:
+        """Return the message for a scan that stops because the samples described by `which` all failed."""
         incident = failure.incident()
         lines = [f"the set-up is at fault, not the data: {which} failed. The first {messages.cause(incident)}"]
         lines += messages.place_lines(incident) + [f"said  {line}" for line in failure.message.splitlines()[-2:]]
@@ -101,15 +108,18 @@ class FailureClassifier:
         return "\n  ".join(map(words.printable, lines))
 
     def raised(self, position: int, failure: Failure) -> ScanUpdate:
-        """For an exception that the worker has confirmed."""
-        return self._convict(
+        """Return the update for an exception that the worker has confirmed."""
+        return self._report_bad(
             position, failure, failure.sample_name, "It raised the same again, where another sample loads."
         )
 
-    def rule(self, span: range, failure: Failure, worker: int) -> ScanUpdate:
-        """On a failure within these positions. The rest of them is yet to be done. Raises Outage or CannotScan."""
+    def classify(self, span: range, failure: Failure, worker: int) -> ScanUpdate:
+        """Find out what caused a failure within these positions. Raises Outage or CannotScan.
+
+        The positions that the update does not list as done have yet to be scanned.
+        """
         if self._plan.keys is None:
-            return self._rule_on_stream(span, failure)
+            return self._classify_in_stream(span, failure)
         plan, keys = self._plan, [self._plan.key_at(position) for position in span]
         sample_trials = SampleTrials(
             self._pool, worker, Checkpoint(random=UNCHANGED), plan.task_of, self._pickler, None
@@ -123,54 +133,56 @@ class FailureClassifier:
             raise Outage
         if result.culprit is None:
             compared = plan.uniform and len(keys) == 1 and failure.stage == "collate"
-            if compared and failure.is_like(self._outcome([self.controls[0], *keys])):
-                return self._rule_against_control(span.start, failure, sample_trials.listed_name(keys[0]))
+            if compared and failure.is_like(self._failure_of([self.controls[0], *keys])):
+                return self._classify_against_control(span.start, failure, sample_trials.listed_name(keys[0]))
             return self._unconfirmed(span, failure, name.text, result.text)
         if result.alone:
-            return self._convict(span[result.culprit], failure, name.text, result.text)
-        # Of two that do not go together, as with another shape, the one that goes with no other is at fault.
+            return self._report_bad(span[result.culprit], failure, name.text, result.text)
+        # If two samples fail together, as when their shapes differ, the one that fits no other sample is at fault.
         members = [*result.companions, result.culprit]
         if (
             len(members) == 2
             and not plan.grouped
             and (odd := self._odd_one([keys[at] for at in members], failure)) is not None
         ):
-            return self._convict(
+            return self._report_bad(
                 span[members[odd]], failure, sample_trials.listed_name(keys[members[odd]]), _FITS_NO_BATCH
             )
         companions = [plain(keys[at]) for at in result.companions]
-        return self._convict(span[result.culprit], failure, name.text, result.text, alone=False, companions=companions)
+        return self._report_bad(
+            span[result.culprit], failure, name.text, result.text, alone=False, companions=companions
+        )
 
     def fails_at_random_in(self, span: range) -> bool:
-        """Whether there have been failures at several of these positions that no trial confirmed."""
+        """Return whether there have been failures at several of these positions that no trial confirmed."""
         return sum(position in span for position in self._deaths) > 1
 
-    def _outcome(self, keys: Keys) -> Failure | None:
+    def _failure_of(self, keys: Keys) -> Failure | None:
         return run_trials(self._pool, [self._trial(keys)], None)[0].failure
 
     def _odd_one(self, pair: Keys, failure: Failure) -> int | None:
-        """Which of the two fails with samples from all over the dataset, while the other goes with most of them."""
-        others = [key for key in self._spread() if identity(key) not in map(identity, pair)][:_JURORS]
-        jury = list(itertools.islice(itertools.cycle(others), _JURORS))
-        outcomes = [[self._outcome([juror, key]) for juror in jury] for key in pair]
+        """Return which of the two fails with samples from all over the dataset, while the other loads with most."""
+        others = [key for key in self._spread() if identity(key) not in map(identity, pair)][:_COMPARISON_SAMPLES]
+        comparisons = list(itertools.islice(itertools.cycle(others), _COMPARISON_SAMPLES))
+        outcomes = [[self._failure_of([other, key]) for other in comparisons] for key in pair]
         for at in (0, 1):
             fails = sum(map(failure.is_like, outcomes[at])) >= _REPEATS and outcomes[at].count(None) <= 1
-            if fails and outcomes[1 - at].count(None) > _JURORS // 2:
+            if fails and outcomes[1 - at].count(None) > _COMPARISON_SAMPLES // 2:
                 return at
         return None
 
-    def _rule_against_control(self, position: int, failure: Failure, name: str | None) -> ScanUpdate:
-        """On a sample that collates alone, and not with the control. Either may be the odd one."""
+    def _classify_against_control(self, position: int, failure: Failure, name: str | None) -> ScanUpdate:
+        """Decide on a sample that collates alone but not with the control. Either of the two may be the odd one."""
         key, control = self._plan.key_at(position), self.controls[0]
         if (odd := self._odd_one([key, control], failure)) is None:
-            return self._convict(position, failure, name, "It fails with another sample.", False, [plain(control)])
+            return self._report_bad(position, failure, name, "It fails with another sample.", False, [plain(control)])
         if odd == 0:
-            return self._convict(position, failure, name, _FITS_NO_BATCH)
+            return self._report_bad(position, failure, name, _FITS_NO_BATCH)
         self.controls[:] = [key]
         return ScanUpdate()
 
-    def _rule_on_stream(self, span: range, failure: Failure) -> ScanUpdate:
-        """It cannot be tried alone, so it is replayed up to there."""
+    def _classify_in_stream(self, span: range, failure: Failure) -> ScanUpdate:
+        """Decide on a failure in a stream. An item cannot be loaded alone, so the stream is replayed up to it."""
         collating, size = failure.stage == "collate", self._plan.batch_size
         trial = (
             self._trial([None] * size, span.start // size + 1)
@@ -187,6 +199,7 @@ class FailureClassifier:
         return self._give_up_on(span, failure, text, alone=len(span) == 1)
 
     def _unconfirmed(self, span: range, failure: Failure, name: str | None, text: str) -> ScanUpdate:
+        """Record a failure that the trials did not repeat, so that its positions are tried again."""
         self._deaths[span.start] += 1
         if self._deaths[span.start] >= _MOST_DEATHS:
             text = (
@@ -195,18 +208,19 @@ class FailureClassifier:
             return self._give_up_on(span, failure, text, alone=False)
         incident = self._incident(failure, span, "retried", text, sample_name=name)
         detail = f"{messages.cause(incident)}; `rollcage why` can look into incident {incident.id}"
-        remark = SampleWarning(span.start, plain(self._plan.key_at(span.start)), name, detail)
-        return ScanUpdate(PartialScan(unsteady=Group(1, [remark])), [incident])
+        warning = SampleWarning(span.start, plain(self._plan.key_at(span.start)), name, detail)
+        return ScanUpdate(PartialScan(unsteady=Group(1, [warning])), [incident])
 
     def _give_up_on(self, span: range, failure: Failure, text: str, alone: bool) -> ScanUpdate:
+        """Report these positions as failing together, and mark them as done."""
         companions = [plain(self._plan.key_at(position)) for position in span[1:]]
-        update = self._convict(span.start, failure, None, text, alone, companions)
+        update = self._report_bad(span.start, failure, None, text, alone, companions)
         update.part.done = [(span.start, span.stop)]
         if self._plan.keys is None and failure.stage != "collate":
             update.part.end, update.part.stopped = span.stop, "A stream cannot be read past an item that fails."
         return update
 
-    def _convict(
+    def _report_bad(
         self,
         position: int,
         failure: Failure,
@@ -215,6 +229,7 @@ class FailureClassifier:
         alone: bool = True,
         companions: Keys | None = None,
     ) -> ScanUpdate:
+        """Return the update that reports a bad sample. Only one that fails `alone` gets a quarantine entry."""
         key = self._plan.key_at(position)
         incident = self._incident(failure, range(position, position + 1), "skipped", text, sample_name=name)
         cause = messages.cause(incident) + ("" if alone else ", but not alone")
@@ -228,7 +243,7 @@ class FailureClassifier:
         )
         self._errors[cause] += 1
         stored = failure.kind != "exception" or self._errors[cause] <= _INCIDENTS_PER_ERROR
-        result = FailedSample(
+        sample = FailedSample(
             key=plain(key),
             position=position,
             name=name,
@@ -240,7 +255,7 @@ class FailureClassifier:
             incident=incident.id if stored else None,
             entry=entry,
         )
-        return ScanUpdate(PartialScan(done=[(position, position + 1)], findings=[result]), [incident] * stored)
+        return ScanUpdate(PartialScan(done=[(position, position + 1)], findings=[sample]), [incident] * stored)
 
     def _incident(self, failure: Failure, span: range, action: str, text: str, **fields: Any) -> Incident:
         samples = [plain(self._plan.key_at(position)) for position in span]

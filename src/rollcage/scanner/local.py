@@ -1,4 +1,4 @@
-"""A scan on this machine: hands spans of positions to workers, and replaces those that fail."""
+"""Runs a scan on this machine. It hands ranges of positions to workers, and replaces the workers that fail."""
 
 from __future__ import annotations
 
@@ -24,19 +24,24 @@ from rollcage.supervisor.pool import GRACE_SECONDS, Pool
 from rollcage.supervisor.process import WorkerProcess
 
 _TASK_SECONDS = 0.1
-"""A death loses the task's work, and each task costs a message."""
+"""Tasks are sized to take about this long. A death loses the task's work, but each task costs a message."""
 _PAUSES = (0.5, 2.0, 8.0, 20.0)
 _MOST_MISFITS = 20
+"""After this many samples that fail only with others, the scan stops if most batches have one."""
 
 
 @dataclass
 class _ScanWorker:
+    """Holds one worker's process, and the serial number and the positions of each task that it has yet to answer."""
+
     id: int
     process: WorkerProcess | None = None
-    orders: deque[tuple[int, range]] = field(default_factory=deque)
+    tasks: deque[tuple[int, range]] = field(default_factory=deque)
 
 
 class LocalScan:
+    """Scans the samples of a plan with a pool of workers."""
+
     def __init__(self, plan: Plan, workers: int, snapshotted: list[int] | None = None) -> None:
         self._plan = plan
         self._workers = [_ScanWorker(number) for number in range(1 if plan.keys is None else workers)]
@@ -58,7 +63,7 @@ class LocalScan:
         self._poller = Poller()
         self._todo: deque[range] = deque()
         self._singly: deque[range] = deque()
-        """Batches of a task in which one failed, and it is not known which."""
+        """These batches are sent one to a task, because their task failed and it is not known in which batch."""
         self._serials = itertools.count(1)
         self._batches_per_task = 1
         self._outages = self._misfits = self._unsteady = 0
@@ -67,12 +72,12 @@ class LocalScan:
         self._pool.close()
 
     def run(self, spans: Iterable[range]) -> Iterator[ScanUpdate]:
-        """Yields several times a second, if only an empty ruling. Raises CannotScan."""
+        """Scan these positions, and yield an update several times a second, even if it is empty. Raises CannotScan."""
         self._todo.extend(spans)
         try:
             if not self.classifier.controls:
                 self.classifier.find_controls()
-            while self._todo or self._singly or any(worker.orders for worker in self._workers):
+            while self._todo or self._singly or any(worker.tasks for worker in self._workers):
                 for worker in self._workers:
                     self._supply(worker)
                 for process, replies, failure in self._poller.wait(0.2):
@@ -85,9 +90,10 @@ class LocalScan:
             ) from None
 
     def _supply(self, worker: _ScanWorker) -> None:
-        # A second order only while there is plenty, or it might wait behind a slow one at the end.
+        """Send the worker tasks, and start its process if it has none."""
+        # A worker gets a second task only while plenty are left, or that might wait behind a slow one at the end.
         size, keys = self._batches_per_task * self._plan.batch_size, self._plan.keys
-        while (self._todo or self._singly) and len(worker.orders) < 1 + (
+        while (self._todo or self._singly) and len(worker.tasks) < 1 + (
             sum(map(len, self._todo)) > size * len(self._workers)
         ):
             if self._singly:
@@ -105,25 +111,25 @@ class LocalScan:
                 next(iter(self.classifier.controls), None),
                 (self._unsteady, self.classifier.scanned, self._plan.total or 0),
             )
-            worker.orders.append((next(self._serials), span))
-            worker.process.order(protocol.TASK_UNFILTERED, worker.orders[-1][0], pickle.dumps(task))
+            worker.tasks.append((next(self._serials), span))
+            worker.process.order(protocol.TASK_UNFILTERED, worker.tasks[-1][0], pickle.dumps(task))
             if worker.process.channel.backlog:
                 self._pool.wake_watcher()
 
     def _receive(self, worker: _ScanWorker, replies: list[Reply], failure: Failure | None) -> Iterator[ScanUpdate]:
         process = worker.process
         for reply in replies:
-            # Past the end of a stream there may be a reply to an order that has been withdrawn.
-            if worker.process is process and worker.orders and reply.serial == worker.orders[0][0]:
+            # Past the end of a stream there may be a reply to a task that has been withdrawn.
+            if worker.process is process and worker.tasks and reply.serial == worker.tasks[0][0]:
                 if reply.kind != protocol.BATCH:
                     raise CannotScan(f"a worker could not examine its samples: {pickle.loads(reply.body).exc_msg}")
                 yield from self._accept(worker, pickle.loads(reply.body[0]))
         if failure is None or worker.process is not process:
             return
-        if not worker.orders:
+        if not worker.tasks:
             self._close_process(worker)
             return
-        serial, span = worker.orders[0]
+        serial, span = worker.tasks[0]
         if failure.serial != serial or failure.stage in ("init", "idle"):
             yield from self._replace(worker, None, failure)
         elif failure.position is not None:
@@ -137,49 +143,51 @@ class LocalScan:
         self._poller.remove(process)
         process.close(GRACE_SECONDS)
 
-    def _accept(self, worker: _ScanWorker, scan_reply: ScanReply) -> Iterator[ScanUpdate]:
-        serial, span = worker.orders.popleft()
-        update, reached = ScanUpdate(scan_reply.part), scan_reply.part.done[0][1]
-        self._unsteady += scan_reply.part.unsteady.count
-        for position, failure in scan_reply.raised:
+    def _accept(self, worker: _ScanWorker, reply: ScanReply) -> Iterator[ScanUpdate]:
+        serial, span = worker.tasks.popleft()
+        update, reached = ScanUpdate(reply.part), reply.part.done[0][1]
+        self._unsteady += reply.part.unsteady.count
+        for position, failure in reply.raised:
             update.add(self.classifier.raised(position, failure))
         if reached > span.start:
             self._outages = 0
             self.classifier.scanned += reached - span.start
-            fits = int((reached - span.start) / self._plan.batch_size * _TASK_SECONDS / max(scan_reply.seconds, 1e-6))
+            fits = int((reached - span.start) / self._plan.batch_size * _TASK_SECONDS / max(reply.seconds, 1e-6))
             self._batches_per_task = max(1, min(fits, 4 * self._batches_per_task))
         yield update
-        if scan_reply.trouble is not None:
-            worker.orders.appendleft((serial, range(reached, span.stop)))
-            yield from self._replace(worker, *scan_reply.trouble)
-        elif scan_reply.part.end is not None:
-            worker.orders.clear()
-            self._end_at(scan_reply.part.end)
+        if reply.unfinished is not None:
+            worker.tasks.appendleft((serial, range(reached, span.stop)))
+            yield from self._replace(worker, *reply.unfinished)
+        elif reply.part.end is not None:
+            worker.tasks.clear()
+            self._end_at(reply.part.end)
 
     def _end_at(self, end: int) -> None:
+        """Drop the positions past the end of a stream."""
         self._todo, self._singly = (
             deque(range(span.start, min(span.stop, end)) for span in queue if span.start < end)
             for queue in (self._todo, self._singly)
         )
 
     def _replace(self, worker: _ScanWorker, suspects: range | None, failure: Failure) -> Iterator[ScanUpdate]:
-        """Give back the worker's orders, less what is ruled on."""
+        """Close a failed worker, classify its failure, and queue the positions that remain of its tasks."""
         self._close_process(worker)
-        spans, size = [span for _, span in worker.orders], self._plan.batch_size
+        spans, size = [span for _, span in worker.tasks], self._plan.batch_size
         update = ScanUpdate()
-        worker.orders.clear()
+        worker.tasks.clear()
         if suspects is not None and len(suspects) > size:
             self._singly.extend(suspects[start : start + size] for start in range(0, len(suspects), size))
             del spans[0]
         else:
             try:
-                if suspects is None:  # Nothing was in hand, and that is no reason to stop unless it keeps happening.
+                # No sample was being loaded, and that is no reason to stop unless it keeps happening.
+                if suspects is None:
                     raise Outage
-                update = self.classifier.rule(suspects, failure, worker.id)
+                update = self.classifier.classify(suspects, failure, worker.id)
             except Outage:
                 self._wait_out(failure)
-            # Another of its samples may raise, which hides this failure from the trials. And a long span with random
-            # crashes would be redone until one position had had enough of them to be reported.
+            # The range is split in two. Another of its samples may raise, which hides this failure from the trials. And
+            # a long range with random crashes would be redone until one position had had enough of them to be reported.
             is_unconfirmed = update.part.unsteady.count and self._plan.keys is not None
             if suspects and is_unconfirmed and (len(suspects) > 1 or self.classifier.fails_at_random_in(spans[0])):
                 middle = (suspects.start + suspects.stop) // 2
@@ -187,18 +195,19 @@ class LocalScan:
         for start, stop in update.part.done:
             first = spans.pop(0)
             spans[:0] = range(first.start, start), range(stop, first.stop)
-        # In order, as a stream cannot go back, and each batch on its own where it was so.
+        # The ranges stay in order, as a stream cannot go back. Batches that were queued singly stay so.
         queue = self._singly if self._singly else self._todo
         for span in filter(None, reversed(spans)):
             (queue if span.stop <= (queue[0].start if queue else span.stop) else self._todo).appendleft(span)
         if update.part.end is not None:
             self._end_at(update.part.end)
-        self._misfits += any(finding.companions for finding in update.part.findings)
+        self._misfits += any(sample.companions for sample in update.part.findings)
         if self._misfits >= _MOST_MISFITS and self._misfits * size * 2 > self.classifier.scanned:
             raise CannotScan(self.classifier.set_up_fault(failure, "most batches, of samples that load alone,"))
         yield update
 
     def _wait_out(self, failure: Failure) -> None:
+        """Pause during an outage, for longer each time. Raises CannotScan if it lasts."""
         if self._outages >= len(_PAUSES):
             raise CannotScan(self.classifier.set_up_fault(failure, "samples that had loaded before have now"))
         if failure.stage != "idle":

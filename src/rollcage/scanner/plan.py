@@ -1,4 +1,4 @@
-"""What a scan loads, and how."""
+"""Works out which samples a scan loads, and how, from a dataset or a loader."""
 
 from __future__ import annotations
 
@@ -16,23 +16,28 @@ from rollcage.dataset.target import TargetError
 from rollcage.records.keys import identity, plain
 
 _MOST_SAMPLED = 50_000_000
-"""From a sampler that has no length, which may well have no end."""
+"""At most this many keys are taken from a sampler that has no length, which may well have no end."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """Says which samples a scan loads, and how it batches them."""
+
     dataset: Any
     keys: Sequence[Any] | None
-    """A scan goes by their positions here. None for a stream, where a sample's position is its key."""
+    """A scan refers to samples by their positions in this sequence.
+
+    It is None for a stream, whose keys are positions.
+    """
     total: int | None
     collate_fn: Callable[[Any], Any] | None = None
     worker_init_fn: Callable[[int], None] | None = None
     batch_size: int = 1
     batched: bool = True
     grouped: bool = False
-    """The user's own batch sampler chooses which samples meet, as by their shape."""
+    """This is true if the user's own batch sampler chooses which samples share a batch, as by their shape."""
     uniform: bool = False
-    """Any two samples may meet in `default_collate`, so all must have one shape."""
+    """This is true if any two samples may meet in `default_collate`, so that all must have one shape."""
     hang_timeout: float | str | None = "auto"
     start_method: str = "fork"
 
@@ -43,14 +48,17 @@ class Plan:
         return keys if self.batched else keys[0]
 
     def identity(self) -> str:
-        """The same for a scan that can continue this one."""
+        """Return a name that is the same for any scan that can continue this one.
+
+        It names the progress file, so the way that it is computed must not change.
+        """
         some = [] if self.keys is None else list(self.keys[:: max(1, len(self.keys) // 16)])
         marks = [
             (plain(key), labels.entry_for(self.dataset, key, None, "")[:3], sample_names.look_up(self.dataset, key))
             for key in some
         ]
         collation = getattr(self.collate_fn, "__qualname__", type(self.collate_fn).__name__)
-        # A Subset that is drawn anew has other samples at the same positions.
+        # Some samples are included, as a Subset that is drawn anew has other samples at the same positions.
         fields = labels.label(self.dataset), self.total, marks, collation, self.batch_size
         return f"{type(self.dataset).__name__}-{zlib.crc32(ascii(fields).encode()):08x}"
 
@@ -87,6 +95,7 @@ def plan_for(data: Any, limit: int | None, hang_timeout: float | str | None, sta
 
 
 def _keys(dataset: Any, loader: DataLoader[Any] | None, limit: int | None) -> Sequence[Any]:
+    """Return each key that the loader may ask for, once."""
     if loader is None:
         if isinstance(dataset, Mapping):
             return list(dataset)
@@ -111,8 +120,7 @@ def _keys(dataset: Any, loader: DataLoader[Any] | None, limit: int | None) -> Se
             )
         )
     distinct = list({identity(key): key for key in (keys.tolist() if hasattr(keys, "tolist") else keys)}.values())
-    with contextlib.suppress(
-        TypeError, ValueError, RuntimeError
-    ):  # So that a shuffled sampler's scan can be continued.
+    # Sorting gives a shuffled sampler the same positions each time, so that its scan can be continued.
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
         distinct.sort()
     return distinct

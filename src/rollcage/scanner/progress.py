@@ -1,4 +1,4 @@
-"""A scan's record in the store, saved as it goes."""
+"""Saves a scan's results in the store as it goes, so that an interrupted scan can be continued."""
 
 from __future__ import annotations
 
@@ -20,10 +20,14 @@ from rollcage.transport import forks
 
 _SAVING = "save the scan's progress (set ROLLCAGE_DIR to a writable folder with free space)"
 _REST_PER_SAVE = 20
+"""After a save, the next waits this many times as long as that took."""
 
 
 class Progress:
-    """It continues an unfinished scan of the same plan. A finished one is begun anew, as files may have changed."""
+    """Keeps the record of one scan, and a lock against a second scan of the same plan.
+
+    It continues an unfinished scan of that plan. A finished one is begun anew, as files may have changed.
+    """
 
     def __init__(self, plan: Plan, restart: bool) -> None:
         now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
@@ -41,7 +45,7 @@ class Progress:
             )
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:  # Any other is a filesystem that has no locks.
+            except OSError as error:  # Any other error means that the filesystem has no locks.
                 busy = isinstance(error, BlockingIOError)
         try:
             if busy:
@@ -67,7 +71,7 @@ class Progress:
         now = time.monotonic()
         self.scan.add(update.part)
         self.scan.seconds, self._last = self.scan.seconds + now - self._last, now
-        # Before its incidents, or a scan that is killed between the two would store them again.
+        # The scan is saved before its incidents, or one that is killed between the two would store them again.
         if now >= self._save_due or any(incident.bad_samples for incident in update.incidents):
             self._save()
         with log.guarded(_SAVING):

@@ -1,4 +1,4 @@
-"""`rollcage.scan`"""
+"""Defines `rollcage.scan`, which checks its arguments, runs the scan here or on Ray, and writes the quarantine."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def scan(
 
 
 class Pace:
-    """The rate and the time left, from this run's own work."""
+    """Describes the rate and the time left, counting only the samples that this run has scanned."""
 
     def __init__(self) -> None:
         self._start: tuple[float, int] | None = None
@@ -76,6 +76,8 @@ class Pace:
 
 
 class LogLines:
+    """Logs a line on the scan's progress now and then."""
+
     def __init__(self) -> None:
         self._pace, self._due = Pace(), time.monotonic() + _LINE_SECONDS / 5
 
@@ -98,6 +100,7 @@ def run(
     restart: bool,
     on_progress: Callable[[Scan], None],
 ) -> Scan:
+    """Run a scan with the arguments of `scan`, and call `on_progress` several times a second."""
     if sys.platform != "linux":
         raise TargetError("scan needs Linux.")
     from rollcage.dataset import random_state
@@ -125,7 +128,7 @@ def run(
     found = progress.scan
     if out is not None:
         _write(out, found)
-    # The sampler's own keys, where the store has only their text.
+    # The result has the sampler's own keys, whereas the store has only their text.
     real = [msgspec.structs.replace(one, key=plan.key_at(one.position)) for one in found.findings]
     return msgspec.structs.replace(found, findings=real)
 
@@ -140,19 +143,19 @@ def _check(workers: object, limit: object, out: Any, hang_timeout: Any, start_me
         raise TargetError(str(error).removeprefix("Policy: ")) from None
     if out is None:
         return
-    # Now, and not after a night's scan.
+    # The path is checked now, so that a long scan does not fail at its end.
     if os.path.isdir(out) or not os.access(os.path.dirname(os.path.abspath(out)), os.W_OK):
         raise TargetError(f"cannot write {out}: it must be a file in a writable folder that exists.")
     if os.path.isfile(out):
         ours = False
-        with contextlib.suppress(quarantine.Invalid):  # A bare list of indices may be anything.
+        with contextlib.suppress(quarantine.Invalid):  # A bare list of indices may be some other file of the user's.
             ours = all(entry.dataset for entry in quarantine.read(os.fspath(out)))
         if not ours:
             raise TargetError(f"{out} exists, and is no quarantine file. Give another name, or remove it.")
 
 
 def _write(out: str | os.PathLike[str], found: Scan) -> None:
-    findings = sorted(found.findings, key=lambda finding: finding.position)
+    findings = sorted(found.findings, key=lambda sample: sample.position)
     try:
         count = quarantine.write(out, (quarantine.Entry(*one.entry) for one in findings if one.entry))
     except OSError as error:
@@ -165,7 +168,7 @@ def _write(out: str | os.PathLike[str], found: Scan) -> None:
 
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Ctrl-C between a span and its findings would save the one without the other."""
+    """Put off Ctrl-C until the end of the block, so that positions are never saved as done without their results."""
     if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
         yield
         return

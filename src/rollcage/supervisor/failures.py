@@ -19,15 +19,16 @@ _GARBLED = "(rollcage ended it: it wrote nonsense to its socket, as code does th
 
 
 def with_manner(failure: Failure, code: int | None, status_page: StatusPage, garbled: bool) -> Failure:
-    """Given the kind, signal and exit code that `code` stands for."""
-    if code == UNKNOWN_STATUS:  # It went with the worker's parent, but the report of a crash has the signal too.
+    """Return the failure with the kind, signal and exit code that the process's exit status stands for."""
+    # The status was lost with the worker's parent, but the report of a crash has the signal too.
+    if code == UNKNOWN_STATUS:
         code = None
         with contextlib.suppress(Exception):
             if (number := Report(status_page.dump()).numbers.get("signal", 0)) in handler.CRASH_SIGNALS:
                 code = -number
     if code is not None and -code in handler.CRASH_SIGNALS:
         return dataclasses.replace(failure, kind="crash", signal=words.signal_name(-code))
-    if garbled:  # Alike each time, whether or not our signal came first.
+    if garbled:  # This gives the same failure each time, whether or not our signal ended the process.
         return dataclasses.replace(failure, kind="exit", message=f"{failure.message}\n{_GARBLED}".strip())
     if code is not None and code >= 0:
         return dataclasses.replace(failure, kind="exit", exit_code=code)
@@ -35,6 +36,7 @@ def with_manner(failure: Failure, code: int | None, status_page: StatusPage, gar
 
 
 def with_evidence(failure: Failure, written: Report, memory: MemoryHistory, blocked_on: str | None) -> Failure:
+    """Return the failure with the evidence from the crash report and from the history of its memory."""
     message, said = failure.message, written.text("message").strip()
     found = evidence.gather(written, whole_stack=False)
     found = msgspec.structs.replace(

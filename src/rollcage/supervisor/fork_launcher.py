@@ -1,7 +1,7 @@
-"""The template in use, and a spare that takes over if that one is killed.
+"""Starts workers under fork, from a template process, and keeps a spare template in case that one is killed.
 
-Only a template can make another, since every other process has moved on from `iter(loader)`. So the spare has
-to exist beforehand. It is made once the iterator has lasted a while, as a short epoch would feel the extra fork.
+Only a template can make another, since every other process has moved on from `iter(loader)`. So the spare has to exist
+beforehand. It is made once the iterator has lasted a while, as the extra fork would slow a short epoch.
 """
 
 from __future__ import annotations
@@ -18,21 +18,23 @@ SPARE_AFTER_SECONDS = 2.0
 
 
 class ForkLauncher:
+    """Implements `Launcher` by asking a template to fork."""
+
     def __init__(self, config: WorkerConfig) -> None:
         self._lock = threading.RLock()
         self._line = [retry_start(lambda: Template.take(config))]
-        """The one in use, and then the spare."""
+        """The first template is the one in use, and the second is the spare."""
         self._former: list[Template] = []
-        """Alive but no longer used. Closing one would kill its workers."""
+        """These templates are no longer used. They stay open, because closing one would kill its workers."""
         self._parents: dict[int, Template] = {}
         self._spare_due = time.monotonic() + SPARE_AFTER_SECONDS
 
-    def launch(self, ends: Descriptors, identity: ProcessIdentity) -> int:
+    def launch(self, descriptors: Descriptors, identity: ProcessIdentity) -> int:
         with self._lock:
             if not self._line:
                 raise TemplateLost
             try:
-                self._parents[pid := self._line[0].launch(ends, identity)] = self._line[0]
+                self._parents[pid := self._line[0].launch(descriptors, identity)] = self._line[0]
             except TemplateLost:
                 self._former.append(self._line.pop(0))
                 raise TemplateReplaced from None
@@ -44,12 +46,13 @@ class ForkLauncher:
         return code
 
     def renew(self, config: WorkerConfig) -> None:
-        """Go on from the training process as it is now."""
+        """Replace the template with a new fork of the training process as it is now."""
         template = Template.take(config)
         with self._lock:
             self._former, self._line = self._former + self._line, [template]
 
     def maintain(self) -> None:
+        """Forget the templates that have died, and make a spare when one is due."""
         with self._lock:
             for templates in (self._line, self._former):
                 for dead in [template for template in templates if template.has_died()]:
@@ -62,7 +65,7 @@ class ForkLauncher:
                     self._spare_due = time.monotonic() + SPARE_AFTER_SECONDS
 
     def close(self) -> None:
-        with self._lock, contextlib.ExitStack() as stack:  # The youngest first, so that its parent reaps it.
+        with self._lock, contextlib.ExitStack() as stack:  # The newest is closed first, so that its parent reaps it.
             for template in self._former + self._line:
                 stack.callback(template.close)
             self._former, self._line = [], []

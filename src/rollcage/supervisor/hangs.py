@@ -1,4 +1,4 @@
-"""When a worker that is taking its time has hung."""
+"""Decides when a slow worker counts as hung."""
 
 from __future__ import annotations
 
@@ -12,39 +12,46 @@ _IDLE_SHARE = 0.02
 
 @dataclass(frozen=True, kw_only=True)
 class HangLimits:
-    """Seconds on one sample."""
+    """Says how many seconds a worker may spend on one sample."""
 
     warn: float = _NEVER
+    """After this long, the user is warned."""
     quiet: float = _NEVER
-    """Without CPU or I/O activity."""
+    """After this long without CPU or I/O activity, the worker is killed."""
     busy: float = _NEVER
+    """After this long, the worker is killed even if it is active."""
     in_init: bool = False
-    """Whether `quiet` and `busy` also apply while a worker starts."""
+    """This says whether `quiet` and `busy` also apply while a worker starts."""
 
     @classmethod
     def of(cls, hang_timeout: float | str | None, iterable: bool, deadline: float | None) -> HangLimits:
-        """`deadline` is the time that one `next()` has for everything."""
+        """Return the limits for a `Policy.hang_timeout`.
+
+        `deadline` is the time that one `next()` has for everything.
+        """
         if hang_timeout is None:
             return cls()
         if not isinstance(hang_timeout, str):
             return cls(quiet=hang_timeout, busy=hang_timeout, in_init=True)
-        # One share for the hang, one for its trials, one for the replacement.
+        # The hang, its trials and the replacement each get a third of the time.
         share = _NEVER if deadline is None else deadline / 3
         warn = min(60, share / 2)
-        if iterable:  # Waiting for data may be its job, and it may not be resumable.
+        if iterable:  # A stream may be meant to wait for data, and it may not be resumable.
             return cls(warn=warn)
         return cls(warn=warn, quiet=min(120, share), busy=min(600, share))
 
 
 @dataclass(frozen=True)
 class Activity:
-    """Totals for a worker and its descendants."""
+    """Holds the total CPU time and I/O of a worker and its descendants."""
 
     cpu_seconds: float
     io_bytes: int
 
 
 class HangClock:
+    """Measures how long a worker has been at one place, and how long it has done nothing there."""
+
     def __init__(self, limits: HangLimits) -> None:
         self.seconds = 0.0
         self.limits = limits
@@ -54,7 +61,7 @@ class HangClock:
 
     @property
     def is_quiet(self) -> bool:
-        """Whether it has spent most of the time doing nothing."""
+        """Return whether the worker has done nothing for at least half of that time."""
         return self._quiet >= self.seconds / 2
 
     def reset(self) -> None:
@@ -63,7 +70,7 @@ class HangClock:
         self._warned = False
 
     def advance(self, seconds: float, activity: Activity, in_init: bool) -> Literal["warn", "kill"] | None:
-        """The worker has spent `seconds` more at the same place, and was not suspended."""
+        """Add `seconds` that the worker spent at the same place without being suspended, and return what is due."""
         limits, baseline = self.limits, self._baseline
         self.seconds += seconds
         self._quiet += seconds

@@ -1,4 +1,4 @@
-"""What every way of starting workers offers."""
+"""Defines what the ways of starting workers have in common."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rollcage.records import log
 from rollcage.records.protocol import Descriptors
 
 UNKNOWN_STATUS = 1 << 16
-"""The exit code of a process that ended after whoever could have told us how."""
+"""This stands for the exit code of a process whose parent had died, so that nobody could collect the real one."""
 
 _START_PAUSES = (0.1, 0.4, 1.5, 3.0, 5.0, 10.0, 20.0, 20.0)
 _T = TypeVar("_T")
@@ -34,32 +34,35 @@ class TemplateReplaced(Exception):
 
 
 class ProcessIdentity(NamedTuple):
-    """What `multiprocessing.current_process()` shows in a worker. Datasets derive seeds from it."""
+    """Holds what `multiprocessing.current_process()` shows in a worker. Datasets derive seeds from it."""
 
     name: str
-    identity: tuple[int, ...]
+    numbers: tuple[int, ...]
 
     @classmethod
     def issue(cls) -> ProcessIdentity:
+        """Take the name and number that `multiprocessing` would give its next process."""
         process = multiprocessing.Process()
         return cls(process.name, _stdlib.process_identity(process))
 
     def process(self, context: Any, target: Callable[..., None], args: tuple[Any, ...]) -> Any:
-        """A daemon process that wears this badge, and uses up no number that torch's workers would not."""
+        """Return a daemon process with this identity, without using up a number that torch's workers would not."""
         process = _stdlib.uncounted_process(context, target=target, args=args, name=self.name, daemon=True)
-        _stdlib.set_process_identity(process, self.identity)
+        _stdlib.set_process_identity(process, self.numbers)
         return process
 
 
 class Launcher(Protocol):
-    def launch(self, ends: Descriptors, identity: ProcessIdentity) -> int:
-        """Start a process that runs `loop.main`, and return its pid."""
+    """Starts the processes of one pool, and collects their exit codes."""
+
+    def launch(self, descriptors: Descriptors, identity: ProcessIdentity) -> int:
+        """Start a process that runs `serve.main`, and return its pid."""
 
     def exit_code(self, pid: int) -> int | None:
-        """As `Process.exitcode`, without waiting. It is given once; after that the pid is forgotten."""
+        """Return the exit code as `Process.exitcode` does, without waiting. After that, the pid is forgotten."""
 
     def maintain(self) -> None:
-        """Called now and then on the pool's thread."""
+        """Do any periodic work. The pool's thread calls this."""
 
     def close(self) -> None: ...
 
@@ -83,7 +86,7 @@ def retry_start(start: Callable[[], _T]) -> _T:
 
 
 def poll_intervals(seconds: float) -> Iterator[None]:
-    """For polling a process's end: at once, then at growing intervals until the time is up."""
+    """Yield at once, and then at growing intervals until the time is up."""
     deadline, pause = time.monotonic() + seconds, 0.0003
     yield
     while time.monotonic() < deadline:

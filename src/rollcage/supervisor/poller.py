@@ -9,10 +9,12 @@ from rollcage.records.protocol import Reply
 from rollcage.supervisor.process import WorkerProcess
 
 News = tuple[WorkerProcess, list[Reply], Failure | None]
-"""A process, its new replies in order, and its failure if it has ended after those."""
+"""This holds a process, its new replies in order, and its failure if it has ended after those."""
 
 
 class Poller:
+    """Waits on the channels of several processes at once."""
+
     def __init__(self) -> None:
         self.is_waiting = False
         """This is true only during the wait itself, when an exception from a signal handler loses no reply."""

@@ -1,7 +1,7 @@
-"""The processes of one iterator, and the thread that watches them whatever the training loop is doing.
+"""Owns the processes of one iterator, and the thread that watches them whatever the training loop is doing.
 
-The thread only notices and ends; recovery happens inside `next()`. It holds no strong reference to the
-dataset or the loader, or an abandoned iterator could never be collected.
+The thread only notices deaths and kills hung workers. Recovery happens inside `next()`. The thread holds no strong
+reference to the dataset or the loader, or an abandoned iterator could never be collected.
 """
 
 from __future__ import annotations
@@ -30,15 +30,15 @@ from rollcage.transport import forks
 from rollcage.transport.channel import socket_pair
 
 NATIVE = "native"
-"""As the name of a thread that Python did not start."""
+"""This stands for the name of a thread that Python did not start."""
 GRACE_SECONDS = 5.0
-"""How long workers get to finish the sample in hand, as in torch."""
-_CALM_SECONDS = 0.05
+"""Workers get this long to finish their current sample when they are stopped, as in torch."""
+_IDLE_SECONDS = 0.05
 _BEYOND_ALL_RANKS = 100_000
 
 
 def _other_threads() -> list[str]:
-    """The names of those that a fork from this thread leaves behind, apart from ours."""
+    """Return the names of the threads that a fork from this thread would lack, apart from rollcage's."""
     known = {thread.native_id: thread.name for thread in threading.enumerate()}
     others: set[int] = set()
     with contextlib.suppress(OSError):
@@ -47,7 +47,7 @@ def _other_threads() -> list[str]:
 
 
 class Observer(Protocol):
-    """Called on the pool's thread."""
+    """Receives what the pool's thread notices. Its methods are called on that thread."""
 
     def awaits(self, worker: WorkerProcess) -> bool: ...
 
@@ -57,10 +57,15 @@ class Observer(Protocol):
 
 
 class Pool:
+    """Starts workers and trials, watches them from a thread, and ends them all when it is closed."""
+
     def __init__(
         self, config: WorkerConfig, context: Any, by_value: bool, limits: HangLimits, snapshotted: list[int]
     ) -> None:
-        """`snapshotted` has the signatures of failures that need no further snapshot, and is added to."""
+        """Start the launcher and the watcher thread.
+
+        `snapshotted` has the signatures of failures that need no further snapshot, and the pool adds to it.
+        """
         _torch.require_recognised()
         _stdlib.require_recognised()
         self._snapshotted = snapshotted
@@ -78,12 +83,14 @@ class Pool:
         self._launcher: Launcher = ForkLauncher(config) if self.forks else SpawnLauncher(config, context, by_value)
         with contextlib.ExitStack() as undo:
             undo.callback(self._launcher.close)
-            self._bell, self._clapper = (undo.enter_context(forks.not_inherited(end)) for end in socket_pair())
+            self._wake_reader, self._wake_writer = (
+                undo.enter_context(forks.not_inherited(end)) for end in socket_pair()
+            )
             retry_start(self._start_watching)
             undo.pop_all()
 
     def _start_watching(self) -> None:
-        """With a new thread each time: from Python 3.13 on, one that has failed to start cannot be started."""
+        """Start a new watcher thread. From Python 3.13 on, a thread that has failed to start cannot be tried again."""
         self._thread = threading.Thread(target=self._watch, name="rollcage-watch", daemon=True)
         self._thread.start()
 
@@ -91,10 +98,10 @@ class Pool:
         self._observer = weakref.ref(observer)
 
     def start(self, worker_id: int, job: Resume | Trial) -> WorkerProcess:
-        """Raises OSError or TemplateLost."""
+        """Start a worker or a trial. Raises OSError or TemplateLost."""
         if isinstance(job, Trial) and any(worker.holds_id(worker_id) for worker in self._workers):
-            # Its worker_init_fn would overwrite whatever that worker keeps under its id. So would one with the
-            # next few ids, where they are added to those of other ranks.
+            # The trial gets another id, or its worker_init_fn would overwrite what the running worker keeps under that
+            # id. In a distributed job the id is far larger, as the next few may be those of another rank's workers.
             shift = len(self._identities) if _torch.rank() is None else _BEYOND_ALL_RANKS
             job = dataclasses.replace(job, worker_id=worker_id + shift, workers=len(self._identities) + shift)
         start = Start(worker_id=worker_id, parent_pid=self.pid, job=job)
@@ -107,11 +114,13 @@ class Pool:
                 worker = WorkerProcess(self._launcher, self._identities[worker_id], start, limits, self._snapshotted)
         self._workers = [*(other for other in self._workers if not other.closed), worker]
         self.wake_watcher()
-        if worker_id == len(self._identities) - 1:  # Once for all the first workers. The thread sees to any others.
+        # This is done once for all the first workers. The watcher thread does it for later ones.
+        if worker_id == len(self._identities) - 1:
             self._hold_stderr()
         return worker
 
     def _hold_stderr(self) -> None:
+        """Give the workers' standard error pipes to the shell that reads them if this process is killed."""
         pipes = [worker.stderr_tail for worker in self._workers if not worker.is_trial]
         self._relay_shell.hold([pipe for pipe in pipes if not pipe.ended])
 
@@ -123,12 +132,12 @@ class Pool:
                 worker.clock.limits = limits
 
     def settle(self, seconds: float) -> None:
-        """Wait until the workers have done all that they were ordered to, so that a trial runs alone."""
-        calm_since = time.monotonic()
+        """Wait until the workers have done all their tasks, so that a trial runs alone."""
+        idle_since = time.monotonic()
         for _ in poll_intervals(seconds):
             if any(worker.is_at_work() for worker in self._workers):
-                calm_since = time.monotonic()
-            elif time.monotonic() - calm_since > _CALM_SECONDS:
+                idle_since = time.monotonic()
+            elif time.monotonic() - idle_since > _IDLE_SECONDS:
                 return
 
     def renew_template(self, config: WorkerConfig) -> None:
@@ -139,7 +148,7 @@ class Pool:
     def wake_watcher(self) -> None:
         """Have the thread look again at which descriptors to watch."""
         with contextlib.suppress(OSError):
-            self._clapper.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            self._wake_writer.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def _watch(self) -> None:
         last = time.monotonic()
@@ -154,28 +163,29 @@ class Pool:
                     self._hold_stderr()
 
     def _serve_descriptors(self) -> None:
+        """Wait for up to one tick, passing on standard error and sending the messages that are queued."""
         poller, owners = select.poll(), {}
         for worker in self._workers:
-            with contextlib.suppress(ValueError):  # Closed by the other thread.
+            with contextlib.suppress(ValueError):  # The other thread may have closed it.
                 if not worker.stderr_tail.ended:
                     poller.register(descriptor := worker.stderr_tail.pipe.fileno(), select.POLLIN)
                     owners[descriptor] = worker.stderr_tail.drain
                 if worker.channel.backlog and not worker.closed:
                     poller.register(descriptor := worker.channel.fileno(), select.POLLOUT)
                     owners[descriptor] = worker.channel.flush
-        poller.register(self._bell, select.POLLIN)
+        poller.register(self._wake_reader, select.POLLIN)
         for descriptor, _ in poller.poll(self._tick * 1000):
             if descriptor in owners:
                 owners[descriptor]()
             elif not self._closing:
-                self._bell.recv(4096)
+                self._wake_reader.recv(4096)
 
     def _check(self, seconds: float) -> None:
         observer = self._observer and self._observer()
         in_snapshot = any(worker.is_in_snapshot for worker in self._workers)
         for worker in self._workers:
             awaited = worker.is_trial or bool(observer and observer.awaits(worker))
-            stack = worker.check(seconds, awaited, may_glance=not in_snapshot)
+            stack = worker.check(seconds, awaited, may_read_stack=not in_snapshot)
             in_snapshot |= worker.is_in_snapshot
             if observer and not worker.is_trial and not worker.closed:
                 with log.guarded("report on a worker"):
@@ -189,15 +199,15 @@ class Pool:
             return
         self._closing = True
         if (thread := threading.current_thread()) is self._thread or thread.name == SNAPSHOT_THREAD:
-            # The collector ran on a thread of ours, possibly in the middle of a worker's check.
-            threading.Thread(target=self._dismantle, name="rollcage-close").start()
+            # The garbage collector called this on a thread of ours, possibly in the middle of a worker's check.
+            threading.Thread(target=self._shut_down, name="rollcage-close").start()
         else:
-            self._dismantle()
+            self._shut_down()
 
-    def _dismantle(self) -> None:
-        with contextlib.ExitStack() as stack:  # Runs to the end even through a second Ctrl-C.
-            stack.enter_context(self._bell)
-            stack.enter_context(self._clapper)
+    def _shut_down(self) -> None:
+        with contextlib.ExitStack() as stack:  # The stack runs every callback, even after a second Ctrl-C.
+            stack.enter_context(self._wake_reader)
+            stack.enter_context(self._wake_writer)
             stack.callback(self._thread.join, GRACE_SECONDS)
             stack.callback(self._launcher.close)
             stack.callback(self._relay_shell.close)

@@ -1,4 +1,4 @@
-"""One worker or trial, seen from the training process.
+"""Represents one worker or trial in the training process.
 
 The thread that iterates reads its replies. The pool's thread passes on its standard error and watches
 for its death. Everything that both use is behind one lock. The pool's thread serves every worker, so it never waits
@@ -37,9 +37,9 @@ from rollcage.worker.replies import ReplyReader
 from rollcage.worker.status_page import BLOCKED, CRASHING, IDLE, INIT, SERIAL, STAGE, StatusPage
 
 _KILL_SECONDS = 2.0
-"""How long to wait after SIGKILL. A process in uninterruptible sleep may never go."""
+"""This is how long to wait after SIGKILL. A process in uninterruptible sleep may never end."""
 _RESTING_SECONDS = 2.0
-"""How often /proc is read for a worker that has nothing to do."""
+"""For a worker that has nothing to do, /proc is read only this often."""
 SNAPSHOT_THREAD = "rollcage-snapshot"
 
 
@@ -49,6 +49,8 @@ def _pipe() -> tuple[io.FileIO, io.FileIO]:
 
 
 class WorkerProcess:
+    """Starts one child process, exchanges messages with it, and finds out how it failed."""
+
     def __init__(
         self, launcher: Launcher, identity: ProcessIdentity, start: Start, limits: HangLimits, snapshotted: list[int]
     ) -> None:
@@ -56,7 +58,7 @@ class WorkerProcess:
         self.worker_id = start.worker_id
         self.is_trial = isinstance(start.job, Trial)
         self.failure: Failure | None = None
-        """How it ended, once it has and unless we asked it to."""
+        """This says how the process ended. It is None while it runs, and if it was asked to stop."""
         self.failed_at = 0.0
         self.closed = False
         self.clock = HangClock(limits)
@@ -66,8 +68,8 @@ class WorkerProcess:
         self._place: tuple[int, ...] = ()
         self._stopping = False
         self._memory = MemoryHistory()
-        self._known = 0
-        self._held = 0.0
+        self._signatures_told = 0
+        self._crashing_seconds = 0.0
         self._rested = 0.0
         self._snapshot_thread: threading.Thread | None = None
         self._warning_due = False
@@ -91,12 +93,15 @@ class WorkerProcess:
             theirs.enter_context(stderr)
             self.stderr_tail = StderrTail(own(read_end), echo=not self.is_trial)
             ours.callback(self.stderr_tail.close)
-            held, write_end = _pipe()
-            theirs.enter_context(held)
+            parent_pipe, write_end = _pipe()
+            theirs.enter_context(parent_pipe)
             own(write_end)
-            ends = Descriptors(their_socket.fileno(), self._status_page.file.fileno(), stderr.fileno(), held.fileno())
-            self.pid = launcher.launch(ends, identity)
-            parent_death.hold(held.fileno(), self.pid)  # From here too, to cover a spawned worker's imports.
+            descriptors = Descriptors(
+                their_socket.fileno(), self._status_page.file.fileno(), stderr.fileno(), parent_pipe.fileno()
+            )
+            self.pid = launcher.launch(descriptors, identity)
+            # The worker does this too, but a spawned one only after its imports.
+            parent_death.kill_on_close(parent_pipe.fileno(), self.pid)
             self._resources = ours.pop_all()
         self._process: psutil.Process | None = None
         with contextlib.suppress(psutil.Error, OSError):
@@ -104,11 +109,13 @@ class WorkerProcess:
         self.channel.post(pickle.dumps(start))
 
     def _tell_known(self) -> None:
-        if self._known != len(self._snapshotted):
-            self._known = len(self._snapshotted)
+        """Tell the worker's crash handler of any further crashes that need no snapshot."""
+        if self._signatures_told != len(self._snapshotted):
+            self._signatures_told = len(self._snapshotted)
             self._status_page.list_known(self._snapshotted)
 
     def order(self, kind: int, serial: int, payload: object) -> None:
+        """Send a message, together with the slots of the worker's arena that are free again."""
         leases = self.replies.leases
         freed, renew = (leases.collect(), leases.needs_renewal()) if leases else ((), False)
         self.channel.post(pickle.dumps((kind, serial, payload, freed, renew), 4))
@@ -133,11 +140,12 @@ class WorkerProcess:
     def is_in_snapshot(self) -> bool:
         return self._snapshot_thread is not None and self._snapshot_thread.is_alive()
 
-    def check(self, seconds: float, awaited: bool, may_glance: bool) -> tuple[Frame, ...] | None:
-        """Notice a death or begin to end a hang. Returns the worker's stack when it is time to warn of one.
+    def check(self, seconds: float, awaited: bool, may_read_stack: bool) -> tuple[Frame, ...] | None:
+        """Notice a death, or begin to end a hang. Return the worker's stack when it is time to warn that it is slow.
 
-        `seconds` have passed since the last call. `awaited` is whether we are waiting for its reply. Without
-        `may_glance` a warning is put off, since each takes a process and all workers may be slow at once.
+        `seconds` have passed since the last call. `awaited` says whether we are waiting for its reply. Without
+        `may_read_stack` a warning is put off, since reading a stack takes a process and all workers may be slow at
+        once.
         """
         if self.is_in_snapshot or not self._lock.acquire(blocking=False):
             return None
@@ -147,17 +155,18 @@ class WorkerProcess:
             stack, self._slow_stack = self._slow_stack, None
             if stack is not None:
                 return stack
-            self._look(seconds, awaited, may_glance)
+            self._check_progress(seconds, awaited, may_read_stack)
             return None
         finally:
             self._lock.release()
 
-    def _look(self, seconds: float, awaited: bool, may_glance: bool) -> None:
+    def _check_progress(self, seconds: float, awaited: bool, may_read_stack: bool) -> None:
         self._tell_known()
         place = self._status_page.fields()
         moved, self._place = place != self._place, place
         resting = not moved and place[STAGE] in (IDLE, BLOCKED) and not awaited
-        # A death ends the pipe, unless a child of the worker holds it. Only then is the death noticed late.
+        # A death closes the stderr pipe, which ends this rest. Only if a child of the worker holds the pipe is the
+        # death noticed late.
         self._rested = self._rested + seconds if resting and not self.stderr_tail.ended else 0.0
         if moved or resting:
             self.clock.reset()
@@ -168,19 +177,19 @@ class WorkerProcess:
         self._memory.sample(self.pid, resting)
         status = None if moved else self._status()
         if status == psutil.STATUS_ZOMBIE and self._has_ended():
-            self._conclude()
+            self._record_failure()
         elif moved or resting or self._status_page.is_booting():
             self.clock.reset()
-        elif place[CRASHING] == 1 and self._held < handler.settings.hold_seconds:
-            self._held += seconds  # Its handler is holding it for a snapshot.
+        elif place[CRASHING] == 1 and self._crashing_seconds < handler.settings.hold_seconds:
+            self._crashing_seconds += seconds  # Its crash handler is keeping it alive for a snapshot.
         elif status not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
             due = self.clock.advance(seconds, self._activity(), in_init=place[STAGE] == INIT)
             self._warning_due |= due == "warn" and not self.is_trial
             if due == "kill":
                 self._on_own_thread(self._end_hang)
-            elif self._warning_due and may_glance:
+            elif self._warning_due and may_read_stack:
                 self._warning_due = False
-                self._on_own_thread(self._glance_at_stack)
+                self._on_own_thread(self._read_slow_stack)
 
     def _on_own_thread(self, action: Callable[[], None]) -> None:
         """Run the action under the lock, unless the worker has moved on or ended by then."""
@@ -207,8 +216,8 @@ class WorkerProcess:
         except (psutil.Error, OSError):
             return None
 
-    def _family(self) -> list[psutil.Process]:
-        """The worker and whatever it started, such as an ffmpeg that does its work or is stuck."""
+    def _with_descendants(self) -> list[psutil.Process]:
+        """Return the worker and whatever it started, such as an ffmpeg that does its work or is stuck."""
         if self._process is None:
             return []
         try:
@@ -219,15 +228,17 @@ class WorkerProcess:
     def _activity(self) -> Activity:
         cpu_seconds, io_bytes = 0.0, 0
         # Listing descendants reads all of /proc, which is too much for every slow sample.
-        for process in self._family() if self.clock.seconds > 5 else filter(None, [self._process]):
+        for process in self._with_descendants() if self.clock.seconds > 5 else filter(None, [self._process]):
             with contextlib.suppress(psutil.Error, OSError, AttributeError, ValueError):
                 cpu_seconds += sum(process.cpu_times()[:4])
                 counters = process.io_counters()
                 io_bytes += counters.read_chars + counters.write_chars + counters.read_bytes
-                io_bytes += process.memory_info().rss  # A download: recv() is not in the counters.
+                # Growth stands in for a download, as the counters leave out recv().
+                io_bytes += process.memory_info().rss
         return Activity(cpu_seconds, io_bytes)
 
     def _ask_for_report(self) -> Report:
+        """Have the hung worker write a report, and wait up to a second for it."""
         self._status_page.forget_dump()
         handler.ask_for_report(self.pid)
         dump = b""
@@ -241,7 +252,7 @@ class WorkerProcess:
                 break
         return Report(dump)
 
-    def _glance_at_stack(self) -> None:
+    def _read_slow_stack(self) -> None:
         self._status_page.forget_dump()
         inspector.inspect_worker("slow", self.pid, self._status_page.file.fileno())
         stack = evidence.gather(Report(self._status_page.dump()), whole_stack=False).python_stack
@@ -249,7 +260,8 @@ class WorkerProcess:
         self._slow_stack = tuple(stack)
 
     def _end_hang(self) -> None:
-        # First, so that nothing made after our signal has interrupted it can be taken for a batch.
+        """Collect the evidence of a hang, and kill the process."""
+        # Hang up first, so that nothing made after our signal has interrupted the worker can be taken for a batch.
         self.channel.hang_up()
         where = self.current_step()
         try:
@@ -260,11 +272,12 @@ class WorkerProcess:
             if signature in self._snapshotted or len(self._snapshotted) >= status_page.MOST_KNOWN:
                 report.append(self._status_page.file.fileno(), "repeat", "")
             else:
-                self._note_snapshot(signature)  # Now, so that workers which hang at the same place take no more.
+                # Note it now, so that other workers which hang at the same place take no snapshot.
+                self._note_snapshot(signature)
                 inspector.inspect_worker("hung", self.pid, self._status_page.file.fileno())
         finally:
             self.kill()
-            self._conclude(hang=where)
+            self._record_failure(hang=where)
 
     def _note_snapshot(self, signature: int | None) -> None:
         if signature and signature not in self._snapshotted:
@@ -276,7 +289,7 @@ class WorkerProcess:
         return self._exit_code is not None
 
     def wait(self, seconds: float) -> bool:
-        """Whether it ended within that time."""
+        """Wait for the process to end, and return whether it did so in time."""
         for _ in poll_intervals(seconds):
             with self._lock:
                 if self.closed or self._has_ended():
@@ -288,7 +301,7 @@ class WorkerProcess:
         with self._lock:
             if self.closed or self._has_ended():
                 return
-            descendants = self._family()[1:]
+            descendants = self._with_descendants()[1:]
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
             for process in descendants:
@@ -297,13 +310,13 @@ class WorkerProcess:
             self.wait(_KILL_SECONDS)
 
     def await_failure(self) -> Failure:
-        """How it failed, after its channel has ended or turned to nonsense."""
+        """Return how the process failed, after its channel has closed or has carried a garbled reply."""
         with self._lock:
             if self.failure is None:
                 self._await_snapshot()
                 if not self.wait(0 if self.replies.garbled else _KILL_SECONDS):
                     self.kill()
-                self._conclude()
+                self._record_failure()
             assert self.failure is not None
             return self.failure
 
@@ -313,13 +326,13 @@ class WorkerProcess:
 
     def has_failed(self) -> bool:
         with self._lock:
-            self._await_snapshot()  # Or that, and the incident, would be lost.
+            self._await_snapshot()  # Otherwise the snapshot and the incident would be lost.
             if not (self.closed or self._stopping or self.failure) and self._has_ended():
-                self._conclude()
+                self._record_failure()
             return self.failure is not None
 
     def withdraw(self, begun: int, last: int) -> bool:
-        """Take back the tasks after `begun`, if it is at that one. It may do them nonetheless."""
+        """Take back the tasks after `begun`, up to `last`, if the worker is at `begun`. It may still do them."""
         with self._lock:
             if self.closed or self._status_page.fields()[SERIAL] != begun:
                 return False
@@ -327,7 +340,7 @@ class WorkerProcess:
             return True
 
     def holds_id(self, worker_id: int) -> bool:
-        """Whether it is the loader's worker with that id, and may yet make a batch."""
+        """Return whether this is the loader's worker with that id, and may yet make a batch."""
         return self.worker_id == worker_id and not (self.is_trial or self.closed or self._stopping or self.failure)
 
     def is_at_work(self) -> bool:
@@ -337,7 +350,7 @@ class WorkerProcess:
             )
 
     def current_step(self) -> Failure:
-        """What it is doing, in the form that a hang right now would take."""
+        """Return what the process is doing, as the Failure that a hang at this moment would be."""
         stage, serial, position, replayed = self._status_page.fields()[:4]
         return Failure(
             kind="hang",
@@ -348,7 +361,8 @@ class WorkerProcess:
             booting=self._status_page.is_booting(),
         )
 
-    def _conclude(self, hang: Failure | None = None) -> None:
+    def _record_failure(self, hang: Failure | None = None) -> None:
+        """Set `failure` from all that the ended process has left."""
         self.stderr_tail.drain()
         failure = dataclasses.replace(hang or self.current_step(), message=self.stderr_tail.text())
         if hang is None:
@@ -361,7 +375,7 @@ class WorkerProcess:
                     self._note_snapshot(written.numbers.get("signature"))
                 failure = failures.with_evidence(failure, written, self._memory, self._blocked_on)
         self.failure = failure
-        self.channel.hang_up()  # Wakes the thread that waits for it.
+        self.channel.hang_up()  # This wakes the thread that waits for a reply.
 
     def ask_to_stop(self) -> None:
         with self._lock:

@@ -1,4 +1,4 @@
-"""Under spawn and forkserver, workers are made from one pickle, taken at `iter(loader)` and kept."""
+"""Starts workers under spawn and forkserver, all from one pickle that is taken at `iter(loader)`."""
 
 from __future__ import annotations
 
@@ -28,10 +28,10 @@ from rollcage.transport.memory import memory_file
 from rollcage.worker import serve
 
 _NO_STATUS = 255
-"""What `multiprocessing` says of every child of a fork server that has died, even of one that lives on."""
+"""`multiprocessing` gives this exit code to every child of a fork server that has died, even one that still runs."""
 
 _inherited: list[int] = []
-"""In a worker, the descriptors that the pickle refers to."""
+"""In a worker, this has the descriptors that the pickle refers to."""
 
 
 class _KeptDescriptor:
@@ -45,7 +45,7 @@ class _KeptDescriptor:
 
 
 class _Passed:
-    """A descriptor on its way to one particular child."""
+    """Wraps a descriptor so that it is passed to the one child whose arguments are being pickled."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -60,7 +60,10 @@ def _detach(handle: Any) -> int:
 
 
 class SpawnLauncher:
-    """While it pickles, it plays the part of the `Popen` that `multiprocessing` gives descriptors to."""
+    """Implements `Launcher` with a kept pickle of the dataset.
+
+    While it pickles, it stands in for the `Popen` to which `multiprocessing` gives the descriptors that a child needs.
+    """
 
     DupFd = _KeptDescriptor
 
@@ -70,7 +73,7 @@ class SpawnLauncher:
         self._lock = threading.RLock()
         self._children: dict[int, Any] = {}
         self._served: dict[int, tuple[ExitWatch, ExitWatch]] = {}
-        """Each child of a fork server, and that server."""
+        """For each child of a fork server, this watches the child and that server."""
         self._files: list[io.FileIO] = []
         self._kept: list[object] = []
         self._counted: list[torch.UntypedStorage] = []
@@ -96,16 +99,17 @@ class SpawnLauncher:
         self._files.append(forks.not_inherited(io.FileIO(os.dup(descriptor), "r")))
         return len(self._files) - 1
 
-    def launch(self, ends: Descriptors, identity: ProcessIdentity) -> int:
-        descriptors = [*ends, self._pickle.fileno(), *(file.fileno() for file in self._files)]
-        child = identity.process(self._context, _become, tuple(map(_Passed, descriptors)))
+    def launch(self, descriptors: Descriptors, identity: ProcessIdentity) -> int:
+        passed = [*descriptors, self._pickle.fileno(), *(file.fileno() for file in self._files)]
+        child = identity.process(self._context, _run_worker, tuple(map(_Passed, passed)))
         with self._lock:
             try:
                 child.start()
-            except (EOFError, ConnectionError) as error:  # It dies when its fork fails, and is started again.
+            except (EOFError, ConnectionError) as error:
+                # The fork server dies when its fork fails, and is started again for the next try.
                 raise OSError(errno.EAGAIN, "The fork server has ended; its traceback above says why") from error
             self._children[child.pid] = child
-            # Or any thread that starts a process would poll it, and a fork server gives a status only once.
+            # Otherwise any thread that starts a process would poll it, and a fork server gives a status only once.
             _stdlib.forget_child(child)
             if self._context.get_start_method() == "forkserver":
                 self._served[child.pid] = ExitWatch(child.pid), ExitWatch(_stdlib.fork_server_pid() or os.getppid())
@@ -126,7 +130,7 @@ class SpawnLauncher:
             return code
 
     def maintain(self) -> None:
-        """A pickle needs no care."""
+        """Do nothing, as this launcher has no periodic work."""
 
     def close(self) -> None:
         for file in (self._pickle, *self._files):
@@ -136,22 +140,25 @@ class SpawnLauncher:
         self._kept.clear()
 
 
-def _become(*descriptors: int) -> None:
-    ends, (source, *rest) = Descriptors(*descriptors[:4]), descriptors[4:]
+def _run_worker(*passed: int) -> None:
+    """Run a worker in the new process, from the pickle and the descriptors that it was passed."""
+    descriptors, (source, *rest) = Descriptors(*passed[:4]), passed[4:]
     _inherited[:] = rest
 
     def get_config(_: Start) -> WorkerConfig:
-        # Mapped, not read: every worker shares the descriptor's position.
+        # The file is mapped and not read, because every worker shares the descriptor's position.
         with open(source, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             config: WorkerConfig = pickle.loads(data)
         return config
 
-    serve.main(get_config, ends)
+    serve.main(get_config, descriptors)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles as `multiprocessing` does, and lists the objects that must stay alive for later workers."""
+
     def __init__(self, file: Any, kept: list[object], counted: list[torch.UntypedStorage], by_value: bool) -> None:
-        # Set first: the C pickler reads it once, in its constructor.
+        # This is set first, because the C pickler reads it only in its constructor.
         self.dispatch_table = {**(cloudpickle.Pickler.dispatch_table if by_value else {}), **_torch.reducers()}
         super().__init__(file, 4)
         self._kept = kept
@@ -159,13 +166,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._by_value = by_value
 
     def reducer_override(self, thing: Any) -> Any:
-        if isinstance(thing, Policy):  # Reached through a collate_fn that is a method of the loader.
+        if isinstance(thing, Policy):  # A Policy is reached through a collate_fn that is a method of the loader.
             return Policy, ()
         if isinstance(thing, torch.UntypedStorage):
             if thing.device.type == "cpu" and torch.multiprocessing.get_sharing_strategy() == "file_system":
                 self._counted.append(thing)
         elif str(getattr(type(thing), "__module__", "")).startswith("multiprocessing."):
-            self._kept.append(thing)  # A lock's name and a Value's memory last only as long as it does.
+            self._kept.append(thing)  # A lock's name and a Value's memory last only as long as the object does.
         elif self._by_value:
             definition = isinstance(thing, type | types.FunctionType | pickling.Memoised)
             # cloudpickle copies all that `__main__` defines, and a batch of a copied class could not come back.

@@ -26,14 +26,14 @@ _SCRIPT = 'cd /; read -r line; for pipe do cat "/proc/self/fd/$pipe" >&2 & done'
 
 
 class _Shell:
-    """A shell that passes the pipes on once it reads a line, or the end of its input.
+    """Runs a shell that starts a `cat` for each pipe once it reads a line, or the end of its input.
 
     It is not started by `subprocess`, which waits for a pipe of its own to close. If another thread forked at that
-    moment, as one that iterates another loader does, the wait would last as long as that fork lives.
+    moment, as one that iterates another loader does, the wait would last as long as that fork runs.
     """
 
     def __init__(self, descriptors: Sequence[int], echo: bool) -> None:
-        """Raises OSError."""
+        """Start the shell with these pipes. Raises OSError."""
         actions: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_CLOSE, other) for other in _inheritable()]
         for descriptor in descriptors:  # Copying one there and back makes it inheritable in the child alone.
             actions += [(os.POSIX_SPAWN_DUP2, descriptor, 1), (os.POSIX_SPAWN_DUP2, 1, descriptor)]
@@ -78,7 +78,7 @@ def pass_on(stderr_tail: StderrTail) -> None:
 
 
 class RelayShell:
-    """The shell that takes over the workers' pipes if the training process is killed."""
+    """Keeps a shell ready to take over the workers' pipes if the training process is killed."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

@@ -1,4 +1,4 @@
-"""Under fork, workers are forked from a template: a copy of the training process at `iter(loader)`.
+"""Implements the template, a copy of the training process at `iter(loader)` from which workers are forked.
 
 By the time of a crash the training process has changed the dataset, opened its lazy handles and started
 threads, so a replacement forked from it would be a different worker. The template is single-threaded,
@@ -32,21 +32,23 @@ from rollcage.worker.fetch import reachable_from
 _ANSWER_SECONDS = 60
 _EXIT_SECONDS = 5.0
 _NAME = "rollcage-fork"
-"""As `ps` shows it."""
+"""`ps` shows the template under this name."""
 _COPY = "copy"
 
 
 class Template:
+    """Sends requests from the training process to one template."""
+
     @classmethod
     def take(cls, config: WorkerConfig) -> Template:
-        """Of this process as it is now."""
+        """Fork a template from this process as it is now."""
         if multiprocessing.current_process().daemon:
             raise AssertionError("daemonic processes are not allowed to have children; use num_workers=0 here")
         config = dataclasses.replace(config, reachable=reachable_from(config))
         return cls(lambda end: _fork(config, end))
 
     def copy(self) -> Template:
-        """Another, which does not depend on this one. Raises OSError or TemplateLost."""
+        """Return another template, which does not depend on this one. Raises OSError or TemplateLost."""
         return Template(lambda end: self._ask(_COPY, (end.fileno(),)))
 
     def __init__(self, start: Callable[[socket.socket], int]) -> None:
@@ -69,11 +71,13 @@ class Template:
         with self._lock:
             if self._lost:
                 raise TemplateLost
-            # Until the answer is in: after an interruption, the next would be taken for another's.
+            # It counts as lost until the answer is in. After an interruption, a late answer would be taken for that of
+            # the next request.
             self._lost = True
             with contextlib.suppress(Closed):
                 self._channel.send(pickle.dumps(request), descriptors)
-                for _ in range(_ANSWER_SECONDS):  # Counted, not timed, so that suspending the job is safe.
+                # The waits are counted and not timed, so that suspending the job is safe.
+                for _ in range(_ANSWER_SECONDS):
                     # A fork on another thread may hold its end of the socket.
                     if not self._channel.read(wait=True) and self.has_died():
                         break
@@ -84,8 +88,8 @@ class Template:
                         return answer
             raise TemplateLost
 
-    def launch(self, ends: Descriptors, identity: ProcessIdentity) -> int:
-        pid: int = self._ask(identity, ends)
+    def launch(self, descriptors: Descriptors, identity: ProcessIdentity) -> int:
+        pid: int = self._ask(identity, descriptors)
         return pid
 
     def exit_code(self, pid: int) -> int | None:
@@ -104,11 +108,13 @@ class Template:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._process.pid, signal.SIGKILL)
             any(self.has_died() for _ in poll_intervals(_EXIT_SECONDS))
-        with contextlib.suppress(ChildProcessError):  # It is a copy, or the job reaps its children itself.
+        # The wait fails if this template is a copy, and so not our child, or if the job reaps its children itself.
+        with contextlib.suppress(ChildProcessError):
             os.waitpid(self._process.pid, os.WNOHANG)
 
 
 def _exit_code_of_orphan(pid: int) -> int | None:
+    """Return the exit code of a worker whose template has died, or None while it runs."""
     if not ExitWatch(pid).is_over():
         return None
     with contextlib.suppress(ChildProcessError):  # Orphans come to us if we are a container's first process.
@@ -119,7 +125,10 @@ def _exit_code_of_orphan(pid: int) -> int | None:
 
 @contextlib.contextmanager
 def _without_stray_pipes() -> Iterator[None]:
-    """When its fork fails, `multiprocessing` leaves two pipes open. With one thread, they have the next numbers."""
+    """Close the two pipes that `multiprocessing` leaves open when its fork fails.
+
+    The template has only one thread, so they have the lowest descriptors that were free before.
+    """
     with contextlib.ExitStack() as probes:
         free = [probes.enter_context(open(os.devnull, "rb", 0)).fileno() for _ in range(4)]
     try:
@@ -132,7 +141,7 @@ def _without_stray_pipes() -> Iterator[None]:
 
 
 def _rename(name: str) -> str:
-    """Returns the name that this process had."""
+    """Set the name that `ps` shows for this process, and return the one that it had."""
     with contextlib.suppress(OSError), open("/proc/self/comm", "r+", errors="replace") as file:
         before = file.read().strip()
         file.write(name)
@@ -141,13 +150,13 @@ def _rename(name: str) -> str:
 
 
 def _fork(config: WorkerConfig, end: socket.socket) -> int:
-    for stream in (sys.stdout, sys.stderr):  # Or every worker would print what is buffered again.
+    for stream in (sys.stdout, sys.stderr):  # Otherwise every worker would print what is buffered again.
         with contextlib.suppress(AttributeError, ValueError, OSError):
             stream.flush()
     parent, collecting = ExitWatch(os.getpid()), gc.isenabled()
     positions = inherited_files.read_positions(reachable_from(config).descriptors)
-    # The template keeps signals blocked for life: one sent to the whole job must neither end it nor run
-    # the user's handlers in it.
+    # The template always keeps signals blocked, because one sent to the whole job must neither end it nor run the
+    # user's handlers in it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     gc.disable()
     try:
@@ -164,7 +173,7 @@ def _fork(config: WorkerConfig, end: socket.socket) -> int:
 
 
 class _Server:
-    """The template itself."""
+    """Runs in the template, and answers requests to fork a worker, to copy itself or to give an exit code."""
 
     def __init__(
         self, config: WorkerConfig, parent: ExitWatch, mask: Any, collecting: bool, positions: dict[int, int]
@@ -182,7 +191,7 @@ class _Server:
         try:
             self._name = _rename(_NAME)
             self._ignored_children = signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN
-            if self._ignored_children:  # The kernel would discard their exit statuses.
+            if self._ignored_children:  # The kernel would discard the workers' exit statuses.
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             while True:
                 end = self._serve(forks.not_inherited(Channel(end)))
@@ -197,8 +206,8 @@ class _Server:
                 os._exit(0)
 
     def _serve(self, channel: Channel) -> socket.socket:
-        """Returns only in a copy, with that one's socket."""
-        # Starting a process polls the known ones, and those are our parent's.
+        """Answer requests. This returns only in a new copy of the template, with that copy's socket."""
+        # Starting a process polls all known children, and the ones known so far are our parent's.
         _stdlib.forget_all_children()
         channel.limit_waits(1)
         while True:
@@ -224,7 +233,7 @@ class _Server:
         self._reap_copy()
         pid = self._copy = os.fork()
         if not pid:
-            # These and no others: the user's fork handlers may just have opened files.
+            # Close these and no others, because the user's fork handlers may just have opened files.
             for child in self._children.values():
                 for descriptor in _stdlib.descriptors_kept_for(child):
                     os.close(descriptor)
@@ -238,8 +247,8 @@ class _Server:
     def _launch(self, identity: ProcessIdentity, channel: Channel) -> int:
         with contextlib.ExitStack() as stack:
             files = [stack.enter_context(channel.files.popleft()) for _ in Descriptors._fields]
-            ends = Descriptors(*(file.fileno() for file in files))
-            child = identity.process(multiprocessing.get_context("fork"), self._become, (ends,))
+            descriptors = Descriptors(*(file.fileno() for file in files))
+            child = identity.process(multiprocessing.get_context("fork"), self._run_worker, (descriptors,))
             with _without_stray_pipes():
                 child.start()
         self._launched += 1
@@ -247,14 +256,15 @@ class _Server:
         self._children[pid] = child
         return pid
 
-    def _become(self, ends: Descriptors) -> None:
+    def _run_worker(self, descriptors: Descriptors) -> None:
+        """Undo the template's changes to this new fork, and run a worker in it."""
         _rename(self._name)
         if self._ignored_children:
             signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         if self._collecting:
             gc.enable()
 
-        def get_config(start: Start) -> WorkerConfig:  # Called once the worker has its own handlers.
+        def get_config(start: Start) -> WorkerConfig:  # This is called once the worker has its own signal handlers.
             # A stream's first workers may divide a file among themselves by sharing its position.
             shares = self._config.iterable and self._launched < self._config.num_workers
             if not (start.job.shares_files if isinstance(start.job, Trial) else shares):
@@ -262,7 +272,7 @@ class _Server:
             signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
             return self._config
 
-        serve.main(get_config, ends)
+        serve.main(get_config, descriptors)
 
     def _exit_code(self, pid: int) -> int | None:
         code: int | None = self._children[pid].exitcode

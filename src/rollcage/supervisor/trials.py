@@ -1,4 +1,4 @@
-"""The one experiment: run these samples, from this state, in fresh processes, and say how they ended."""
+"""Runs trials, each of which loads some samples from a given state in a fresh process, and says how they ended."""
 
 from __future__ import annotations
 
@@ -25,30 +25,35 @@ class OutOfTime(Exception):
 
 @dataclass
 class Outcome:
+    """Says how one trial ended and what it observed. The trial adds to the lists by their names."""
+
     failure: Failure | None = None
-    """None if the samples loaded."""
+    """This is None if the samples loaded."""
     begun: int = 0
-    """How many tasks."""
+    """This counts the tasks that the trial began."""
     seconds: float = 0.0
     growth: int = 0
-    """With `measure`, the most that it was seen to add to its memory, also in the middle of a sample."""
+    """With `measure`, this is the most that the trial was seen to add to its memory, even in the middle of a sample."""
     names: list[Name] = field(default_factory=list)
+    """These are the names of the samples in `Trial.about`."""
     seen: list[str] = field(default_factory=list)
+    """With `observe`, these are the files that the dataset's code read or named."""
     opened: list[tuple[str, bool]] = field(default_factory=list)
-    """Files, each with whether it was to be overwritten."""
+    """With `observe`, these are the files that Python code opened, each with whether that was for writing."""
     lost_settings: list[str] = field(default_factory=list)
-    """The names of those that a new interpreter did not have as the training process has."""
+    """These name the settings of the user's modules that a new interpreter did not have as the training process has."""
     resource_use: list[ResourceUse] = field(default_factory=list)
     answers: list[Any] = field(default_factory=list)
-    obstacles: list[str] = field(default_factory=list)
-    """What kept it from being born as asked, so that it tried nothing."""
+    """This has what `Trial.call` returned."""
+    set_up_errors: list[str] = field(default_factory=list)
+    """These say why the trial could not be set up as asked, so that it tried nothing."""
 
     def files(self, written: bool) -> set[str]:
         return {os.path.realpath(path) for path, overwrites in self.opened if overwrites == written}
 
     @property
     def place(self) -> tuple[int, int | None] | None:
-        """Where it failed: the task, counted from 1, and the sample in that."""
+        """Return where the trial failed: the task, counted from 1, and the position of the sample in that."""
         return None if self.failure is None else (self.begun, self.failure.position)
 
 
@@ -63,7 +68,7 @@ def run_trials(
 ) -> list[Outcome]:
     """Run the trials side by side. Raises OutOfTime, OSError or TemplateLost.
 
-    In a `race`, the first failure stops the others. One that is stopped has `grace` seconds to finish its sample.
+    In a `race`, the first failure stops the others. A stopped trial has `grace` seconds to finish its sample.
     """
     outcomes = [Outcome() for _ in trials]
     running: dict[WorkerProcess, Outcome] = {}
@@ -92,7 +97,7 @@ def run_trials(
 
 
 def _stop(running: list[tuple[WorkerProcess, Outcome]], grace: float) -> None:
-    with contextlib.ExitStack() as stack:  # Runs to the end even through a second Ctrl-C.
+    with contextlib.ExitStack() as stack:  # The stack runs every callback, even after a second Ctrl-C.
         for process, _ in running:
             stack.callback(process.close)
             process.ask_to_stop()

@@ -1,1 +1,1 @@
-"""The code that runs in a child process: a worker that answers tasks, or a trial."""
+"""Holds the code that runs in a child process, which is either a worker that answers tasks or a trial."""

@@ -1,4 +1,4 @@
-"""The dataset inside a worker: set up and read as torch does, leaving breadcrumbs on the way."""
+"""Sets up and reads the dataset inside a worker as torch does, and records each step on the status page."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from rollcage.worker.private_generators import PrivateGenerators
 from rollcage.worker.status_page import COLLATE, FETCH, INIT, POSITION, REPLAYED, SEND, STAGE, STOP
 
 _LARGEST_UNASKED_STATE = 64 << 20
-"""Bytes of tensors and arrays. A stream with more in its `state_dict` is replayed, unless the user wants states."""
+"""A stream with more bytes of tensors and arrays in its `state_dict` is replayed, unless the user wants states."""
 
 
 class Stopped(BaseException):
@@ -37,6 +37,7 @@ class PositionRepeated(BaseException):
 
 
 def reachable_from(config: WorkerConfig) -> Reachable:
+    """Return the generators and open files that the user's code can reach, searching only if that is not known yet."""
     roots = {"dataset": config.dataset, "collate_fn": config.collate_fn, "worker_init_fn": config.worker_init_fn}
     return config.reachable or reachable.find(**roots)
 
@@ -69,12 +70,14 @@ def fetch_samples(
 
 
 class Fetcher:
+    """Makes the batches of one worker or trial, and saves and restores the dataset's position."""
+
     def __init__(self, config: WorkerConfig, status: memoryview, arena: Arena) -> None:
         self.dataset = config.dataset
         self.position = 0
         self.digest = 0
         self.on_first_sample: Callable[[int], None] | None = None
-        """Given the digest of the first sample of each epoch, for a stream that has no state."""
+        """For a stream that has no state, this is called with the digest of the first sample of each epoch."""
         self._config = config
         self._status = status
         self._position, self._stop = status[POSITION:], status[STOP:]
@@ -91,6 +94,7 @@ class Fetcher:
         self.generators = PrivateGenerators(reachable_from(config))
 
     def initialise(self, worker_id: int, workers: int | None = None) -> None:
+        """Seed this process and run `worker_init_fn`, as torch's workers do."""
         config = self._config
         self._status[STAGE] = INIT
         _torch.keep_collation_private()
@@ -100,7 +104,7 @@ class Fetcher:
         try:
             if config.worker_init_fn is not None:
                 config.worker_init_fn(worker_id)
-        finally:  # After the user's code, which may register reducers and collation rules.
+        finally:  # This comes after the user's code, which may register reducers and collation rules.
             self._packer = Packer()
             self._collate = direct_collation(config.collate_fn, self._arena)
             self._read = sample_reader(self.dataset) if config.batched and not config.iterable else None
@@ -123,7 +127,10 @@ class Fetcher:
         self._iterator = None
 
     def save(self, with_iterator: bool = True) -> bytes:
-        """The positions that the dataset and its iterator offer, by torchdata's protocol."""
+        """Return the pickled positions of the dataset and its iterator, by torchdata's protocol.
+
+        Saved loader states hold this tuple, so its layout must not change.
+        """
         if not self.stateful:
             return b""
         iterator: Any = self._iterator if with_iterator and self._iterator is not self.dataset else None
@@ -132,13 +139,16 @@ class Fetcher:
         return pickled((*states, self._exhausted), most_bytes) if any(states) else b""
 
     def restore(self, checkpoint: Checkpoint, remake_generators: bool = True) -> bool:
-        """In place of `open`. Returns False if a generator that had to be made again has got another seed."""
+        """Start an epoch from a checkpoint, in place of `open`.
+
+        Return False if a generator that had to be made again has got another seed.
+        """
         saved: Any = pickle.loads(checkpoint.saved) if checkpoint.saved else ([], [], False)
         if self._config.iterable:
             self._restore_stream(checkpoint, *saved[:3])
             return True
         self.open(checkpoint.shared_seed)
-        # First, as loading a batch may change the dataset's state.
+        # This comes first, as loading a batch may change the dataset's state.
         same_seeds = not remake_generators or self.generators.make_again(checkpoint.random[3], self._load_again)
         # States of format 1 may hold the generators that were attributes of a worker replaced for its size.
         for part, generators in zip(parts_of(self.dataset), saved[3] if len(saved) > 3 else (), strict=False):
@@ -153,7 +163,7 @@ class Fetcher:
     def _restore_stream(
         self, checkpoint: Checkpoint, of_dataset: list[Any], of_iterator: list[Any], exhausted: bool
     ) -> None:
-        # Before the dataset's own state, which knows better for any generator that it covers.
+        # The dataset's own state is loaded afterwards, so that it wins for any generator that it covers.
         self.generators.restore_set_up(checkpoint.random[3])
         ours = self.generators.capture() or {}
         loaded = LoadedPosition(self._holders, of_dataset, bool(checkpoint.position)) if of_dataset else None
@@ -181,14 +191,14 @@ class Fetcher:
         self.generators.redraw(number)
 
     def _load_again(self, task: bytes) -> None:
-        self._status[REPLAYED] += 1  # A death in here is not evidence against the task in hand.
+        self._status[REPLAYED] += 1  # A death in here is not evidence against the current task.
         with contextlib.suppress(Exception):
             self.load(pickle.loads(task))
         self._arena.finish_batch()
         self._status[STAGE], self._status[REPLAYED] = INIT, 0
 
     def what_is_not_carried(self) -> list[str]:
-        """Sentences that say why this worker may not go on exactly as its predecessor would have."""
+        """Return sentences that say why this worker may not go on exactly as its predecessor would have."""
         reasons = []
         if self.generators.gap is not None:
             reasons.append(
@@ -242,6 +252,7 @@ class Fetcher:
             ) from error
 
     def fetch(self, task: Any) -> Any:
+        """Return the samples of one task, without collating them."""
         status = self._status
         status[POSITION] = -1
         status[STAGE] = FETCH
@@ -250,7 +261,7 @@ class Fetcher:
         return fetch_samples(self.dataset, self._read, task, self._config.batched, self._position, self._stop)
 
     def next_item(self) -> Any:
-        """Of an iterable dataset, with no batching."""
+        """Return the next item of an iterable dataset, with no batching."""
         assert self._iterator is not None
         return next(self._iterator)
 
@@ -276,7 +287,10 @@ class Fetcher:
         return samples if batched else samples[0]
 
     def _note_first_sample(self, sample: object) -> None:
-        """Until a batch has been delivered, this is all that can show a replay to have lost samples."""
+        """Report the first sample's digest.
+
+        Until a batch is delivered, nothing else shows that a replay lost samples.
+        """
         if self.on_first_sample is not None and not self.stateful:
             with contextlib.suppress(Exception):  # A sample need not pickle; only a batch must.
                 self.on_first_sample(self._packer.pack(sample).digest(0, whole=True))

@@ -1,4 +1,4 @@
-"""Files that the dataset opened before the fork.
+"""Gives a process its own position in each file that the dataset opened before the fork.
 
 Forks share a file's position, so workers that seek and read in one file get each other's bytes. Each worker of a
 map-style dataset therefore gets descriptors of its own. So does a trial, which must not move a worker's position,
@@ -27,7 +27,7 @@ def _position(descriptor: int, may_be_writable: bool) -> int | None:
 
 
 def read_positions(datasets_own: Container[int] = ()) -> dict[int, int]:
-    """The position in each regular file that is open for reading.
+    """Return the position in each regular file that is open for reading, by descriptor.
 
     One that can be written too counts only if it is the dataset's own and is not empty. Any other may be a log, in
     which writers with positions of their own would overwrite each other.
@@ -38,8 +38,9 @@ def read_positions(datasets_own: Container[int] = ()) -> dict[int, int]:
 
 
 def make_private(positions: dict[int, int]) -> None:
+    """Open each file anew under the same descriptor and at the given position, which other forks then do not share."""
     for descriptor in positions:
-        if _position(descriptor, may_be_writable=True) is None:  # Fork handlers have closed some.
+        if _position(descriptor, may_be_writable=True) is None:  # The user's fork handlers may have closed it.
             continue
         with contextlib.suppress(OSError):
             own = os.open(f"/proc/self/fd/{descriptor}", fcntl.fcntl(descriptor, fcntl.F_GETFL) & _KEPT_FLAGS)
@@ -49,7 +50,7 @@ def make_private(positions: dict[int, int]) -> None:
 
 
 def put_back(positions: dict[int, int]) -> list[str]:
-    """Undo what forks have done to these positions. Returns the files that they had moved in."""
+    """Restore these positions after forks have moved them, and return the paths of the files concerned."""
     moved = []
     for descriptor, now in read_positions().items():
         if positions.get(descriptor, now) != now:

@@ -1,4 +1,4 @@
-"""Whether a worker has outgrown `Policy.max_worker_memory`."""
+"""Checks whether a worker has exceeded `Policy.max_worker_memory`."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from rollcage.capture import resources
 
 
 class MemoryLimit:
-    """The private size takes a walk of the page tables, so two cheap counts say when it may be past the limit.
+    """Compares the worker's private memory with a limit, cheaply enough to do so after every batch.
 
-    The resident size misses pages copied from the parent, and the count of faults misses the size of huge pages.
+    Measuring takes a walk of the page tables, so it is done only when two cheap counts say that the limit may have been
+    passed. Both are needed: the resident size misses pages copied from the parent, and the count of page faults misses
+    the size of huge pages.
     """
 
     def __init__(self, limit: int) -> None:

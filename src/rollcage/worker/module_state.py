@@ -1,4 +1,4 @@
-"""The plain values in the user's own modules, which a job may have set at run time and a new interpreter lacks.
+"""Copies the plain values in the user's own modules to a new interpreter, as a job may have set them at run time.
 
 A backend chosen under `if __name__ == "__main__":` would otherwise make a clean interpreter run other code, and
 pass for that reason alone.
@@ -17,7 +17,7 @@ from rollcage.records.incident import Frame
 from rollcage.records.messages import is_users
 
 Settings = dict[tuple[str, str, str], Any]
-"""By the module, the class or object in it if any, and the name."""
+"""Each key has the module, the class or object in it if any, and the attribute's name."""
 
 _LONGEST = 100
 
@@ -30,6 +30,7 @@ def _is_plain(value: Any, depth: int = 3) -> bool:
 
 
 def _owners() -> Iterator[tuple[str, str, Any]]:
+    """Yield the user's modules, and the classes and objects in them that may hold settings."""
     for name, module in list(sys.modules.items()):
         scope = vars(module) if type(module) is types.ModuleType and name != "__mp_main__" else {}
         if is_users(Frame("", scope.get("__file__"))):
@@ -41,6 +42,7 @@ def _owners() -> Iterator[tuple[str, str, Any]]:
 
 
 def read() -> Settings:
+    """Return the settings as this process has them."""
     found: Settings = {}
     for module, owner, thing in _owners():
         with contextlib.suppress(TypeError):
@@ -50,12 +52,13 @@ def read() -> Settings:
 
 
 def differing(theirs: Settings) -> list[str]:
-    """The names of those that this process has with another value."""
+    """Return the names of the settings that have another value in this process."""
     keys = [key for key, value in read().items() if key in theirs and repr(theirs[key]) != repr(value)]
     return [".".join(filter(None, key)).removeprefix("__main__.") for key in keys]
 
 
 def adopt(theirs: Settings) -> None:
+    """Give this process another's settings."""
     owners = {(module, owner): thing for module, owner, thing in _owners()}
     for (module, owner, name), value in theirs.items():
         with contextlib.suppress(KeyError, AttributeError, TypeError):
@@ -67,7 +70,7 @@ def adopt(theirs: Settings) -> None:
 
 
 def _scopes_of_main() -> list[dict[str, Any]]:
-    """`multiprocessing` makes the main module from a copy of its globals, and its functions keep the original."""
+    """Return the globals that the main script's functions use. `multiprocessing` gives the module only a copy."""
     things = list(vars(sys.modules["__main__"]).values())
     things += [method for thing in things if issubclass(type(thing), type) for method in vars(thing).values()]
     scopes = [thing.__globals__ for thing in things if type(thing) is types.FunctionType]

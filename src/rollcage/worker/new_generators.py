@@ -21,30 +21,38 @@ import torch
 
 _IMMUTABLE = 1 << 8
 _FLAGS_OFFSET = object.__basicsize__ + 19 * ctypes.sizeof(ctypes.c_void_p)
-"""Of `tp_flags` in a type object."""
+"""This is the offset of `tp_flags` in a type object."""
 _VECTORCALL_OFFSET = object.__basicsize__ + 48 * ctypes.sizeof(ctypes.c_void_p)
-"""Of `tp_vectorcall`, a shortcut past `__init__` that the classes of NumPy 2.5 have."""
+"""This is the offset of `tp_vectorcall`, a shortcut past `__init__` that the classes of NumPy 2.5 have."""
 _COPYING = ("random", "copy", "copyreg", "pickle", "numpy.random._pickle")
-"""Modules that make a generator on behalf of their caller."""
+"""These modules make a generator on behalf of their caller."""
 _INLINED = ("<listcomp>", "<dictcomp>", "<setcomp>")
-"""From Python 3.12 on these have no frames, and a saved state has to fit every version."""
+"""From Python 3.12 on, comprehensions have no frames.
+
+They are always skipped, so that a saved state fits every version.
+"""
 _NOT_THE_DATASETS = ("tempfile", "rollcage")
-"""`tempfile` makes up names with a generator."""
+"""Generators made by these packages have nothing to do with the data. `tempfile` uses one to make up names."""
 _MOST_UNCHECKED = 1024
 _FROM_THE_SYSTEM = 1 << 96
 """NumPy takes 128 bits of entropy when it is given no seed."""
 
 
 class Made(NamedTuple):
+    """Describes a generator that has been made or seeded."""
+
     generator: Any
     place: str
-    """Such as "__getitem__ of data.py". It has no line number, as the file may be edited before a job resumes."""
+    """This says where, such as "__getitem__ of data.py".
+
+    It has no line, as the file may be edited before a job resumes.
+    """
     arguments: tuple[Any, ...]
-    """Those with which it was last seeded."""
+    """These are the arguments with which the generator was last seeded."""
 
     @property
     def seed(self) -> str:
-        """This is the same for all generators that the operating system has seeded."""
+        """Return the seed as text, which is the same for all generators that the operating system has seeded."""
         return repr(list(map(_plain_seed, self.arguments)))
 
 
@@ -59,16 +67,19 @@ def _plain_seed(seed: Any) -> object:
 
 
 made: dict[int, Made] = {}
-"""Those that nobody has taken yet, by their ids. Many are temporary, and are kept alive by this alone."""
+"""This has the generators that were noticed and not yet collected, by id.
+
+Many are temporary, and only this holds them.
+"""
 
 
 def references(holder: Any) -> int:
-    """How many there are to `holder.generator`, besides the holder's own. NumPy's allow no weak references."""
+    """Count the references to `holder.generator` besides the holder's. NumPy's generators allow no weak ones."""
     return sys.getrefcount(holder.generator) - 2
 
 
 def in_use() -> list[Made]:
-    """Forget those that nothing else refers to, and return the others."""
+    """Forget the noticed generators that nothing else refers to, and return the others."""
     for key, one in list(made.items()):
         if not references(one):
             made.pop(key, None)
@@ -77,7 +88,7 @@ def in_use() -> list[Made]:
 
 @functools.cache
 def watch() -> bool:
-    """Put the wrappers in for the rest of this process's life. Returns whether they work."""
+    """Install the wrappers for the rest of this process, and return whether they work."""
     constructors = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
     # The functions of `random` are bound to their methods already, but they call that of the base class.
     seeders = (random.Random.__base__, "seed"), (np.random.RandomState, "seed"), (torch.Generator, "manual_seed")
@@ -89,6 +100,7 @@ def watch() -> bool:
 
 
 def _wrap(kind: Any, name: str) -> bool:
+    """Make one method of a class record its generator in `made`, and return whether that was possible."""
     original = getattr(kind, name)
 
     @functools.wraps(original)
@@ -114,7 +126,7 @@ def _wrap(kind: Any, name: str) -> bool:
 
 
 def _place(frame: FrameType | None) -> str | None:
-    """Where the call came from, or None if that has nothing to do with the data."""
+    """Return where the call came from, or None if that has nothing to do with the data."""
     while frame is not None and (frame.f_globals.get("__name__") in _COPYING or frame.f_code.co_name in _INLINED):
         frame = frame.f_back
     if frame is None:

@@ -37,19 +37,19 @@ _SANITISER = re.compile(r"lib(clang_rt\.)?(a|hwa|l|m|t)san\b")
 
 
 lost_settings: list[str] = []
-"""In the new interpreter: those that it did not come to have by itself."""
+"""In the new interpreter, this names the settings of the user's modules that differ from the training process's."""
 
 
 def plain_environment() -> dict[str, str]:
-    """Ours, without what makes a Python process part of the job."""
+    """Return our environment, without the variables that make a Python process part of the job."""
     return {name: value for name, value in os.environ.items() if name not in (settings.VARIABLE, events.VARIABLE)}
 
 
-def exec_new(config: WorkerConfig, start: Start, ends: Descriptors, start_mode: StartMode) -> NoReturn:
-    """Raises Obstacle."""
+def exec_new(config: WorkerConfig, start: Start, descriptors: Descriptors, start_mode: StartMode) -> NoReturn:
+    """Replace this process with a new interpreter that runs the same trial. Raises NotPortable."""
     environment = plain_environment() | (_heap_checks() if start_mode == "checked" else {})
     parts = {name: getattr(config, name) for name in _USERS_PARTS}
-    bare = dataclasses.replace(config, skip_exceptions=(), reachable=None, **dict.fromkeys(_USERS_PARTS, len))  # type: ignore[arg-type]
+    bare_config = dataclasses.replace(config, skip_exceptions=(), reachable=None, **dict.fromkeys(_USERS_PARTS, len))  # type: ignore[arg-type]
     with (
         io.BufferedRandom(memory_file("trial")) as arguments_file,
         io.BufferedRandom(memory_file("dataset")) as dataset_file,
@@ -59,45 +59,60 @@ def exec_new(config: WorkerConfig, start: Start, ends: Descriptors, start_mode: 
         preparation = multiprocessing.spawn.get_preparation_data(multiprocessing.current_process().name)
         unwanted = ("authkey",) if needs_main else ("authkey", "init_main_from_path", "init_main_from_name")
         preparation = {name: value for name, value in preparation.items() if name not in unwanted}
-        ends = ends._replace(stderr=os.dup(2))
+        descriptors = descriptors._replace(stderr=os.dup(2))
         identity = _stdlib.process_identity(multiprocessing.current_process())
         pickle.dump(
-            (preparation, identity, bare, start, ends, dataset_file.fileno(), module_state.read(), start_mode),
+            (
+                preparation,
+                identity,
+                bare_config,
+                start,
+                descriptors,
+                dataset_file.fileno(),
+                module_state.read(),
+                start_mode,
+            ),
             arguments_file,
         )
         arguments_file.seek(0)
         dataset_file.seek(0)
-        for descriptor in (*ends, arguments_file.fileno(), dataset_file.fileno()):
+        for descriptor in (*descriptors, arguments_file.fileno(), dataset_file.fileno()):
             os.set_inheritable(descriptor, True)
         code = _ENTRY.format(path=list(map(str, sys.path)), descriptor=arguments_file.fileno())
         os.execve(sys.executable, [sys.executable, "-c", code], environment)
 
 
 def read_arguments(descriptor: int) -> tuple[Callable[[Start], WorkerConfig], Descriptors, Start]:
-    """In the new interpreter: the arguments for `loop.main`."""
+    """Return the arguments for `serve.main`. The new interpreter calls this."""
     with open(descriptor, "rb") as arguments_file:
-        preparation, identity, bare, start, ends, dataset_file, state, start_mode = pickle.load(arguments_file)
+        preparation, identity, bare_config, start, descriptors, dataset_file, module_settings, start_mode = pickle.load(
+            arguments_file
+        )
 
     def get_config(_: Start) -> WorkerConfig:
         multiprocessing.spawn.prepare(preparation)
         _stdlib.set_process_identity(multiprocessing.current_process(), identity)
         with open(dataset_file, "rb") as file:
-            config: WorkerConfig = dataclasses.replace(bare, **pickle.load(file))
-        lost_settings[:] = module_state.differing(state)
+            config: WorkerConfig = dataclasses.replace(bare_config, **pickle.load(file))
+        lost_settings[:] = module_state.differing(module_settings)
         if start_mode == "configured":
-            module_state.adopt(state)
+            module_state.adopt(module_settings)
         return config
 
-    return get_config, ends, start
+    return get_config, descriptors, start
 
 
 def _heap_checks() -> dict[str, str]:
-    """A guard byte after each block, checked when it is freed, and a pattern in memory that is not in use."""
+    """Return the environment variables that turn on glibc's heap checks, or raise NotPortable.
+
+    glibc then puts a guard byte after each block and checks it on `free`, and fills unused memory with a pattern.
+    """
     name, version = platform.libc_ver()
     if name != "glibc":
         raise pickling.NotPortable("heap checks need glibc")
     preloaded = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
-    if any(_SANITISER.match(os.path.basename(path)) for path in preloaded):  # It has to come first, and to stay.
+    # A sanitiser has to be loaded first, and cannot be left out.
+    if any(_SANITISER.match(os.path.basename(path)) for path in preloaded):
         raise pickling.NotPortable("glibc's heap checks cannot run beside the sanitiser in LD_PRELOAD")
     # What another allocator hands out would pass unchecked.
     preloaded = [path for path in preloaded if not _OTHER_ALLOCATOR.match(os.path.basename(path))]

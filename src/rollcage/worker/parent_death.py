@@ -15,8 +15,10 @@ import os
 import signal
 
 
-def hold(read_end: int, pid: int) -> None:
-    # Where a sandbox refuses, a worker still leaves once it is idle or its template sees the death.
+def kill_on_close(read_end: int, pid: int) -> None:
+    """Have the kernel kill the process when the pipe's write end is closed."""
+    # If a sandbox refuses this, the worker still ends once it is idle, or once its template sees that the training
+    # process has died.
     with contextlib.suppress(OSError):
         fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(read_end, fcntl.F_SETOWN, pid)

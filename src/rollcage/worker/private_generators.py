@@ -1,11 +1,14 @@
-"""The random generators that a worker uses besides the three global ones, and how a successor gets their states.
+"""Tracks the random generators that a worker uses besides the three global ones, so that a replacement can go on.
 
-One that existed before the worker is known by where the dataset holds it. One that the worker made is known by the
-function that made it, and by its turn among the living ones from that function. A successor lacks a generator that
-was made during a batch, so it loads that batch again and throws the result away. Putting a generator into the
-attribute instead would skip whatever else the dataset sets up on first use, or be overwritten by that.
+A generator that existed before the worker is known by where the dataset holds it. One that the worker made is known by
+the function that made it, and by its order among those from that function that are still in use. Saved states hold
+these names, so their form must not change.
 
-A dataset that seeds an existing generator on first use would do so again in a successor, after the state has been
+A replacement lacks a generator that was made during a batch, so it loads that batch again and throws the result away.
+Putting a generator into the attribute instead would skip whatever else the dataset sets up on first use, or be
+overwritten by that.
+
+A dataset that seeds an existing generator on first use would do so again in a replacement, after the state has been
 restored. So the last batch that seeded one is loaded again too, unless the next batch seeded it as well.
 """
 
@@ -25,19 +28,21 @@ from rollcage.records.protocol import PrivateStates, RandomState, Reachable, Tas
 from rollcage.worker import new_generators
 
 _MOST_TASKS = 64
-"""How many batches a successor may have to load again."""
+"""A replacement loads at most this many batches again."""
 _SET_UP = 0
-"""In place of a task's number, for a generator that was made before the first."""
+"""This stands in place of a task's number for a generator that was made before the first task."""
 _TASK, _SEEDS, _RESEEDING, _GAP = "task ", "seeds ", "reseeding", "gap"
 _MADE = " made in "
 
 
 @dataclass(slots=True)
 class _Tracked:
+    """Holds a generator and the function that reads its state."""
+
     generator: Any
     read: Callable[[], bytes]
     own_references: int = 0
-    """Those that `read` has to the generator."""
+    """This counts the references that `read` has to the generator."""
 
     @classmethod
     def of(cls, holder: new_generators.Made) -> _Tracked:
@@ -47,17 +52,17 @@ class _Tracked:
         return cls(holder.generator, read, own)
 
     def is_used(self) -> bool:
-        """Whether anything besides this object refers to the generator."""
+        """Return whether anything besides this object refers to the generator."""
         return new_generators.references(self) > self.own_references
 
 
 def _task_of(name: str) -> int:
-    """The number of the task that made the generator with a name such as "Random made in f of data.py #3.0"."""
+    """Return the number of the task that made a generator, from a name such as "Random made in f of data.py #3.0"."""
     return int(name.rpartition("#")[2].partition(".")[0])
 
 
 def _grouped(names: Iterable[str]) -> dict[tuple[str, bool], list[str]]:
-    """The generators that were made in the worker, by their place and by whether that was during its set-up."""
+    """Group the names of generators made in the worker, by their place and by whether that was during its set-up."""
     groups = defaultdict(list)
     for name in names:
         if name.partition(" ")[2].startswith(_MADE[1:]):
@@ -68,40 +73,42 @@ def _grouped(names: Iterable[str]) -> dict[tuple[str, bool], list[str]]:
 
 
 def made_in_tasks(names: Iterable[str]) -> set[str]:
-    """Those of the generators that a worker did not have yet at the end of its set-up."""
+    """Return the names of the generators that a worker did not have yet at the end of its set-up."""
     return {name for (_, in_set_up), group in _grouped(names).items() if not in_set_up for name in group}
 
 
 class PrivateGenerators:
+    """Captures and restores the states of all the private generators of one process."""
+
     def __init__(self, held: Reachable) -> None:
         self._found = {name: _Tracked(one, random_state.reader_of(one)) for name, one in held.generators.items()}
         self._made: dict[str, _Tracked] = {}
         self._tasks: dict[int, TaskRun] = {}
-        """Those that made a generator which is still in use, by their numbers."""
+        """These are the tasks that made a generator which is still in use, by their numbers."""
         self._seeds: dict[int, str] = {}
-        """A checksum of the seeds that each of those tasks used."""
+        """This has a checksum of the seeds that each of those tasks used."""
         self._reseeding: int | None = None
-        """The number of the task that is kept for having seeded an existing generator."""
+        """This is the number of the task that is kept because it seeded an existing generator."""
         self._seeded_once: set[int] = set()
-        """The ids of the generators that it seeded, and the task after it did not."""
+        """These are the ids of the generators that this task seeded and the task after it did not."""
         self._last_seeded: tuple[int, set[int]] = 0, set()
-        """The place in its epoch of the last task that seeded existing generators, and their ids."""
+        """This has the position in its epoch of the last task that seeded existing generators, and their ids."""
         self._last_number = _SET_UP
         self._turns = itertools.count()
         self._states: PrivateStates | None = None
         self.gap = held.gap
-        """Why some generator's state may not be carried, if there is a reason."""
+        """This says why some generator's state may not be carried over, if there is a reason."""
         if not new_generators.watch():
             self.gap = "this Python does not let rollcage notice those that a worker makes"
 
     def note_set_up(self) -> None:
-        """Take on the generators that have been made so far, which every successor makes by itself."""
+        """Start tracking the generators that have been made so far, which every replacement makes by itself."""
         self._adopt(_SET_UP, self._take_noticed()[0])
 
     def note_task(self, task: bytes | None, before: RandomState, position: int = 0) -> str:
-        """Take on the generators that a task has made, and return a checksum of the seeds that it used.
+        """Start tracking the generators that a task has made, and return a checksum of the seeds that it used.
 
-        `task` is None for a stream's, which a replay makes again. `position` is its place in the worker's epoch.
+        `task` is None for a stream, whose replay makes them again. `position` is the task's place in the epoch.
         """
         new, reseeded = self._take_noticed()
         seeds, number = str(zlib.crc32(repr([one.seed for one in new + reseeded]).encode())), self._last_number + 1
@@ -118,26 +125,29 @@ class PrivateGenerators:
         return seeds
 
     def _has_drawn_from_a_dropped_one(self, before: RandomState) -> bool:
-        """A successor will not have that generator, so any seed that came from it will be another."""
+        """Return whether the task drew from a generator that is no longer in use.
+
+        A replacement will not have that generator, so any seed that came from it will differ.
+        """
         states = before[3] or {}
         return any(not one.is_used() and one.read() != states.get(name) for name, one in self._made.items())
 
     def _take_noticed(self) -> tuple[list[new_generators.Made], list[new_generators.Made]]:
-        """The new generators that are still in use, and the known ones that have been seeded."""
+        """Return the new generators that are still in use, and the known ones that have been seeded."""
         known = {id(one.generator) for one in (self._found | self._made).values()}
 
         def is_new(one: new_generators.Made) -> bool:
             return id(one.generator) not in known and random_state.is_private(one.generator)
 
         if any(map(is_new, new_generators.in_use())) and gc.isenabled():
-            gc.collect(1)  # A temporary one may be part of a cycle.
+            gc.collect(1)  # A temporary generator may be part of a reference cycle.
         noticed = new_generators.in_use()
         new_generators.made.clear()
         reseeded = [one for one in noticed if id(one.generator) in known or random_state.is_global(one.generator)]
         return list(filter(is_new, noticed)), reseeded
 
     def _note_reseeded(self, number: int, reseeded: list[new_generators.Made], position: int) -> bool:
-        """Returns whether the task has seeded a generator that the one before it did not."""
+        """Return whether the task has seeded a generator that the task before it did not."""
         now, (earlier, before) = {id(one.generator) for one in reseeded}, self._last_seeded
         self._last_seeded, repeated = (position, now), now & before if position == earlier + 1 else set()
         self._seeded_once = now - repeated or self._seeded_once - repeated
@@ -148,7 +158,7 @@ class PrivateGenerators:
         return bool(now - repeated)
 
     def _adopt(self, number: int, new: list[new_generators.Made]) -> bool:
-        """Returns whether there were any."""
+        """Name and track the new generators, and return whether any are now tracked."""
         self._drop_unused()
         for one in new:
             name = f"{type(one.generator).__name__}{_MADE}{one.place} #{number}.{next(self._turns)}"
@@ -159,6 +169,7 @@ class PrivateGenerators:
         return bool(new)
 
     def _give_up(self, number: int, why: str) -> None:
+        """Stop tracking the generators that this task made, and record why in `gap`."""
         latest = [name for name in self._made if _task_of(name) == number]
         self.gap = f"{why}, such as the {latest[0].rpartition(' #')[0]}"
         for name in latest:
@@ -176,7 +187,7 @@ class PrivateGenerators:
             self._seeds = {number: seeds for number, seeds in self._seeds.items() if number in self._tasks}
 
     def capture(self) -> PrivateStates | None:
-        """It is None for as long as there have been no such generators."""
+        """Return all that a replacement needs, or None for as long as there have been no private generators."""
         if self._found or self._made or self._tasks or self._states or self.gap:
             self._drop_unused()
             states: PrivateStates = {name: one.read() for name, one in (self._found | self._made).items()}
@@ -249,7 +260,7 @@ class PrivateGenerators:
         self.gap = self.gap or str(states.get(_GAP) or "") or None
 
     def _counterparts(self, names: Iterable[str]) -> dict[str, _Tracked]:
-        """This process's generator for each that a predecessor made, where the same function has made as many."""
+        """Map the names of a predecessor's generators to this process's, where the same function has made as many."""
         self._drop_unused()
         ours = _grouped(self._made)
         return {

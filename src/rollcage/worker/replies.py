@@ -1,4 +1,4 @@
-"""A worker's replies, written at one end of its channel and read at the other."""
+"""Writes a worker's replies to its channel, and reads them in the training process."""
 
 from __future__ import annotations
 
@@ -13,11 +13,13 @@ from rollcage.transport.leases import Leases
 from rollcage.worker.status_page import BLOCKED, IDLE, STAGE
 
 _SOCKET_BUDGET = 160 << 10
-"""What a socket holds under the kernel's default limits, with room to spare."""
+"""A socket holds this many bytes under the kernel's default limits, with room to spare."""
 _new_tuple = tuple.__new__
 
 
 class ReplyWriter:
+    """Sends replies from a worker. A long reply is placed in the arena, the worker's shared memory."""
+
     def __init__(self, channel: Channel, arena: Arena, status: memoryview, prefetch_factor: int) -> None:
         self._channel = channel
         self._arena = arena
@@ -51,20 +53,22 @@ class ReplyWriter:
 
 
 class ReplyReader:
+    """Decodes and checks the replies of one worker."""
+
     def __init__(self, channel: Channel) -> None:
         self.leases: Leases | None = None
         self.garbled = False
-        """Whether the worker has sent anything but a reply that was due."""
+        """This is true if the worker has sent anything but a reply that was due."""
         self._channel = channel
 
     def take(self) -> Reply | None:
-        """The next reply among what the channel has read. Raises Garbled."""
+        """Return the next reply among what the channel has read, if it is complete. Raises Garbled."""
         try:
             message = self._channel.take()
             return None if message is None else self._decode(message)
-        except OSError:  # Ours, as when a slot cannot be mapped.
+        except OSError:  # The fault lies in this process, as when a slot cannot be mapped.
             raise
-        except Exception as error:  # A damaged pickle can raise any.
+        except Exception as error:  # A damaged pickle can raise any exception.
             self.garbled = True
             raise Garbled from error
 
@@ -80,7 +84,7 @@ class ReplyReader:
         return _new_tuple(Reply, fields)
 
     def _unwrap(self, block: Any, new_file: int, dropped: list[int]) -> Any:
-        """A reply that comes with news of the arena, or lies in it."""
+        """Apply the changes to the arena that came with a reply, and return the reply, which may itself lie there."""
         if dropped and self.leases is not None:
             self.leases.drop(dropped)
         if new_file:

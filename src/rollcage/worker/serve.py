@@ -1,4 +1,4 @@
-"""A worker's life: set up, get to where its predecessor was, then answer orders until told to stop."""
+"""Runs a worker, which sets itself up, gets to where its predecessor was, and answers tasks until told to stop."""
 
 from __future__ import annotations
 
@@ -42,38 +42,41 @@ class Diverged(BaseException):
     """A replay gave other data than the original, or used other seeds."""
 
 
-def main(get_config: Callable[[Start], WorkerConfig], ends: Descriptors, start: Start | None = None) -> None:
-    for descriptor in ends:
+def main(get_config: Callable[[Start], WorkerConfig], descriptors: Descriptors, start: Start | None = None) -> None:
+    """Run a worker or a trial in this new process. Without `start`, read that from the channel first."""
+    for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
-    parent_death.hold(ends.parent_pipe, os.getpid())
-    os.dup2(ends.stderr, 2)
-    os.close(ends.stderr)
+    parent_death.kill_on_close(descriptors.parent_pipe, os.getpid())
+    os.dup2(descriptors.stderr, 2)
+    os.close(descriptors.stderr)
     try:
-        channel = Channel(socket.socket(fileno=ends.channel))
+        channel = Channel(socket.socket(fileno=descriptors.channel))
         while start is None:
             channel.read(wait=True)
             start = pickle.loads(message) if (message := channel.take()) else None
-        handler.arm_worker(ends.status_page, start.parent_pid, is_trial=isinstance(start.job, Trial))
-        TaskServer(get_config(start), ends, channel, start).live()
+        handler.arm_worker(descriptors.status_page, start.parent_pid, is_trial=isinstance(start.job, Trial))
+        TaskServer(get_config(start), descriptors, channel, start).run()
     except (Closed, Stopped):
         pass
     except KeyboardInterrupt:
-        # Quietly, as in torch, but so that the training process can tell how.
+        # End without a traceback, as in torch, but by the signal, so that the training process can tell why.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
     except BaseException as error:
-        stacks.write(ends.status_page, stacks.of_traceback(error.__traceback__))
+        stacks.write(descriptors.status_page, stacks.of_traceback(error.__traceback__))
         if isinstance(error, SystemExit):
             raise
-        # Straight to the descriptor: sys.stderr may be a notebook's.
+        # Write straight to the descriptor, because sys.stderr may be a notebook's.
         os.write(2, traceback.format_exc().encode(errors="replace"))
         sys.exit(1)
 
 
 class TaskServer:
-    def __init__(self, config: WorkerConfig, ends: Descriptors, channel: Channel, start: Start) -> None:
+    """Answers the training process's messages in a worker, or hands over to TrialRun in a trial."""
+
+    def __init__(self, config: WorkerConfig, descriptors: Descriptors, channel: Channel, start: Start) -> None:
         self._config = config
-        self._status = status_page.attach(ends.status_page)
+        self._status = status_page.attach(descriptors.status_page)
         self._channel = channel
         self._channel.limit_waits(1)
         self._arena = Arena(config.num_workers)
@@ -81,45 +84,49 @@ class TaskServer:
         self._replies = ReplyWriter(self._channel, self._arena, self._status, config.prefetch_factor)
         self._load = self._fetcher.load
         if config.checker is not None:
-            examine = config.checker(self._fetcher, self._status)
-            self._load = lambda task: encoding.Packed(examine(task), [], [])
+            check = config.checker(self._fetcher, self._status)
+            self._load = lambda task: encoding.Packed(check(task), [], [])
         self._parent = ExitWatch(start.parent_pid)
         self._first_sample: int | None = None
         self._start = start
-        self._ends = ends
+        self._descriptors = descriptors
         self._id: int = start.worker_id
         self._reported: RandomState = UNCHANGED
         self._init_error: bytes | None = None
         self._save_due = 0.0
         self._limit: MemoryLimit | None = None
 
-    def live(self) -> None:
+    def run(self) -> None:
         try:
             if isinstance(job := self._start.job, Trial):
-                life = TrialRun(job, self._config, self._fetcher, self._arena, self._status, self._replies)
-                life.live(self._start, self._ends)
+                trial_run = TrialRun(job, self._config, self._fetcher, self._arena, self._status, self._replies)
+                trial_run.run(self._start, self._descriptors)
             else:
-                status_page.end_boot(self._ends.status_page)
+                status_page.end_boot(self._descriptors.status_page)
                 self._resume(job)
                 self._serve()
         except (Diverged, PositionRepeated) as problem:
             self._replies.send(protocol.DIVERGED, body=isinstance(problem, PositionRepeated))
             self._status[STAGE] = IDLE
-            while True:  # Until it is dismissed, or its exit would pass for a death.
+            # Wait until the training process closes this worker. If it exited by itself, that would be reported as a
+            # death.
+            while True:
                 self._receive()
         finally:
             self._fetcher.close()
-            _torch.forget_worker_info()  # As torch does, so that a dataset that was unpickled here is finalised.
+            _torch.forget_worker_info()  # torch does this too, so that a dataset that was unpickled here is finalised.
 
     def _receive(self) -> Any:
         channel = self._channel
         while not channel.received or (message := channel.take()) is None:
-            # The lifeline fails if native code forked the training process and that child holds its end.
+            # The kernel does not kill us if native code forked the training process and that child holds the pipe of
+            # `parent_death`, so the parent is checked here too.
             if not channel.read(wait=True) and self._parent.is_over():
                 raise Closed
         return pickle.loads(message)
 
     def _resume(self, resume: Resume) -> None:
+        """Set the worker up, and bring it to its predecessor's state. Raises Diverged."""
         fetcher = self._fetcher
         try:
             fetcher.initialise(self._id)
@@ -149,6 +156,7 @@ class TaskServer:
         self._first_sample, fetcher.on_first_sample = resume.first_sample, self._tell_first_sample
 
     def _replay(self, steps: list[Step]) -> None:
+        """Repeat steps that the predecessor made, and raise Diverged if they give other data."""
         fetcher = self._fetcher
         for step in steps:
             task = None if step.task is None else pickle.loads(step.task)
@@ -156,7 +164,7 @@ class TaskServer:
             for _ in range(step.times):
                 self._status[REPLAYED] += 1
                 before = UNCHANGED if self._config.iterable else self._random_state()
-                with contextlib.suppress(Exception, Exhausted):  # The loop has had these already.
+                with contextlib.suppress(Exception, Exhausted):  # The training loop has had these errors already.
                     if step.task is None:
                         fetcher.open(step.shared_seed)
                     else:
@@ -178,8 +186,9 @@ class TaskServer:
 
     def _serve(self) -> None:
         status = self._status
-        ignoring: int | None = None  # The kind of order that ends the ignoring of the others.
-        # The state that a rejected batch rewinds to. The training process learns it with the first reply.
+        ignoring: int | None = None  # While this is set, every message is ignored until one of this kind comes.
+        # The generators go back to this state after a sample has raised. The training process learns it with the first
+        # reply.
         state = self._random_state()
         self._limit = self._memory_limit()
         while True:
@@ -194,7 +203,7 @@ class TaskServer:
             if ignoring not in (None, kind):
                 continue
             ignoring = None
-            if kind == protocol.REWIND:  # What is sent again is all wanted.
+            if kind == protocol.REWIND:  # Every task that is sent again is wanted.
                 status[WITHDRAWN] = 0
                 continue
             if status[WITHDRAWN] and status_page.is_withdrawn(status, serial) and serial != status[SERIAL]:
@@ -215,13 +224,14 @@ class TaskServer:
                     ignoring = protocol.EPOCH if answer == protocol.END else None
                     if answer == protocol.OVER_MEMORY:
                         self._replies.send(answer, body=True)
-                        ignoring = answer  # No order is of that kind.
+                        ignoring = answer  # No message is of that kind, so all are ignored from now on.
 
     def _memory_limit(self) -> MemoryLimit | None:
+        """Return the limit to check after each batch, or None if there is none or a new worker would not help."""
         if self._config.max_memory is None:
             return None
         limit = MemoryLimit(self._config.max_memory)
-        # Its successor would be just as large, or would grow as large again on its way here.
+        # A replacement would be just as large, or would grow as large again during its replay.
         if limit.is_exceeded() or (self._config.iterable and not self._fetcher.stateful):
             self._replies.send(protocol.OVER_MEMORY, body=False)
             return None
@@ -238,6 +248,7 @@ class TaskServer:
             self._init_error = self._wrap_error()
 
     def _answer(self, serial: int, task: bytes, before: RandomState, filtered: bool) -> int:
+        """Do one task, send the reply, and return its kind. With `filtered`, `skip_exceptions` applies."""
         fetcher, began = self._fetcher, time.perf_counter()
         body: Any
         if self._init_error is not None:
@@ -267,7 +278,7 @@ class TaskServer:
         if not fetcher.stateful:
             saved = None if self._config.iterable else b""
         elif over_memory or (kind == protocol.BATCH and self._save_due <= 0):
-            # Not after an error: that finishes a generator, which its state would not show.
+            # No state is saved after an error, because that finishes a generator, which the state would not show.
             saved = self._save()
         if new_generators.made:
             self._note_new_generators(task, before)
@@ -291,10 +302,11 @@ class TaskServer:
         return random_state.changes(before, self._reported)
 
     def _wrap_error(self) -> bytes:
+        """Pickle the exception that is being handled, in the wrapper that torch uses to raise it again."""
         wrapper = _torch.ExceptionWrapper(where=f"in DataLoader worker process {self._id}")
         try:
             return pickle.dumps(wrapper)
-        except Exception:  # A class defined inside a function.
+        except Exception:  # The exception's class may be defined inside a function.
             wrapper.exc_type = RuntimeError
             return pickle.dumps(wrapper)
 

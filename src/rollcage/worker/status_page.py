@@ -1,7 +1,8 @@
-"""A worker's notes: a shared page that says what it is doing, followed by its crash report.
+"""Implements the status page, a page of shared memory on which a worker says what it is doing.
 
-The page outlives SIGKILL. It lies in the worker's address space, so anything read from it is a hint to
-be checked, and never a reason to leave a sample out.
+The worker's crash report follows the page in the same file, and both outlast a SIGKILL. The page lies in the worker's
+address space, where a stray write can damage it. So anything read from it is a hint to be checked, and never a reason
+to leave a sample out.
 """
 
 from __future__ import annotations
@@ -15,17 +16,19 @@ from collections.abc import Sequence
 from rollcage.capture import report
 from rollcage.transport.memory import PAGE, Mapping, memory_file
 
-# Fields of the page.
+# These are the indices of the page's fields. The worker writes its stage, the serial number of its task, the position
+# in that task, and the number of steps that it has replayed. The training process writes STOP and the two limits of
+# withdrawn tasks, and the crash handler writes CRASHING.
 STAGE, SERIAL, POSITION, REPLAYED, STOP, WITHDRAWN, CRASHING, _WITHDRAWN_AGAIN = range(8)
-_KNOWN_OFFSET, MOST_KNOWN = 256, 64  # capture/handler.c has these too, and where CRASHING is.
-# Stages. A new page is all zeros, which reads as BOOT.
+_KNOWN_OFFSET, MOST_KNOWN = 256, 64  # capture/handler.c repeats these numbers and the offset of CRASHING.
+# These are the values of STAGE. A new page is all zeros, which reads as BOOT.
 BOOT, INIT, FETCH, COLLATE, SEND, BLOCKED, IDLE = range(7)
 
 _STAGE_NAMES = {BOOT: "init", INIT: "init", FETCH: "fetch", COLLATE: "collate", SEND: "send", BLOCKED: "send"}
 _FIELDS = struct.Struct("7q")
-_TWIST = 0x5DEECE66DA3B9F1
+_CHECK_MASK = 0x5DEECE66DA3B9F1
 _BOOTED = os.O_NONBLOCK
-"""Means nothing for a file in memory. Both sides see the flag, and no write to the page can clear it."""
+"""This file flag marks the end of booting. It does nothing to a file in memory, and no stray write can clear it."""
 
 
 def stage_name(stage: int) -> str:
@@ -33,33 +36,36 @@ def stage_name(stage: int) -> str:
 
 
 def attach(descriptor: int) -> memoryview:
-    """The worker's side: the fields, mapped for the rest of its life."""
+    """Map the page in the worker for as long as that runs, and return its fields."""
     return Mapping(descriptor, 0, PAGE).bytes.cast("q")
 
 
 def end_boot(descriptor: int) -> None:
-    """The dataset's code is about to run, so from now on the process can hang."""
+    """Record that the dataset's code is about to run, so that from now on the process can be taken for hung."""
     fcntl.fcntl(descriptor, fcntl.F_SETFL, _BOOTED)
 
 
 def is_withdrawn(status: memoryview, serial: int) -> bool:
-    """The limit stands twice, so that a stray write cannot make a worker pass over tasks that are awaited."""
-    return serial <= status[WITHDRAWN] == status[_WITHDRAWN_AGAIN] ^ _TWIST
+    """Return whether the training process has taken this task back.
+
+    The limit is stored twice, so that a stray write cannot make a worker skip tasks that are awaited.
+    """
+    return serial <= status[WITHDRAWN] == status[_WITHDRAWN_AGAIN] ^ _CHECK_MASK
 
 
 class StatusPage:
-    """The training process's side. It reads through the descriptor, so there is no mapping to outlive."""
+    """Gives the training process access to a page. It goes through the descriptor, so there is nothing to unmap."""
 
     def __init__(self) -> None:
         self.file: io.FileIO = memory_file("notes")
-        self.file.write(bytes(PAGE))  # Which also leaves the shared file position where stacks belong.
+        self.file.write(bytes(PAGE))  # This also moves the shared file position to where the report belongs.
         self._dump_start = PAGE
 
     def fields(self) -> tuple[int, ...]:
         return _FIELDS.unpack(os.pread(self.file.fileno(), _FIELDS.size, 0))
 
     def is_booting(self) -> bool:
-        """Whether the process has yet to get its modules and its dataset."""
+        """Return whether the process has yet to get its modules and its dataset."""
         return not fcntl.fcntl(self.file, fcntl.F_GETFL) & _BOOTED
 
     def ask_to_stop(self) -> None:
@@ -67,15 +73,19 @@ class StatusPage:
 
     def withdraw(self, serial: int) -> None:
         """Have the worker pass over the tasks up to this one that it has not begun."""
-        for field, value in [(_WITHDRAWN_AGAIN, serial ^ _TWIST), (WITHDRAWN, serial)]:
+        for field, value in [(_WITHDRAWN_AGAIN, serial ^ _CHECK_MASK), (WITHDRAWN, serial)]:
             os.pwrite(self.file.fileno(), struct.pack("q", value), field * 8)
 
     def list_known(self, signatures: Sequence[int]) -> None:
-        """Tell the crash handler which crashes need no further snapshot. A full list ends them all."""
+        """Tell the crash handler which crashes need no further snapshot.
+
+        If the list is full, it takes no more at all.
+        """
         listed = signatures[:MOST_KNOWN]
         os.pwrite(self.file.fileno(), struct.pack(f"{len(listed)}Q", *listed), _KNOWN_OFFSET)
 
     def dump(self) -> bytes:
+        """Return the report that has been written since the last `forget_dump`."""
         return report.read(self.file.fileno(), self._dump_start)
 
     def forget_dump(self) -> None:

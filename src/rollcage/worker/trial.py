@@ -1,4 +1,4 @@
-"""What a trial's process does. The task that it has reached stands in its breadcrumbs, counted from 1."""
+"""Runs a trial inside its own process. The status page shows which task it has reached, counted from 1."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ _PR_SET_PDEATHSIG = 1
 
 @dataclasses.dataclass
 class TrialRun:
+    """Loads the tasks of one trial, discards the batches, and replies with the exception if there was one."""
+
     trial: Trial
     config: WorkerConfig
     fetcher: Fetcher
@@ -37,28 +39,30 @@ class TrialRun:
     status: memoryview
     replies: ReplyWriter
 
-    def live(self, start: Start, ends: Descriptors) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C stops it between two samples, through STOP.
+    def run(self, start: Start, descriptors: Descriptors) -> None:
+        # On Ctrl-C the training process sets STOP, which ends the trial between two samples.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
         trial, failure = self.trial, None
         try:
             if trial.call is not None:
-                os.set_inheritable(ends.channel, True)  # It may be to run another program.
-                os.set_inheritable(ends.parent_pipe, True)
+                os.set_inheritable(descriptors.channel, True)  # The call may start another program by exec.
+                os.set_inheritable(descriptors.parent_pipe, True)
                 self._note("answers", trial.call(self.config))
             elif trial.start_mode in ("clean", "configured", "checked"):
                 start = dataclasses.replace(start, job=dataclasses.replace(trial, start_mode="usual"))
-                new_interpreter.exec_new(self.config, start, ends, trial.start_mode)
+                new_interpreter.exec_new(self.config, start, descriptors, trial.start_mode)
             else:
-                status_page.end_boot(ends.status_page)
+                status_page.end_boot(descriptors.status_page)
                 self._load_all()
-        except pickling.NotPortable as obstacle:
-            self._note("obstacles", str(obstacle))
+        except pickling.NotPortable as error:
+            self._note("set_up_errors", str(error))
         except Exception as error:
             position, stage = self.status[POSITION], status_page.stage_name(self.status[STAGE])
             failure = stacks.failure_of(error, stage, position if position >= 0 else None)
         self.replies.send(protocol.LOADED, 1, failure)
 
     def _note(self, name: str, entry: object) -> None:
+        """Add an entry to the list of that name in the trial's Outcome."""
         self.replies.send(protocol.NOTE, body=(name, entry))
 
     def _load_all(self) -> None:
@@ -66,7 +70,8 @@ class TrialRun:
         for name in new_interpreter.lost_settings:
             self._note("lost_settings", name)
         fetcher.initialise(trial.worker_id, trial.workers)
-        handler.leave_no_core()  # Again, as a module of the dataset's or worker_init_fn may have raised the limit.
+        # This is done again, as the dataset's modules or worker_init_fn may have raised the limit.
+        handler.leave_no_core()
         if trial.as_main:
             _torch.forget_worker_info()
         for key in trial.about:
@@ -82,7 +87,7 @@ class TrialRun:
             else:
                 fetcher.restore(trial.checkpoint)
             fetcher.redraw(trial.redraw)
-            ends_at, held = time.monotonic() + trial.most_seconds, self._held()
+            deadline, held = time.monotonic() + trial.most_seconds, self._held()
             for number, task in enumerate(self._tasks(), 1):
                 self.status[SERIAL] = number
                 try:
@@ -94,14 +99,14 @@ class TrialRun:
                 fetcher.generators.note_task(None, UNCHANGED)
                 if self.status[STOP]:
                     raise Stopped
-                if self._held() - held > trial.most_growth or time.monotonic() > ends_at:
+                if self._held() - held > trial.most_growth or time.monotonic() > deadline:
                     return
 
     def _tasks(self) -> Iterator[bytes]:
         def in_turn() -> Iterator[bytes]:
-            for lap in itertools.count():
+            for round_number in itertools.count():
                 for task_run in trial.task_runs:
-                    if task_run.random != UNCHANGED and not lap:
+                    if task_run.random != UNCHANGED and not round_number:
                         self.fetcher.set_random(task_run.random)
                         self.fetcher.redraw(trial.redraw)
                     for _ in range(task_run.times):
@@ -114,7 +119,7 @@ class TrialRun:
 
     def _load(self, task: object) -> None:
         if self.trial.collate:
-            self.fetcher.load(task).digest(0, whole=True)  # Which reads the memory, as sending would.
+            self.fetcher.load(task).digest(0, whole=True)  # The digest reads the batch's memory, as sending would.
             self.arena.finish_batch()
             return
         try:
@@ -125,6 +130,7 @@ class TrialRun:
             raise
 
     def _held(self) -> int:
+        """Return the memory that this process holds, and report its resource use if the trial is to measure that."""
         if not self.trial.measure:
             return resources.anonymous_bytes()
         measure = ResourceUse(resources.anonymous_bytes(), resources.unshared_bytes(), resources.open_files())
@@ -132,7 +138,10 @@ class TrialRun:
         return measure.unshared
 
     def _use_and_fork(self) -> None:
-        """Return in a child, as after a training process has looked at one sample. This process ends as that does."""
+        """Load one sample and fork, like a training process that looked at its dataset before it started workers.
+
+        Only the child returns. The parent waits for it, and then ends in the same way.
+        """
         task = pickle.loads(self.trial.task_runs[0].tasks[0])
         with contextlib.suppress(Exception):
             self.fetcher.open()

@@ -1,4 +1,4 @@
-"""One module for each cause. A module put here is found and used; `Cause` says what it holds."""
+"""Has one module for each cause of a failure. A module put here is used automatically, and must match `Cause`."""
 
 from __future__ import annotations
 
@@ -13,17 +13,21 @@ from rollcage.records.verdict import Verdict
 
 
 class Cause(Protocol):
-    """One whose wording names its culprits also has `restate(scene, verdict)`, for a later incident's."""
+    """Describes what the module of a cause defines.
+
+    If its verdict's text names the culprits, it also defines `restate(context, verdict)`, which adapts that text to a
+    later incident.
+    """
 
     NAME: str
     RANK: int
-    """Where several fit, the lowest wins. Those that need few trials or none come first."""
+    """If several causes fit, the one with the lowest rank wins. Those that need few trials or none come first."""
 
     def suggests(self, context: FailureContext) -> bool:
-        """Whether it is worth deciding, going by what was seen."""
+        """Return whether the evidence makes this cause worth testing."""
 
     def decide(self, runner: TrialRunner) -> Verdict | str:
-        """The verdict, or what rules this cause out. Raises Untested if neither can be had."""
+        """Return the verdict, or a sentence on what excludes this cause. Raises Untested if neither can be had."""
 
 
 @functools.cache

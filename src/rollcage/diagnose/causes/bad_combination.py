@@ -1,4 +1,4 @@
-"""Some samples fail together in one batch, and each passes alone."""
+"""Tests whether some samples fail together in one batch, though each passes alone."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ def suggests(context: FailureContext) -> bool:
 
 
 def decide(runner: TrialRunner) -> Verdict | str:
-    context, result = runner.context, experiments.blame_in_flight(runner)
-    if result.everything_fails or result.alone:
+    context, blame_result = runner.context, experiments.blame_in_flight(runner)
+    if blame_result.everything_fails or blame_result.alone:
         return "single samples fail too."
     position = context.failure.position
-    if not result.blamed and (not position or context.failure.kind == "hang"):
+    if not blame_result.blamed and (not position or context.failure.kind == "hang"):
         return "no part of its batch fails every time."
-    members = result.blamed or context.batch[: (position or 0) + 1]
+    members = blame_result.blamed or context.batch[: (position or 0) + 1]
     spares = context.keys_besides(context.batch)
     if not spares:
         raise Untested("there are no other samples to compare with")
@@ -41,7 +41,7 @@ def decide(runner: TrialRunner) -> Verdict | str:
     def fails(kept: set[int], changed: str = "the batch, with some samples exchanged for others") -> bool:
         return runner.repeats(runner.one(changed, runner.loading(exchanged(kept))))
 
-    if not result.blamed and not fails(set(range(len(members))), "its batch, in a fresh worker"):
+    if not blame_result.blamed and not fails(set(range(len(members))), "its batch, in a fresh worker"):
         return "its batch loads in a fresh worker."
     if fails(set(), _OTHERS):
         return "other batches fail too."
@@ -49,9 +49,9 @@ def decide(runner: TrialRunner) -> Verdict | str:
         return "no small set of its samples fails every time."
     if len(needed) == 1:
         apart = runner.loading([members[needed[0]]], exchanged(set()), collate=context.collates)
-        if not result.blamed or runner.one("one of them, and the others in the next batch", apart).failure:
+        if not blame_result.blamed or runner.one("one of them, and the others in the next batch", apart).failure:
             return "only one of its samples matters."
-        needed = list(range(len(members)))  # One large sample, and enough of any others.
+        needed = list(range(len(members)))  # The failure takes one large sample and enough of any others.
     blamed = [members[at] for at in needed]
     for _ in range(REPEATS):
         together = fails(set(needed), f"{words.samples(blamed)} together, in a fresh worker")
@@ -69,16 +69,12 @@ def decide(runner: TrialRunner) -> Verdict | str:
 
 
 def restate(context: FailureContext, verdict: Verdict) -> Verdict:
-    assert context.blame_result is not None
-    own = {
-        "evidence": [context.blame_result.text],
-        "trials": context.blame_result.trial_counts(),
-        "fix_confirmed": False,
-    }
-    return _worded(context, msgspec.structs.replace(verdict, culprits=context.blamed, **own))
+    """Adapt an earlier verdict to this incident's own culprits."""
+    return _worded(context, msgspec.structs.replace(context.with_own_trials(verdict), culprits=context.blamed))
 
 
 def _worded(context: FailureContext, verdict: Verdict) -> Verdict:
+    """Return the verdict with a summary and a fix that name its culprits."""
     samples = words.samples(verdict.culprits)
     return msgspec.structs.replace(
         verdict,

@@ -1,4 +1,4 @@
-"""One sample fails alone in a fresh process, every time, where others load."""
+"""Tests whether one sample fails alone in a fresh process every time, while other samples load."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from rollcage.records.keys import identity
 from rollcage.records.verdict import Verdict
 from rollcage.recovery.blame import Keys
 from rollcage.supervisor.trials import Outcome
-from rollcage.transport.tasks import TaskPickler
 
 NAME, RANK = "bad-sample", 60
 
@@ -51,12 +50,10 @@ def decide(runner: TrialRunner) -> Verdict | str:
             )
     with runner.if_possible():
         if context.incident.sample_name is None:
-            asked = runner.one(None, runner.trial([], about=(TaskPickler().dumps(blamed[0]),)))
-            name = next((name.text() for name in asked.names), None)
+            name = next(iter(experiments.names_of(runner, blamed[:1])), None)
             context = dataclasses.replace(context, incident=msgspec.structs.replace(context.incident, sample_name=name))
-        rest = [key for key in context.batch if identity(key) != identity(blamed[0])] or context.keys_besides(blamed)[
-            :1
-        ]
+        rest = [key for key in context.batch if identity(key) != identity(blamed[0])]
+        rest = rest or context.keys_besides(blamed)[:1]
         confirmed = runner.one("its batch without it", runner.loading(rest, collate=context.collates)).failure is None
     with runner.if_possible():
         script = reproduction.write(runner, blamed, evidence)
@@ -77,6 +74,7 @@ def decide(runner: TrialRunner) -> Verdict | str:
 
 
 def _loads_when_clean(runner: TrialRunner, blamed: Keys) -> bool:
+    """Return whether the samples load in a new interpreter, which inherits nothing through fork."""
     return (
         runner.one("the same, in a clean interpreter", runner.loading(blamed, start_mode="configured")).failure is None
     )
@@ -94,16 +92,12 @@ def _only_slow(context: FailureContext, outcome: Outcome) -> Verdict:
 
 
 def restate(context: FailureContext, verdict: Verdict) -> Verdict:
-    assert context.blame_result is not None
-    own = {
-        "evidence": [context.blame_result.text],
-        "trials": context.blame_result.trial_counts(),
-        "fix_confirmed": False,
-    }
-    return _worded(context, msgspec.structs.replace(verdict, **own))
+    """Adapt an earlier verdict to this incident's own culprit."""
+    return _worded(context, context.with_own_trials(verdict))
 
 
 def _worded(context: FailureContext, verdict: Verdict) -> Verdict:
+    """Return the verdict with a summary and a fix that name its culprit."""
     incident = context.incident
     sample = words.samples(verdict.culprits) + (f" ({incident.sample_name})" if incident.sample_name else "")
     effect = {"crash": "crashes", "hang": "hangs", "exception": "raises an error in"}.get(incident.kind, "ends")

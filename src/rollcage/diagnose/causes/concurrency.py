@@ -1,6 +1,7 @@
-"""Workers fail when several run at once, and one alone does not.
+"""Tests whether workers fail when several run at once, though one alone does not.
 
-Bad hardware looks the same, as it often fails only under load. So this is proven only with what they share named.
+Bad hardware looks the same, as it often fails only under load. So this cause counts as proven only if the file that the
+workers share can be named.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ def decide(runner: TrialRunner) -> Verdict | str:
             f"workers failed too seldom to compare; there is time with {runner.context.command(10 * runner.budget)}"
         )
     done = 0
-    while done < begun:  # Equal work, and after the others as well as before.
+    while done < begun:  # One worker gets as much work as the several had, and it runs after them as well as before.
         outcome = runner.one(
             experiments.ONE_AT_A_TIME,
             experiments.repeat_tasks(runner, alone.tasks, begun - done, runner.left),
@@ -61,7 +62,7 @@ def decide(runner: TrialRunner) -> Verdict | str:
 
 
 def _together(runner: TrialRunner, tasks: list[bytes], count: int) -> tuple[int, int, list[str]]:
-    """How often they failed, in how many tasks, and the files whose position they share."""
+    """Run several workers at once. Return their failures, their tasks, and the files whose position they share."""
     failures = begun = 0
     positions = inherited_files.read_positions()
     moved: set[str] = set()
@@ -81,7 +82,7 @@ def _together(runner: TrialRunner, tasks: list[bytes], count: int) -> tuple[int,
             )
         try:
             outcomes = runner.run(f"{count} workers at once", trials, race=True)
-        finally:  # After each run, as any one may happen to end where it began.
+        finally:  # This is checked after each run, as any one run may happen to end at the position where it began.
             moved.update(inherited_files.put_back(positions))
         failures += any(map(runner.repeats, outcomes))
         begun += max(1, sum(outcome.begun for outcome in outcomes))
@@ -89,7 +90,7 @@ def _together(runner: TrialRunner, tasks: list[bytes], count: int) -> tuple[int,
 
 
 def _written_by_all(runner: TrialRunner, tasks: list[bytes]) -> dict[str, bool]:
-    """Each with whether it is also read. A heartbeat or a lock is not."""
+    """Return the files that two workers both write, each with whether it is also read, as a lock file is not."""
     first, second = (
         runner.one(None, runner.trial([TaskRun((task,))], worker_id=worker, observe=True))
         for worker, task in enumerate([tasks[0], tasks[-1]])

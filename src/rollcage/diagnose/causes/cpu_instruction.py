@@ -1,4 +1,4 @@
-"""A library was built for another CPU.
+"""Tests whether a library was built for another CPU.
 
 SIGILL also comes from a deliberate trap, and from a jump into something that is not code.
 """

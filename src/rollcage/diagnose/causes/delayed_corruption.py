@@ -1,7 +1,7 @@
-"""An earlier sample damaged the worker's memory, and the crash came later.
+"""Tests whether an earlier sample damaged the worker's memory, so that the crash came later.
 
-Whether damage is met depends on how the heap happens to lie. Where a fresh worker does not meet it,
-glibc's heap checks are tried: they notice an overrun when its own block is freed.
+Whether damage causes a crash depends on the layout of the heap. If a fresh worker does not crash, glibc's heap checks
+are tried, because they notice an overrun as soon as its own block is freed.
 """
 
 from __future__ import annotations
@@ -21,7 +21,6 @@ from rollcage.records.protocol import StartMode, TaskRun
 from rollcage.records.verdict import Verdict
 from rollcage.recovery.blame import Keys
 from rollcage.supervisor.trials import Outcome
-from rollcage.transport.tasks import TaskPickler
 
 NAME, RANK = "delayed-corruption", 80
 
@@ -38,7 +37,7 @@ def suggests(context: FailureContext) -> bool:
 
 @dataclasses.dataclass
 class _History:
-    """One that fails, to be run with samples exchanged."""
+    """Holds a sequence of batches that fails, and runs it with some samples exchanged for harmless ones."""
 
     runner: TrialRunner
     task_runs: list[TaskRun]
@@ -50,6 +49,7 @@ class _History:
         self.filler: Keys = []
 
     def run(self, changed: str, kept: set[int] | None = None, redraw: int = 0) -> Outcome:
+        """Run the batches. If `kept` is given, the samples at all other positions are exchanged."""
         task_runs, start = [], 0
         for task_run, batch in zip(self.task_runs, self.batches, strict=True):
             if kept is not None:
@@ -61,27 +61,32 @@ class _History:
             start += len(batch)
         return self.runner.one(changed, self.runner.trial(task_runs, start_mode=self.start_mode, redraw=redraw))
 
-    def counts(self, outcome: Outcome) -> bool:
+    def shows_failure(self, outcome: Outcome) -> bool:
+        """Return whether the trial failed in the way that is being looked for."""
         if self.start_mode == "checked":
             return outcome.failure is not None and suggests_heap_damage(outcome.failure.message)
         return self.runner.repeats(outcome)
 
     def fails(self, kept: set[int]) -> bool:
-        return self.counts(self.run(_EXCHANGED, kept))
+        return self.shows_failure(self.run(_EXCHANGED, kept))
 
     def position_of(self, outcome: Outcome) -> int | None:
-        """Of the sample that it failed on."""
+        """Return the position, in the whole sequence, of the sample that the trial failed on."""
         if outcome.failure is None or outcome.failure.position is None:
             return None
         return sum(map(len, self.batches[: outcome.begun - 1])) + outcome.failure.position
 
-    def victim(self, outcome: Outcome) -> int | None:
-        """The heap checks may stop at the very sample that does the damage, well before the one in flight."""
+    def affected_position(self, outcome: Outcome) -> int | None:
+        """Return the position of the sample that only ran into the damage, if that is known.
+
+        The heap checks may stop at the very sample that does the damage, well before the one that the job failed on.
+        """
         place = self.position_of(outcome)
         in_flight = place is not None and identity(self.keys[place]) in map(identity, self.runner.context.in_flight)
         return place if in_flight or self.start_mode != "checked" else None
 
     def finds_filler(self) -> bool:
+        """Look for harmless samples to exchange others for, and return whether there are any."""
         spares = self.runner.context.keys_besides(self.keys)
         for filler in filter(None, [spares, spares[-1:], self.keys[:1], self.keys[-1:]]):
             self.filler = filler
@@ -91,8 +96,8 @@ class _History:
 
 
 def decide(runner: TrialRunner) -> Verdict | str:
-    result = experiments.blame_in_flight(runner)
-    if result.everything_fails or result.alone:
+    blame_result = experiments.blame_in_flight(runner)
+    if blame_result.everything_fails or blame_result.alone:
         return "single samples fail too."
     task_runs, replays = experiments.history(runner), experiments.replay(runner)
     if experiments.is_steady(runner, replays):
@@ -106,8 +111,8 @@ def decide(runner: TrialRunner) -> Verdict | str:
         if runner.interrupted or suggests_heap_damage(runner.context.incident.message):
             raise
         return "its batches do not fail the same way each time."
-    if checked.counts(outcome):
-        if not _died_in_the_heap(runner.context) and not any(map(runner.repeats, replays)):
+    if checked.shows_failure(outcome):
+        if not _died_in_allocator(runner.context) and not any(map(runner.repeats, replays)):
             place = checked.position_of(outcome)
             at = "" if place is None else f" at {words.samples([checked.keys[place]])}"
             return f"glibc's heap checks do find an overrun{at}, but nothing ties it to this failure."
@@ -121,49 +126,54 @@ def decide(runner: TrialRunner) -> Verdict | str:
     return "its batches do not fail the same way each time, and glibc's heap checks find nothing."
 
 
-def _died_in_the_heap(context: FailureContext) -> bool:
+def _died_in_allocator(context: FailureContext) -> bool:
     inside = any(_ALLOCATOR.search(frame.function) for frame in context.incident.native_stack[-4:])
     return inside or suggests_heap_damage(context.incident.message)
 
 
 def _shortened(history: _History, outcome: Outcome) -> tuple[_History, Outcome]:
-    """Every further step replays it, and damage is mostly met soon."""
+    """Return a short end of the history that still fails, or else all of it.
+
+    Every further step replays the history, and damage mostly has its effect soon.
+    """
     length = 16
     while length * 2 < outcome.begun:
         shorter = _History(
             history.runner, history.task_runs[outcome.begun - length : outcome.begun], history.start_mode
         )
-        if shorter.counts(again := shorter.run("only the last of those batches")):
+        if shorter.shows_failure(again := shorter.run("only the last of those batches")):
             return shorter, again
         length *= 8
     return history, outcome
 
 
 def _shrink(history: _History, failed: Outcome) -> Verdict | str:
+    """Find the earlier samples that the failure needs, and confirm them with other random draws."""
     if not history.finds_filler():
         return "it fails whichever samples come before."
-    keys, innocent = history.keys, set(range(len(history.keys)))
-    sets: list[tuple[list[int], list[int]]] = []  # What a failure needs, and which of that comes before it.
+    keys, cleared = history.keys, set(range(len(history.keys)))
+    # Each pair has the positions that a failure needs, and those of them that come before it.
+    sets: list[tuple[list[int], list[int]]] = []
     while failed.failure is not None:
-        needed = shrinking.needed(sorted(innocent), history.fails, _MOST_NEEDED) if len(sets) < _MOST_CULPRITS else None
+        needed = shrinking.needed(sorted(cleared), history.fails, _MOST_NEEDED) if len(sets) < _MOST_CULPRITS else None
         if needed is None:
             return "no few samples account for it."
-        if not (earlier := [at for at in needed if at != history.victim(failed)]):
+        if not (earlier := [at for at in needed if at != history.affected_position(failed)]):
             return f"only {words.samples([keys[needed[0]]])} matters, on which it fails after any others."
         sets.append((needed, earlier))
         blamed = {identity(keys[at]) for at in earlier}
-        innocent -= {at for at, key in enumerate(keys) if identity(key) in blamed}
-        failed = history.run(_EXCHANGED, innocent)
+        cleared -= {at for at, key in enumerate(keys) if identity(key) in blamed}
+        failed = history.run(_EXCHANGED, cleared)
     culprits = list({identity(keys[at]): keys[at] for _, earlier in sets for at in earlier}.values())
     for needed, earlier in sets:
         outcomes = []
         for _ in range(REPEATS):
             redraw, samples = next(history.runner.redraws), words.samples([keys[at] for at in earlier])
             outcomes.append(history.run(f"other samples, with {samples} put back", set(needed), redraw))
-            control = history.run(f"the same batches without {words.samples(culprits)}", innocent, redraw)
-            if control.failure or not history.counts(outcomes[-1]) or outcomes[-1].place != outcomes[0].place:
+            control = history.run(f"the same batches without {words.samples(culprits)}", cleared, redraw)
+            if control.failure or not history.shows_failure(outcomes[-1]) or outcomes[-1].place != outcomes[0].place:
                 return "no earlier sample accounts for it every time."
-    # If it also takes one particular later sample, either could be at fault.
+    # The cause is not proven if the failure also takes one particular later sample, as either could be at fault.
     return _verdict(
         history, culprits, min(earlier[0] for _, earlier in sets), all(len(needed) == 1 for needed, _ in sets)
     )
@@ -172,14 +182,13 @@ def _shrink(history: _History, failed: Outcome) -> Verdict | str:
 def _verdict(history: _History, culprits: Keys, first: int, proven: bool) -> Verdict:
     runner, context, incident = history.runner, history.runner.context, history.runner.context.incident
     samples = words.samples(culprits)
-    proven = proven and (history.start_mode != "checked" or _died_in_the_heap(context))
+    proven = proven and (history.start_mode != "checked" or _died_in_allocator(context))
     evidence = ["The worker's batches fail again with it, whatever the other samples are, and load without it."]
     with runner.if_possible():
-        asked = runner.one(None, runner.trial([], about=tuple(map(TaskPickler().dumps, culprits))))
-        if names := "; ".join(filter(None, (name.text() for name in asked.names))):
+        if names := "; ".join(filter(None, experiments.names_of(runner, culprits))):
             samples += f" ({names})"
         checked = _History(runner, history.task_runs, "checked")
-        if history.start_mode == "checked" or checked.counts(checked.run(_CHECKED)):
+        if history.start_mode == "checked" or checked.shows_failure(checked.run(_CHECKED)):
             evidence.append("glibc's heap checks find a damaged block.")
     starts = [sum(map(len, history.batches[:count])) for count in range(1, len(history.batches))]
     since = sum(start > first for start in starts) + len(experiments.history(runner)) - _end_of(history)
@@ -202,6 +211,6 @@ def _verdict(history: _History, culprits: Keys, first: int, proven: bool) -> Ver
 
 
 def _end_of(history: _History) -> int:
-    """How many legs of the whole history lie before the end of this part of it."""
+    """Return how many task runs of the whole history lie before the end of this part of it."""
     whole = experiments.history(history.runner)
     return 1 + max(at for at, task_run in enumerate(whole) if task_run == history.task_runs[-1])

@@ -1,4 +1,4 @@
-"""Another process sent the signal."""
+"""Tests whether another process sent the signal that ended this one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The process had as many files open as it may."""
+"""Tests whether the process had reached its limit on open files."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ NAME, RANK = "file-descriptors", 20
 
 _REFUSED = re.compile(r"Too many open files|received 0 items of ancdata")
 _SLACK = 4
-"""The crash handler frees some for its report."""
+"""A count this close to the limit has reached it, as the crash handler frees some descriptors for its report."""
 
 
 def _is_at_limit(context: FailureContext) -> bool:
@@ -32,17 +32,13 @@ def decide(runner: TrialRunner) -> Verdict | str:
     evidence = [f"It had {held['open_files']:,} open."] if _is_at_limit(context) else []
     if refusal := _REFUSED.search(context.last_error):
         evidence.append(f"Its last words say {refusal[0]!r}.")
-    count = (
-        held.get("open_files") if context.incident.kind == "crash" else None
-    )  # An exception closes files as it goes.
+    # Only the count at a crash can be trusted, because an exception closes files as it propagates.
+    count = held.get("open_files") if context.incident.kind == "crash" else None
     with runner.if_possible():
-        if (
-            len(resource_use := experiments.measure_growth(runner).resource_use) > 2
-        ):  # The first batch may open files for good.
-            leak = (resource_use[-1].open_files - resource_use[1].open_files) / (
-                (len(resource_use) - 2) * context.batch_size
-            )
-            count = count or (None if leak > 0 else resource_use[-1].open_files)
+        counts = [use.open_files for use in experiments.measure_growth(runner).resource_use]
+        if len(counts) > 2:  # The first batch is left out, as it may open files that are meant to stay open.
+            leak = (counts[-1] - counts[1]) / ((len(counts) - 2) * context.batch_size)
+            count = count or (None if leak > 0 else counts[-1])
     if count and count < limit // 2 and not _is_at_limit(context):
         return f"it had only {count:,} of {limit:,} open."
     more = f"raise the limit before the command with `ulimit -n {max(65536, 4 * limit)}`"

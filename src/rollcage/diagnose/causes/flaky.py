@@ -1,4 +1,4 @@
-"""It recurs at some rate, whatever the sample."""
+"""Tests whether the failure comes at random at some rate, whatever the sample."""
 
 from __future__ import annotations
 
@@ -34,8 +34,10 @@ def decide(runner: TrialRunner) -> Verdict | str:
         return "it fails every time."
     failures, samples = len(trials.failures), trials.begun * context.batch_size
     if len(places := set(trials.failures.values())) >= _LEAST_PLACES:
-        if max(trials.lifetimes) < 2 * min(trials.lifetimes):
-            return f"every worker fails after about {min(trials.lifetimes):,} samples, as if something were used up."
+        if max(trials.samples_reached) < 2 * min(trials.samples_reached):
+            return (
+                f"every worker fails after about {min(trials.samples_reached):,} samples, as if something were used up."
+            )
         rate = max(1, round((samples - failures * (context.batch_size - 1) / 2) / failures))
         evidence = [f"In trials it came {failures} times, at {len(places)} different samples that also loaded."]
         return _verdict(runner, rate, evidence, proven=failures >= ENOUGH_FAILURES)
@@ -45,7 +47,7 @@ def decide(runner: TrialRunner) -> Verdict | str:
 
 
 def _from_the_job(runner: TrialRunner, trials: experiments.RunsUntilFailure) -> Verdict | str:
-    """For a failure too rare for the budget."""
+    """Decide from the job's own incidents, as the failure is too rare to measure within the budget."""
     context = runner.context
     deaths = [*context.similar, context.incident]
     pace = trials.seconds / (trials.begun * context.batch_size) if trials.begun else 0.0

@@ -1,7 +1,8 @@
-"""Something that the training process did before the fork is broken in its forks.
+"""Tests whether something that the training process did before the fork is broken in its forks.
 
-A clean interpreter lays its heap out differently, which may hide damage, so it has to pass under glibc's heap
-checks too. And it gets far more work than the fork needed, or a failure that comes by chance could miss it.
+The test compares forked workers with a clean interpreter, which is started by exec and inherits nothing. That lays its
+heap out differently, which may hide damage, so it has to pass under glibc's heap checks too. It also gets far more work
+than the fork needed to fail, or a failure that comes by chance could miss it.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from rollcage.supervisor.trials import Outcome
 
 NAME, RANK = "fork-hazard", 90
 
-_FORK_SHY = re.compile(r"lib(g|i)?omp|openblas|libcuda\.|grpc|hdf5|opencv|cv2|tokenizers|jvm|decord|arrow|polars")
+_FORK_UNSAFE = re.compile(r"lib(g|i)?omp|openblas|libcuda\.|grpc|hdf5|opencv|cv2|tokenizers|jvm|decord|arrow|polars")
 _CLEAN = "the same batches and more, in a clean interpreter"
 _CHECKED = "the same, under glibc's heap checks"
 _LEAST_FAILURES = 6
@@ -36,7 +37,8 @@ def suggests(context: FailureContext) -> bool:
 def decide(runner: TrialRunner) -> Verdict | str:
     if experiments.is_steady(runner, experiments.replay(runner)):
         return _every_time(runner, "usual")
-    if runner.context.target is not None:  # This process has not done what the job did before its fork.
+    # Under `rollcage why`, this process has not done what the job did before its fork.
+    if runner.context.target is not None:
         changed = "the same, forked after one sample was loaded"
         trial = runner.trial(experiments.history(runner), start_mode="after-use", most_seconds=runner.share(6))
         outcomes = experiments.repeated(runner, changed, trial)
@@ -46,8 +48,9 @@ def decide(runner: TrialRunner) -> Verdict | str:
 
 
 def _every_time(runner: TrialRunner, start_mode: StartMode) -> Verdict | str:
+    """Decide for a failure that every fork repeats at the same place."""
     context, task_runs = runner.context, experiments.history(runner)
-    tasks = sum(len(task_run.tasks) * task_run.times for task_run in task_runs)
+    tasks = experiments.count_tasks(task_runs)
     try:
         for run in range(REPEATS):
             more = {"rounds_until": max(10 * tasks, 200 // context.batch_size), "most_seconds": runner.share(12)}
@@ -60,7 +63,7 @@ def _every_time(runner: TrialRunner, start_mode: StartMode) -> Verdict | str:
         if runner.interrupted or runner.out_of_time or not (signs := _signs(runner)):
             raise
         return _verdict(runner, [*signs, f"But {why}."], proven=False, spawn_works=False)
-    # A fork last, so that an outage which has ended meanwhile is not taken for the cure.
+    # A fork is tried last, so that an outage which has ended meanwhile is not taken for the cure.
     if not runner.repeats(runner.one(experiments.REPLAY, runner.trial(task_runs, start_mode=start_mode))):
         return "forks have stopped failing too."
     evidence = ["Forked workers fail at the same place every time, and a clean interpreter never does."]
@@ -70,6 +73,7 @@ def _every_time(runner: TrialRunner, start_mode: StartMode) -> Verdict | str:
 
 
 def _now_and_then(runner: TrialRunner) -> Verdict | str:
+    """Decide for a failure that forks have only now and then, by giving a clean interpreter as much work."""
     forked = experiments.run_until_failures(runner)
     if not forked.failures:
         return "a forked worker on its own does not fail."
@@ -95,6 +99,7 @@ def _now_and_then(runner: TrialRunner) -> Verdict | str:
 
 
 def _fails_clean(runner: TrialRunner, outcome: Outcome) -> str:
+    """Say why a failure in a clean interpreter excludes this cause. Raises Untested if it is another failure."""
     assert outcome.failure is not None
     if not runner.repeats(outcome):
         how = outcome.failure.message.rpartition("\n")[2] or outcome.failure.signal or outcome.failure.kind
@@ -106,6 +111,7 @@ def _fails_clean(runner: TrialRunner, outcome: Outcome) -> str:
 
 
 def _checked(runner: TrialRunner, task_runs: list[TaskRun], evidence: list[str], proven: bool) -> Verdict | str:
+    """Give the verdict, unless a clean interpreter fails with the job's settings or under the heap checks."""
     if lost := ", ".join(sorted(runner.lost_settings)[:5]):
         changed = f"the same, with {lost} set as in the training process"
         outcome = runner.one(changed, runner.trial(task_runs, start_mode="configured", most_seconds=runner.share(6)))
@@ -132,40 +138,46 @@ def _mappings(_: WorkerConfig | None = None) -> list[tuple[int, int, str]]:
     return [(int(start, 16), int(end, 16), path) for start, end, path in found]
 
 
-def _at_fork(runner: TrialRunner) -> list[tuple[int, int, str]]:
+def _mappings_of_fork(runner: TrialRunner) -> list[tuple[int, int, str]]:
+    """Return the memory mappings that a fresh fork has."""
     if not (answers := runner.one(None, runner.trial([], call=_mappings)).answers):
         raise Untested("a fork could not read its own memory map")
     return list(answers[0])
 
 
 def _signs(runner: TrialRunner) -> list[str]:
-    """What speaks for this cause where no clean interpreter can be tried."""
+    """Return the evidence for this cause that can be had without a clean interpreter."""
     context, incident = runner.context, runner.context.incident
     if context.fault_region == NOT_MAPPED and context.target is None:
         address = int(incident.fault_address or "0", 16)
         ours, theirs = (
-            any(start <= address < end for start, end, _ in found) for found in (_mappings(), _at_fork(runner))
+            any(start <= address < end for start, end, _ in found) for found in (_mappings(), _mappings_of_fork(runner))
         )
         if ours and not theirs:
             return ["It died on memory that the training process has, and that its forks do not inherit."]
     threads = [name for name in runner.pool.threads_at_fork if name not in (NATIVE, "MainThread", "tqdm_monitor")]
     waits = any(re.search(r"lock|sem_|cond_|futex", frame.function) for frame in incident.native_stack[-6:])
-    if incident.kind == "hang" and waits and (threads or incident.library in {path for *_, path in _at_fork(runner)}):
+    if (
+        incident.kind == "hang"
+        and waits
+        and (threads or incident.library in {path for *_, path in _mappings_of_fork(runner)})
+    ):
         return ["Every fork waits at the same place for a lock or another thread, which a fork does not inherit."]
     return []
 
 
-def _live_at_fork(runner: TrialRunner) -> list[str]:
+def _present_at_fork(runner: TrialRunner) -> list[str]:
+    """Describe the threads, and the libraries known to break in forks, that were present at the fork."""
     threads, own = runner.pool.threads_at_fork, {frame.module for frame in runner.context.incident.native_stack}
     names = [name for name in threads if name != NATIVE][:8]
     if native := threads.count(NATIVE):
         names.append(words.counted(native, "native thread"))
     paths = set()
     with runner.if_possible():
-        paths = {path for *_, path in _at_fork(runner) if ".so" in path}
-    shy = {path for path in paths if _FORK_SHY.search(os.path.basename(path))}
+        paths = {path for *_, path in _mappings_of_fork(runner) if ".so" in path}
+    unsafe = {path for path in paths if _FORK_UNSAFE.search(os.path.basename(path))}
     at_fault = [runner.context.incident.library] if runner.context.incident.library in paths & own else []
-    libraries = dict.fromkeys(os.path.basename(path or "") for path in [*at_fault, *sorted(shy)])
+    libraries = dict.fromkeys(os.path.basename(path or "") for path in [*at_fault, *sorted(unsafe)])
     where = "" if runner.context.target is None else " in this process"
     return [
         f"Other threads at the fork{where}: {', '.join(names) or 'none'}.",
@@ -185,7 +197,7 @@ def _verdict(runner: TrialRunner, evidence: list[str], proven: bool, spawn_works
         culprits=[],
         confidence="proven" if proven else "likely",
         summary=f"{used} has state in the training process that does not survive a fork.",
-        evidence=[*evidence, *_live_at_fork(runner)],
+        evidence=[*evidence, *_present_at_fork(runner)],
         fix=f"Start the workers afresh: {'; then '.join(steps)}. Or keep the training process from using "
         f"{context.library or 'it'} before the workers start.",
         fix_confirmed=spawn_works,

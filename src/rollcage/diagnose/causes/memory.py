@@ -1,4 +1,4 @@
-"""The worker grew until it was killed, or was refused more.
+"""Tests whether the worker grew until it was killed, or was refused more memory.
 
 SIGKILL does not say who sent it. So unless the kernel has counted the kill, or the worker has said that it was
 refused, growth makes this cause only likely.
@@ -20,9 +20,9 @@ from rollcage.recovery.blame import Keys
 NAME, RANK = "memory", 40
 
 _REFUSED = re.compile(r"MemoryError|bad_alloc|can(no|')t allocate memory(?! in static)|out of memory", re.IGNORECASE)
-_TELLING_GROWTH = 100 << 20
+_SIGNIFICANT_GROWTH = 100 << 20
 _LEAST_SLOPE = 256
-"""Bytes for each sample, below which a short trial cannot tell growth from noise."""
+"""Below this many bytes for each sample, a short trial cannot tell growth from noise."""
 _MIB = 1 << 20
 
 
@@ -35,16 +35,19 @@ def suggests(context: FailureContext) -> bool:
 
 @dataclasses.dataclass
 class _Growth:
+    """Says by how many bytes a worker grows for each sample."""
+
     leaked: float = 0.0
+    """This is memory that the worker allocates and keeps."""
     copied: float = 0.0
-    """Both in bytes for each sample."""
+    """This is memory that it shared with its parent until it wrote to it."""
 
 
 def _measure(runner: TrialRunner) -> _Growth:
     outcome = experiments.measure_growth(runner)
     if len(resource_use := outcome.resource_use) < 3:
         return _Growth()
-    # The second half: by then the libraries are loaded, and a cache with a bound may be full.
+    # Only the second half counts. By then the libraries are loaded, and a cache with a bound may be full.
     middle, last = resource_use[len(resource_use) // 2], resource_use[-1]
     samples = (len(resource_use) - 1 - len(resource_use) // 2) * runner.context.batch_size
     leaked = max(0, last.anonymous - middle.anonymous) / samples
@@ -69,13 +72,13 @@ def decide(runner: TrialRunner) -> Verdict | str:
             raise
     slope = growth.leaked + growth.copied
     history = incident.memory_history
-    samples = sum(len(task_run.tasks) * task_run.times for task_run in context.task_runs) * context.batch_size
-    # It is looked at only now and then, so a quick worker may have grown far past what was last seen.
+    samples = experiments.count_tasks(context.task_runs) * context.batch_size
+    # Memory is read only now and then, so a quick worker may have grown far past what was last seen.
     seen = max(incident.resources.get("unshared_bytes", 0), history[-1][1] - history[0][1] if history else 0)
     grown = max(seen, int(slope * samples))
     growing = (
         slope >= _LEAST_SLOPE
-        and grown >= _TELLING_GROWTH
+        and grown >= _SIGNIFICANT_GROWTH
         and slope * max(samples, context.samples_per_failure) > grown / 4
     )
     if not certain and not growing:
@@ -95,6 +98,7 @@ def decide(runner: TrialRunner) -> Verdict | str:
 
 
 def _growing(runner: TrialRunner, growth: _Growth, grown: int, certain: bool, evidence: list[str]) -> Verdict:
+    """Return the verdict for a worker that grows with every sample."""
     context = runner.context
     if growth.leaked >= growth.copied:
         summary = f"Each worker keeps about {words.size(growth.leaked)} more for every sample: a leak or a cache."
@@ -109,7 +113,7 @@ def _growing(runner: TrialRunner, growth: _Growth, grown: int, certain: bool, ev
     mebibytes = max(32, grown // 2 // _MIB // 16 * 16)
     confirmed = False
     with runner.if_possible():
-        confirmed = bool(context.workers) and not context.iterable and _stays_alive(runner, mebibytes * _MIB)
+        confirmed = bool(context.workers) and not context.iterable and _limit_helps(runner, mebibytes * _MIB)
     limit = context.option("max_worker_memory", f"{mebibytes}M", f"{mebibytes} << 20")
     needs = " (an iterable dataset needs state_dict for that)" * context.iterable
     return Verdict(
@@ -123,8 +127,8 @@ def _growing(runner: TrialRunner, growth: _Growth, grown: int, certain: bool, ev
     )
 
 
-def _stays_alive(runner: TrialRunner, limit: int) -> bool:
-    """Whether one worker gets to that size, and the next through the batch that was in hand."""
+def _limit_helps(runner: TrialRunner, limit: int) -> bool:
+    """Return whether one worker reaches that size, and the next gets through the batch that had failed."""
     if limit > runner.most_growth // 2:
         return False
     changed, tasks = f"workers that are replaced at {words.size(limit)}", runner.context.spare_tasks
@@ -136,10 +140,11 @@ def _stays_alive(runner: TrialRunner, limit: int) -> bool:
 
 
 def _one_sample(runner: TrialRunner, blamed: Keys, evidence: list[str]) -> Verdict | str:
+    """Decide whether the blamed samples fail because of the memory that they take."""
     outcome = runner.one(
         f"{words.samples(blamed)}, measuring the worker's memory", runner.loading(blamed, measure=True)
     )
-    if not evidence and outcome.growth < _TELLING_GROWTH:
+    if not evidence and outcome.growth < _SIGNIFICANT_GROWTH:
         return f"loading {words.samples(blamed)} alone, a worker grew by only {words.size(outcome.growth)}."
     grew = [f"Alone, it made a worker grow by {words.size(outcome.growth)}."] * (outcome.growth >= _MIB)
     return Verdict(

@@ -1,6 +1,6 @@
-"""/dev/shm is full.
+"""Tests whether /dev/shm was full.
 
-torch blames it for every SIGBUS, so its word counts for nothing here: the space has to have been seen used up.
+torch suggests this after every SIGBUS, so its suggestion is ignored. The space must have been seen to be used up.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""A mapped file is too short, or a read never returns.
+"""Tests whether a mapped file is too short, or a read never returns.
 
 Workers that cut short each other's file get the same SIGBUS, so it has to come with one worker too.
 """
@@ -23,12 +23,13 @@ def decide(runner: TrialRunner) -> Verdict | str:
 
 
 def _blocked(runner: TrialRunner) -> Verdict | str:
+    """Return the verdict for a worker that hung in a system call on a file."""
     context, path, lasting = runner.context, runner.context.incident.blocked_on, False
     evidence = [f"The worker was waiting for it in a system call, and had been idle for most of {_limit(context)}."]
     with runner.if_possible():
-        result = experiments.blame_in_flight(runner)
-        evidence.append(result.text)
-        lasting = bool(result.blamed) or result.everything_fails
+        blame_result = experiments.blame_in_flight(runner)
+        evidence.append(blame_result.text)
+        lasting = bool(blame_result.blamed) or blame_result.everything_fails
     return Verdict(
         cause=NAME,
         culprits=[],
@@ -45,6 +46,7 @@ def _limit(context: FailureContext) -> str:
 
 
 def _mapped(runner: TrialRunner) -> Verdict | str:
+    """Decide for a SIGBUS in a mapped file."""
     context, incident = runner.context, runner.context.incident
     path, region = incident.fault_file, context.fault_region
     short = region.size_of_short_file is not None
