@@ -85,7 +85,7 @@ def test_a_saved_replay_of_each_version_is_still_used(store, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("target", "options", "complaint"),
+    ("target", "options", "message"),
     [
         ("rows.py", {}, "must be FILE.py:NAME"),
         ("absent.py:dataset", {}, "there is no file absent.py"),
@@ -97,8 +97,8 @@ def test_a_saved_replay_of_each_version_is_still_used(store, monkeypatch):
         (Augmented(), {"incident": "zz"}, "no incident 'zz'"),
     ],
 )
-def test_bad_input_is_refused_with_the_remedy(target, options, last_error):
-    with pytest.raises((ValueError, LookupError), match=last_error):
+def test_bad_input_is_refused_with_the_remedy(target, options, message):
+    with pytest.raises((ValueError, LookupError), match=message):
         rollcage.why(target, **options)
 
 

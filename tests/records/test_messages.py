@@ -4,7 +4,7 @@ from rollcage.records.failure import suggests_heap_damage
 
 
 @pytest.mark.parametrize(
-    ("last_words", "damage"),
+    ("stderr_tail", "damage"),
     [
         ("free(): invalid next size (fast)", True),
         ("Fatal glibc error: malloc assertion failure in sysmalloc: (old_top == initial_top (av))", True),
@@ -16,5 +16,5 @@ from rollcage.records.failure import suggests_heap_damage
         ("Corrupt JPEG data: premature end of data segment", False),
     ],
 )
-def test_glibcs_complaints_about_the_heap_are_told_from_others(stderr_tail, damage):
+def test_glibcs_messages_about_the_heap_are_told_from_others(stderr_tail, damage):
     assert suggests_heap_damage(stderr_tail) == damage

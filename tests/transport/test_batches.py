@@ -178,8 +178,8 @@ def test_keeping_a_small_part_does_not_keep_the_large_one():
     assert most < 40 << 20
 
 
-def test_past_the_limit_on_loans_batches_are_copied(monkeypatch):
-    monkeypatch.setattr(leases, "MOST_LOANS", 5)
+def test_past_the_limit_on_kept_buffers_batches_are_copied(monkeypatch):
+    monkeypatch.setattr(leases, "MOST_BUFFERS", 5)
     loader = rollcage.DataLoader(Images(50), num_workers=1, collate_fn=lambda samples: (samples[0], samples[0].numpy()))
     kept = list(loader)
     assert [(values(a), values(b)) for a, b in kept] == [([index], [index]) for index in range(50)]

@@ -1,4 +1,4 @@
-"""The `rollcage` command: one thin module for each subcommand, imported only when that one is asked for."""
+"""Defines the `rollcage` command. Each subcommand has a thin module, which is imported only when it is needed."""
 
 from __future__ import annotations
 
@@ -17,11 +17,14 @@ _SUMMARIES = {
 
 
 class _Commands(click.Group):
+    """Imports subcommands on demand, so that the help and the version appear quickly."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_SUMMARIES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        for name in [cmd_name] if cmd_name in _SUMMARIES else _SUMMARIES:  # All, so that click can suggest one.
+        # An unknown name loads all the commands, so that click can suggest one.
+        for name in [cmd_name] if cmd_name in _SUMMARIES else _SUMMARIES:
             self.add_command(getattr(importlib.import_module(f"rollcage.cli.{name}"), name))
         return super().get_command(ctx, cmd_name)
 

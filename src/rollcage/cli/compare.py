@@ -1,4 +1,4 @@
-"""`rollcage compare`"""
+"""Implements `rollcage compare`, which ranks the differences between machines."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def compare(bad: tuple[str, ...], good: tuple[str, ...], as_json: bool) -> None:
     if as_json:
         fields = dataclasses.asdict(found)
         for difference in fields["differences"]:
-            del difference["weight"]  # The order says it, and the scale is free to change.
+            del difference["weight"]  # The order shows the ranking, and the scale of the weights is free to change.
         click.echo(json.dumps(fields, indent=1))
     else:
         click.echo("\n".join(machines.comparison(found, columns())))

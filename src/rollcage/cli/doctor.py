@@ -1,4 +1,4 @@
-"""`rollcage doctor`"""
+"""Implements `rollcage doctor`, which checks this machine."""
 
 from __future__ import annotations
 

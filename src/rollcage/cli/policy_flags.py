@@ -1,4 +1,4 @@
-"""A flag for each field of Policy that a command line can express, made from the field itself."""
+"""Makes a command-line flag from each field of Policy that a command line can express."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from rollcage.records.policy import CHOICES, Policy
 
 
 class _Value(click.ParamType):  # type: ignore[type-arg]
-    """Policy itself judges the value, so that a flag cannot disagree with its field."""
+    """Parses a flag's value and has Policy check it, so that a flag cannot disagree with its field."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -24,17 +24,18 @@ class _Value(click.ParamType):  # type: ignore[type-arg]
             if self.name == "skip_exceptions":
                 names = [name.strip() for name in value.split(",") if name.strip()]
                 for name in names:
-                    if "." not in name:  # Others are looked up in the job, which alone may have their module.
+                    if "." not in name:  # A dotted name is looked up in the job, which alone may have its module.
                         settings.exception_named(name)
                 return [names]
-            if self.name == "quarantine":  # Read now, so that a mistake in it does not wait for the first loader.
+            # The file is read now, so that a mistake in it is reported before the job starts.
+            if self.name == "quarantine":
                 quarantine.read(quarantine.ForEveryLoader(value))
                 return [os.path.abspath(value)]
             parsed = _size(value) if self.name == "max_worker_memory" else _literal(value)
             Policy(**{self.name: parsed})
         except ValueError as error:
             self.fail(str(error).removeprefix("Policy: ").removeprefix("--skip-exceptions: "), param, ctx)
-        return [parsed]  # Wrapped, because None is a value here and means "not given" to click.
+        return [parsed]  # The value is wrapped in a list, because None is a valid value but means "not given" to click.
 
 
 def _literal(text: str) -> Any:
@@ -65,4 +66,5 @@ def options() -> list[click.Option]:
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the values of the flags that the user gave."""
     return {name: value[0] for name, value in values.items() if value is not None}

@@ -1,4 +1,4 @@
-"""`rollcage run`"""
+"""Implements `rollcage run`, which protects the loaders of an unmodified job."""
 
 from __future__ import annotations
 
@@ -66,6 +66,7 @@ def run(command: tuple[str, ...], watch_only: bool, core: bool, drill: bool, **f
 
 
 def _core_route(name: str) -> dict[str, str]:
+    """Return the environment variables that make the job keep cores, or warn if it cannot."""
     from rollcage.capture import cores
 
     with contextlib.suppress(OSError):  # `choose_route` says what is wrong with the folder.

@@ -1,4 +1,4 @@
-"""`rollcage scan`"""
+"""Implements `rollcage scan`, which loads every sample and lists the bad ones."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`rollcage show`"""
+"""Implements `rollcage show`, which prints or exports the stored incidents."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def show(incident_id: str | None, as_json: bool, html: str | None, with_locals: 
     """
     if with_locals and html is None:
         raise click.UsageError("--locals goes with --html; the other views always have them.")
-    gc.disable()  # Collections would take a third of the time for a full store, and find nothing.
+    gc.disable()  # With a full store, garbage collections would take a third of the time and find nothing.
     click.get_current_context().call_on_close(gc.enable)
     store = Store(default_directory())
     try:
@@ -79,7 +79,11 @@ def show(incident_id: str | None, as_json: bool, html: str | None, with_locals: 
 
 
 def _write_quarantine(incidents: list[Incident], scans: list[scan.Scan], path: str) -> int:
-    """A scan's own record has all of its findings, and none that a later scan of the same data has cleared."""
+    """Write the bad samples as a quarantine file, and return how many entries it has.
+
+    A scan's samples come from its record and not from its incidents. The record has all of its findings, and none that
+    a later scan of the same data has cleared.
+    """
     rows = [
         row
         for incident in incidents

@@ -1,4 +1,4 @@
-"""A command's standard output: how wide it is, and keeping it for the result."""
+"""Measures a command's standard output, and keeps it free for the command's result."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from collections.abc import Iterator
 
 
 def columns() -> int:
-    """A terminal that has not been told its size, as in some containers, says 0."""
+    """Return the terminal's width. A terminal that has not been told its size, as in some containers, reports 0."""
     return max(20, shutil.get_terminal_size().columns or 80)
 
 
 @contextlib.contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """The user's code may print, also from native libraries and from trials."""
+    """Redirect the descriptor of standard output, as the user's code may print from native libraries and trials."""
     ours = os.dup(1)
     os.dup2(2, 1)
     try:

@@ -1,4 +1,4 @@
-"""`rollcage why`"""
+"""Implements `rollcage why`, which finds the cause of a stored incident."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Getting into a job: launching it, starting up in its processes, and `install()`."""
+"""Puts rollcage into an unmodified job, through `rollcage run` or `install()`."""

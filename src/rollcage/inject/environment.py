@@ -1,4 +1,4 @@
-"""The environment through which the Python processes of a job find us."""
+"""Sets the environment variables through which the Python processes of a job find rollcage."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def _hook_is_installed() -> bool:
 
 
 def for_children(present: Mapping[str, str], job: str) -> dict[str, str]:
-    """What to add besides ROLLCAGE_RUN, which rollcage.pth waits for.
+    """Return the variables that a job's processes need besides ROLLCAGE_RUN, which activates rollcage.pth.
 
     A .pth file is preferred to PYTHONPATH, which launch scripts overwrite and `python -I` ignores.
     """

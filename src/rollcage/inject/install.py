@@ -1,4 +1,4 @@
-"""The public `install()`."""
+"""Implements `rollcage.install()`."""
 
 from __future__ import annotations
 

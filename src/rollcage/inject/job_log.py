@@ -1,4 +1,4 @@
-"""The launcher's end of the job's events. It also notes when a rank vanishes, as nobody else can."""
+"""Collects a job's events in `rollcage run`. It also notes when a rank vanishes, which no other process can."""
 
 from __future__ import annotations
 
@@ -20,21 +20,26 @@ _MOST_EVENT_BYTES = 16 << 20
 _libc = ctypes.CDLL(None)
 
 
-class _Ends:
-    """A launcher may end the other ranks before our next look, but epoll lists descriptors as they became ready."""
+class _ExitOrder:
+    """Tells in which order processes have ended.
+
+    A launcher may end the other ranks before we next look, but epoll lists descriptors in the order in which they
+    became ready.
+    """
 
     def __init__(self) -> None:
         self._epoll = select.epoll()
         self._pids: dict[int, int] = {}
 
     def watch(self, pid: int) -> None:
-        # conda's Python lacks os.pidfd_open. It fails if the process is gone, and before Linux 5.3.
+        # This is a raw system call because conda's Python lacks os.pidfd_open. The call fails if the process is gone,
+        # and before Linux 5.3.
         if not self.awaits(pid) and (descriptor := _libc.syscall(_SYS_PIDFD_OPEN, pid, 0)) >= 0:
             self._pids[descriptor] = pid
             self._epoll.register(descriptor, select.EPOLLIN)
 
     def in_order(self) -> list[int]:
-        """Those that have ended since the last call."""
+        """Return the pids of the processes that have ended since the last call, earliest first."""
         ended = []
         for descriptor, _ in self._epoll.poll(0):
             ended.append(self._pids.pop(descriptor))
@@ -52,20 +57,23 @@ class _Ends:
 
 
 class JobLog:
+    """Owns the temporary file that a job's processes append their events to, and reads it into `events`."""
+
     def __init__(self) -> None:
-        """Raises OSError if there is no temporary folder to write in."""
+        """Create the file. Raises OSError if there is no temporary folder to write in."""
         self._file = tempfile.NamedTemporaryFile(prefix="rollcage-", suffix=".events", buffering=0)  # noqa: SIM115
         self.path = self._file.name
         self.events: list[dict[str, Any]] = []
         self._unread = b""
         self._ranks: dict[int, tuple[ExitWatch, int]] = {}
-        self._ends = _Ends()
+        self._exits = _ExitOrder()
 
     def update(self) -> None:
+        """Read the new events, and add one for each rank that has ended without reporting its exit."""
         # /proc shows a zombie while its threads are still leaving, so it decides only where there is no pidfd.
-        gone = [pid for pid, (vigil, _) in self._ranks.items() if not self._ends.awaits(pid) and vigil.is_over()]
-        gone += [pid for pid in self._ends.in_order() if pid in self._ranks]
-        # Read after looking, so that a rank's last words are in before it counts as having left none.
+        gone = [pid for pid, (watch, _) in self._ranks.items() if not self._exits.awaits(pid) and watch.is_over()]
+        gone += [pid for pid in self._exits.in_order() if pid in self._ranks]
+        # The file is read after that check, so that a rank which reported its exit is not taken to have vanished.
         for line in self._new_lines():
             with contextlib.suppress(ValueError, KeyError, TypeError):
                 nesting.check_json(text := line.decode("ascii"))
@@ -81,18 +89,18 @@ class JobLog:
             *lines, self._unread = (self._unread + chunk).split(b"\n")
             yield from lines
             if len(self._unread) > _MOST_EVENT_BYTES:
-                self._unread = b"?"  # The rest of that line is then no JSON, and is passed over.
+                self._unread = b"?"  # The rest of that line is then not JSON, so it is ignored.
 
     def _take(self, event: dict[str, Any]) -> None:
         pid = int(event["pid"])
         if event["event"] == "loader" and event["rank"] is not None:
             self._ranks[pid] = ExitWatch(pid), event["rank"]
-            self._ends.watch(pid)
-        elif event["event"] == "exit":  # Not after an incident, which a rank may survive.
+            self._exits.watch(pid)
+        elif event["event"] == "exit":  # Only an exit ends the watch, because a rank may survive an incident.
             self._ranks.pop(pid, None)
         self.events.append(event)
 
     def close(self) -> None:
-        self._ends.close()
+        self._exits.close()
         with contextlib.suppress(OSError):
             self._file.close()

@@ -1,9 +1,9 @@
-"""Runs a command so that nothing about its signals, its terminal or its exit tells that we are there.
+"""Runs a command so that its signals, its terminal and its exit behave as they would without rollcage.
 
-The command stays in our process group and session. A signal sent to us alone is passed on. One sent to
-the whole group or job, by a terminal or a scheduler, has reached the command already, and passing it on
-would deliver it twice. Nothing in a signal says which it was, so an idle process stands by with all
-signals blocked: whatever is pending there was sent to everyone.
+The command stays in our process group and session. A signal that is sent to us alone is passed on. One that a terminal
+or a scheduler sends to the whole group or job has reached the command already, and passing it on would deliver it
+twice. Nothing in a signal says which it was. So an idle process runs beside us with all signals blocked, and any signal
+that is pending there was sent to everyone.
 """
 
 from __future__ import annotations
@@ -30,20 +30,22 @@ _SI_KERNEL = 0x80
 _JOB_CONTROL = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT, signal.SIGSTOP}
 _WATCHED = signal.valid_signals() - _JOB_CONTROL - {signal.SIGKILL}
 _BROADCAST_SECONDS = 0.05
-"""A scheduler may signal the processes of a job one after another."""
+"""We wait this long for a signal to reach the idle process, as a scheduler may signal a job's processes one by one."""
 
 
 @dataclass(frozen=True)
 class Ending:
+    """Says how the command ended."""
+
     pid: int
     status: int
-    """Negative for a signal."""
+    """The status is negative if a signal ended the command."""
     interrupted: bool
-    """Whether someone asked the job to stop."""
+    """This is true if someone asked the job to stop."""
 
 
 def inherited_environment() -> dict[str, str]:
-    """Ours, less the LC_CTYPE that Python sets for itself in the C locale."""
+    """Return our environment without the LC_CTYPE that Python sets for itself in the C locale."""
     environment = dict(os.environ)
     with contextlib.suppress(OSError):
         if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
@@ -52,13 +54,15 @@ def inherited_environment() -> dict[str, str]:
 
 
 class _GroupSignalProbe:
+    """Keeps an idle process in our group, to tell whether a signal was sent to the whole group."""
+
     def __init__(self) -> None:
         self._seen: set[int] = set()
         self._process = self._start()
 
     @staticmethod
     def _start() -> subprocess.Popen[bytes]:
-        # It inherits our blocked signals, and ends when its input does, also if we are killed.
+        # The process inherits our blocked signals. It ends when its input closes, which also happens if we are killed.
         command = ["cat"] if shutil.which("cat") else [sys.executable, "-I", "-S", "-c", "import os; os.read(0, 1)"]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
@@ -69,11 +73,13 @@ class _GroupSignalProbe:
         return set()
 
     def also_got(self, number: int) -> bool:
+        """Return whether the idle process got this signal too."""
         if number not in self._seen and number not in self._pending():
             time.sleep(_BROADCAST_SECONDS)
         if number in (pending := self._pending()):
             self._seen |= pending
-            with contextlib.suppress(OSError):  # Only a new process has nothing pending.
+            # A pending signal cannot be cleared from outside, so the process is replaced.
+            with contextlib.suppress(OSError):
                 fresh = self._start()
                 self.close()
                 self._process = fresh
@@ -98,34 +104,37 @@ def run(command: Sequence[str], environment: dict[str, str], tick: Callable[[], 
             signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    with contextlib.closing(_GroupSignalProbe()) as bystander:
+    with contextlib.closing(_GroupSignalProbe()) as probe:
         start = functools.partial(subprocess.Popen, env=environment, close_fds=False, preexec_fn=prepare)
         try:
             child = start(command)
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise
-            child = start(["/bin/sh", "-c", 'exec "$@"', "sh", *command])  # A script without a #! line.
+            child = start(["/bin/sh", "-c", 'exec "$@"', "sh", *command])  # The command is a script without a #! line.
         interrupted = False
         while (status := _reap(child.pid)) is None:
             info = signal.sigtimedwait(_WATCHED, 0.1)
-            with contextlib.suppress(Exception):  # Our end would be the job's.
+            with contextlib.suppress(Exception):  # An exception here would end us, and so the job.
                 tick()
             if info is None or info.si_signo in (signal.SIGCHLD, signal.SIGPIPE):
                 continue
             interrupted |= info.si_signo in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
             resized = info.si_signo == signal.SIGWINCH and info.si_code == _SI_KERNEL
             with contextlib.suppress(OSError):  # A command that has become another user may be out of our reach.
-                if not resized and not bystander.also_got(info.si_signo):
+                if not resized and not probe.also_got(info.si_signo):
                     os.kill(child.pid, info.si_signo)
-                elif os.getpgid(child.pid) != os.getpgrp():  # It has left our group, as `timeout` does.
+                elif os.getpgid(child.pid) != os.getpgrp():  # The command has left our group, as `timeout` does.
                     os.killpg(os.getpgid(child.pid), info.si_signo)
         child.returncode = status
     return Ending(child.pid, status, interrupted)
 
 
 def _reap(pid: int) -> int | None:
-    """The command's status once it has ended. As a container's first process we inherit orphans too."""
+    """Return the command's status once it has ended.
+
+    Also reap the orphans that a container's first process inherits.
+    """
     while (ended := os.waitpid(-1, os.WNOHANG))[0]:
         if ended[0] == pid:
             return os.waitstatus_to_exitcode(ended[1])
@@ -139,5 +148,5 @@ def end_like(status: int) -> NoReturn:
         with contextlib.suppress(OSError, ValueError):
             signal.signal(-status, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
-        os.kill(os.getpid(), -status)  # Which a container's first process is immune to.
+        os.kill(os.getpid(), -status)  # A container's first process survives this, and exits below.
     sys.exit(128 - status if status < 0 else status)

@@ -17,16 +17,18 @@ _started = _entered = False
 
 
 def start() -> None:
+    """Protect this process. An installed rollcage.pth calls this function by name, so it must not move."""
     global _started
     if _started or sys.platform != "linux" or INSPECTOR_OPTION in sys._xoptions:
         return
     _started = True
-    _guarded(_arm)
-    # The top package, so that all of torch is there to be used and patched.
+    _guarded(_install_handler)
+    # The hook waits for the top package, so that all of torch is there to be used and patched.
     _after_import("torch", _enter_torch)
 
 
-def _arm() -> None:
+def _install_handler() -> None:
+    """Install the crash handler."""
     from rollcage.capture import handler
 
     handler.arm()
@@ -34,6 +36,7 @@ def _arm() -> None:
 
 
 def _enter_torch() -> None:
+    """Give every loader our iterator, and under `rollcage run` also report uncaught exceptions."""
     global _entered
     if _entered:
         return
@@ -64,7 +67,7 @@ def _after_import(name: str, action: Callable[[], None]) -> None:
 
 
 class _Finder:
-    """Finds one module as it would have been found, and acts once it has been run."""
+    """Finds one module through the other finders, and arranges for an action to follow its import."""
 
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self._name = name
@@ -86,6 +89,8 @@ class _Finder:
 
 
 class _Loader:
+    """Wraps a module's real loader, and calls an action once the module has run."""
+
     def __init__(self, real: Any, action: Callable[[], None]) -> None:
         self._real = real
         self._action = action

@@ -1,1 +1,1 @@
-"""What a machine is like, what is wrong with it, and what sets it apart from others."""
+"""Describes a machine, finds what is wrong with it, and compares it with other machines."""

@@ -1,4 +1,4 @@
-"""Findings about what is installed: packages built for another torch or NumPy, and runtimes that come twice."""
+"""Checks the installed packages for builds against another torch or NumPy, and for runtimes that come twice."""
 
 from __future__ import annotations
 
@@ -24,15 +24,20 @@ RUNTIMES = {
 _OPENMP_SOURCE = "https://github.com/joblib/threadpoolctl/blob/master/multiple_openmp.md"
 _MOST_READ = 128 << 20
 _TABLES = 4 << 20
-"""The names of the libraries that a file needs lie near its start, or at its end after patchelf."""
+"""This much is read from each end of a file. The names of the libraries that it needs lie near its start, or at its
+end after patchelf."""
 
 
 def rebuild(package: str) -> str:
+    """Return the advice for a package that was built against another torch or NumPy."""
     return f"Install a build of {package} for these versions, as with: pip install --upgrade {package}"
 
 
 def unmet_requirements(files: Sequence[NativeFile]) -> Iterator[CheckResult]:
-    """Only of packages with native code: for those, another version can mean a crash."""
+    """Find packages that ask for another torch or NumPy than the installed one.
+
+    Only packages with native code are checked, because for those another version can mean a crash.
+    """
     present = installed.distributions()
     for package in sorted({file.package for file in files if file.package}):
         version, folder = present[package]
@@ -47,6 +52,7 @@ def unmet_requirements(files: Sequence[NativeFile]) -> Iterator[CheckResult]:
 
 
 def _part(file: NativeFile, start: int, amount: int) -> bytes:
+    """Read part of a file. A negative `start` counts from its end."""
     with contextlib.suppress(OSError), open(file.path, "rb") as opened:
         opened.seek(start if start >= 0 else max(0, os.path.getsize(file.path) + start))
         return opened.read(amount)
@@ -54,7 +60,10 @@ def _part(file: NativeFile, start: int, amount: int) -> bytes:
 
 
 def built_for_numpy_1(files: Sequence[NativeFile], numpy: str) -> Iterator[CheckResult]:
-    """NumPy's headers put the name of the module to import into each extension, and 2.0 changed that name."""
+    """Find extensions that were compiled against NumPy 1, if NumPy 2 or later is installed.
+
+    NumPy's headers put the name of the module to import into each extension, and 2.0 changed that name.
+    """
     if known.release(numpy) < (2,):
         return
     old: defaultdict[str, list[str]] = defaultdict(list)
@@ -70,12 +79,16 @@ def built_for_numpy_1(files: Sequence[NativeFile], numpy: str) -> Iterator[Check
 
 
 def torch_extensions(files: Sequence[NativeFile]) -> list[NativeFile]:
+    """Return the files of other packages that link against torch."""
     others = (file for file in files if file.package and not re.match(r"torch$|nvidia-", file.package))
     return [file for file in others if any(b"libc10.so\0" in _part(file, at, _TABLES) for at in (0, -_TABLES))]
 
 
 def copies(files: Sequence[NativeFile], loaded: Sequence[str]) -> Iterator[CheckResult]:
-    """Wheels bring their own copies as a matter of course, so only a pair that is known to clash is a warning."""
+    """Find runtimes such as OpenMP that are installed more than once.
+
+    Wheels usually bring their own copies, so only a pair that is known to clash gets a warning.
+    """
     for runtime, pattern in RUNTIMES.items():
         found = {os.path.realpath(file.path): file for file in files if pattern.match(file.path.name)}
         if len(found) > 1:

@@ -1,4 +1,4 @@
-"""This process's quotas under cgroup v1 or v2. A limit on any ancestor binds it too."""
+"""Reads this process's quotas under cgroup v1 or v2. A limit on any ancestor group applies to the process too."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from rollcage.machine.kernel import number, text
 from rollcage.records.profile import Facts
 
 _UNLIMITED = 1 << 62
-"""v1 writes a number near 2**63 where v2 writes "max"."""
+"""Any limit from here on means none. Where v2 writes "max", v1 writes a number near 2**63."""
 
 
 def _folders(controller: str, process: Path) -> list[Path]:
-    """Ours first, then each ancestor that is visible. Empty if the controller is not mounted."""
+    """Return the folder of our cgroup, then those of its visible ancestors, or [] if the controller is not mounted."""
     return _mounted(controller, process, text(process / "cgroup"))
 
 
-@functools.cache  # Each worker's start asks, and a host may have thousands of mounts.
+@functools.cache  # This is called whenever a worker starts, and a host may have thousands of mounts.
 def _mounted(controller: str, process: Path, membership: str) -> list[Path]:
     groups = dict(re.findall(r"^\d+:([^:]*):(.*)$", membership, re.MULTILINE))
     v1 = next((path for names, path in groups.items() if controller in names.split(",")), None)
@@ -41,7 +41,8 @@ def _first(folder: Path, *names: str) -> str:
 
 def _memory_limit(folder: Path) -> int | None:
     limit = number(_first(folder, "memory.max", "memory.limit_in_bytes"))
-    inherited = number(text(folder / "memory.stat"), "hierarchical_memory_limit")  # v1: also of hidden ancestors.
+    # Under v1, this value also covers the ancestors that we cannot see.
+    inherited = number(text(folder / "memory.stat"), "hierarchical_memory_limit")
     return min((each for each in (limit, inherited) if each is not None and each < _UNLIMITED), default=None)
 
 
@@ -56,6 +57,7 @@ def _cpus(folder: Path) -> float | None:
 
 
 def quotas(process: Path = Path("/proc/self")) -> Facts:
+    """Return the lowest limits on memory, CPUs and processes among our cgroup and its ancestors."""
     found: Facts = {}
     for name, controller, read in (
         ("cgroup_memory_bytes", "memory", _memory_limit),
@@ -68,16 +70,17 @@ def quotas(process: Path = Path("/proc/self")) -> Facts:
 
 
 def usable_cores(process: Path = Path("/proc/self")) -> int:
-    """Those that this process may run on, as far as the quota reaches."""
+    """Return how many cores this process can use, given its affinity and its CPU quota."""
     cores, quota = len(os.sched_getaffinity(0)), quotas(process).get("cgroup_cpus")
     return min(cores, max(1, math.ceil(quota))) if isinstance(quota, float) else cores
 
 
 def memory(process: Path = Path("/proc/self")) -> tuple[int | None, int | None]:
-    """The use and the limit of the group that has the lowest limit, or failing any, our own group's use."""
+    """Return the memory use and limit of the group with the lowest limit, or our group's use if none has a limit."""
     groups = [(_memory_used(folder), _memory_limit(folder)) for folder in _folders("memory", process)]
     if limited := [group for group in groups if group[1] is not None]:
-        return min(reversed(limited), key=lambda group: group[1] or 0)  # Under v1 a group repeats its ancestor's.
+        # Under v1 a group repeats its ancestor's limit, so the outermost group wins a tie.
+        return min(reversed(limited), key=lambda group: group[1] or 0)
     return next((group for group in groups if group[0] is not None), (None, None))
 
 
@@ -88,12 +91,13 @@ def oom_kills(process: Path = Path("/proc/self")) -> int | None:
 
 
 def spare_bytes(process: Path = Path("/proc/self")) -> int | None:
-    """What can be taken before the machine or any of our cgroups runs out."""
+    """Return how much more memory can be used before the machine or any of our cgroups runs out."""
     amounts = [number(text("/proc/meminfo"), "MemAvailable")]
     for folder in _folders("memory", process):
-        high = number(text(folder / "memory.high"))  # Past it, the kernel throttles everything in the group.
+        high = number(text(folder / "memory.high"))  # Past this limit, the kernel throttles everything in the group.
         if limits := [limit for limit in (_memory_limit(folder), high) if limit is not None]:
-            # The page cache gives way, and from the second epoch on a dataset's is mostly on the active list.
+            # The kernel can reclaim the page cache. That includes the active list, which holds most of a dataset's
+            # pages from the second epoch on.
             stat, lists = text(folder / "memory.stat"), ("inactive_file", "active_file")
             cache = sum(number(stat, f"total_{name}") or number(stat, name) or 0 for name in lists)
             amounts.append(max(0, min(limits) - max(0, (_memory_used(folder) or 0) - cache)))

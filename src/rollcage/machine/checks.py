@@ -1,4 +1,4 @@
-"""Findings about limits and hardware. A default that most healthy machines have is at most a note.
+"""Checks a machine's limits and hardware. A default that most healthy machines have gets at most a note.
 
 Each check yields findings, and a sentence for whatever it could not read.
 """
@@ -25,13 +25,14 @@ _TEST_MEMORY = "Find the module with `sudo ras-mc-ctl --error-count` or in `sudo
 
 
 def of(profile: Profile) -> Results:
+    """Run every check on a profile of this machine."""
     for check in (_shared_memory, _open_files, _processes, _memory_limits, _cpu_quota, _oom_kills, _hardware):
         yield from check(profile)
     yield from known.faults(profile)
 
 
 def amount(facts: Facts, name: str) -> float:
-    """Infinite where there is no limit, or none is known."""
+    """Return a numeric fact, or infinity if there is no limit or none is known."""
     value = facts.get(name)
     return value if isinstance(value, int | float) else float("inf")
 
@@ -83,7 +84,7 @@ def _processes(profile: Profile) -> Results:
 
 
 def _may_lock_any_amount() -> bool:
-    """As Kubernetes pods that use InfiniBand usually may, whatever their limit."""
+    """Return whether this process has CAP_IPC_LOCK, as Kubernetes pods that use InfiniBand usually do."""
     found = re.search(r"^CapEff:\s*([0-9a-f]+)$", text("/proc/self/status"), re.MULTILINE)
     return found is not None and bool(int(found[1], 16) & _CAP_IPC_LOCK)
 

@@ -1,7 +1,7 @@
-"""What sets bad machines apart from good ones, most telling first.
+"""Ranks the differences between machines that crash (the bad side) and machines that do not (the good side).
 
-A fact counts when no bad machine shares its value with any good one. What a profile could not read is not a
-difference. Damage and hardware errors count on even one bad machine, as they are faults in themselves.
+A fact counts when no bad machine shares its value with any good one. A fact that a profile could not read is not a
+difference. Damaged files and hardware errors count on even one bad machine, because they are faults in themselves.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from rollcage.records import words
 from rollcage.records.profile import ERROR, CheckResult, Library, Profile, Value
 
 Machines = Mapping[str, Profile]
-"""By the names that the user gave."""
+"""This maps the names that the user gave to their profiles."""
 
 _DAMAGE, _FINDING, _LIMIT, _BUILD, _PLATFORM, _SETTING, _MINOR = 90, 80, 60, 50, 40, 30, 10
 _CHECK_OF = {
@@ -37,13 +37,16 @@ _WEIGHTS = {
 _NOISE = {"CUDA_VISIBLE_DEVICES"}
 _VECTOR_FLAGS = ("avx", "amx", "sse", "fma", "f16c", "bmi", "sve", "asimd")
 _SAME_AMOUNT = 0.9
-"""Memory, and the limits that the kernel derives from it, differ a little between like machines."""
+"""Amounts within this ratio count as equal. Memory, and the limits that the kernel derives from it, differ a little
+between machines of the same kind."""
 _AMPLE = {"processes": 16384, "cgroup_processes": 16384}
-"""The defaults grow with the memory, so unlike machines differ in them, far above what a job uses."""
+"""A limit above these values is far more than a job uses. The defaults grow with the memory, so they often differ."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Difference:
+    """Describes one fact that separates the bad machines from the good ones, with its value on each."""
+
     what: str
     bad: dict[str, str]
     good: dict[str, str]
@@ -55,24 +58,26 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparison:
+    """Holds the differences, most important first, and what could not be compared."""
+
     differences: list[Difference]
     hidden: int
-    """How many facts differ without setting the bad machines apart."""
+    """This counts the facts that differ without separating the bad machines from the good ones."""
     not_compared: list[str]
 
 
 def compare(bad: Machines, good: Machines) -> Comparison:
     sides = _Sides(bad, good)
     found = [*sides.libraries(), *sides.amounts(), *sides.facts(), *sides.packages(), *sides.findings()]
-    telling = [difference for difference in found if difference is not None]
-    telling.sort(key=lambda difference: (not difference.on_stack, -difference.weight))
+    separating = [difference for difference in found if difference is not None]
+    separating.sort(key=lambda difference: (not difference.on_stack, -difference.weight))
     partial = [
         f"Most libraries of {name}, which has only {words.counted(len(profile.libraries), 'hash', 'hashes')}. "
         "For all of them, run `rollcage doctor --json` on that machine."
         for name, profile in {**bad, **good}.items()
         if len(profile.libraries) < max(len(other.libraries) for other in sides.all) / 2
     ]
-    return Comparison(telling, len(found) - len(telling), partial or list(sides.unmatched()))
+    return Comparison(separating, len(found) - len(separating), partial or list(sides.unmatched()))
 
 
 def _shown(name: str, value: Value) -> str:
@@ -88,7 +93,10 @@ def _title(section: str, name: str) -> str:
 
 
 class _Sides:
-    """Each method yields a Difference for a fact that sets the sides apart, and None for one that only varies."""
+    """Compares the two sides, one kind of fact at a time.
+
+    Each method yields a Difference for a fact that separates the sides, and None for a fact that only varies.
+    """
 
     def __init__(self, bad: Machines, good: Machines) -> None:
         self._bad, self._good = bad, good
@@ -96,10 +104,13 @@ class _Sides:
         self._owners = {name: found.package for profile in self.all for name, found in profile.libraries.items()}
         self._stack = {name for profile in bad.values() for name in profile.crashed_in}
         self._stack_packages = {package for name in self._stack if "/" in name for package in self._packages_of(name)}
-        self._told: set[str] = set()
+        self._reported: set[str] = set()
 
     def _packages_of(self, file: str) -> set[str]:
-        """Those whose libraries lie nearest to it, as many packages share a folder such as nvidia/."""
+        """Return the packages that a file may belong to.
+
+        They are the ones whose libraries lie nearest to it, because many packages share a folder such as nvidia/.
+        """
         folder = file
         found = {package} if (package := self._owners.get(file)) else set()
         while not found and (folder := folder.rpartition("/")[0]):
@@ -107,13 +118,13 @@ class _Sides:
         return found | {installed.normal(file.partition("/")[0].removesuffix(".libs"))}
 
     def _apart(self, what: str, values: Sequence[str], weight: int) -> Iterator[Difference | None]:
-        """`values` are in the order of `all`."""
+        """Compare one fact, whose `values` are in the same order as the profiles in `self.all`."""
         if len(set(values)) == 1:
             return
         bad, good = values[: len(self._bad)], values[len(self._bad) :]
         if set(bad) & set(good) or (len(set(bad)) > 1 and len(set(good)) > 1):
             yield None
-        else:  # If the good ones differ among themselves, it evidently may.
+        else:  # A fact weighs less if the good machines differ in it too, since it can evidently vary without harm.
             yield self._difference(what, values, weight - 15 * (len(set(good)) > 1))
 
     def _difference(self, what: str, values: Sequence[str], weight: int) -> Difference:
@@ -121,6 +132,7 @@ class _Sides:
         return Difference(what=what, bad=bad, good=dict(zip(self._good, good, strict=True)), weight=weight)
 
     def _shared(self, section: str) -> Iterator[tuple[str, list[Value]]]:
+        """Yield the name and values of each fact in a section that all the profiles have."""
         tables = [getattr(profile, section) for profile in self.all]
         for name in tables[0]:
             if all(name in table for table in tables):
@@ -139,7 +151,7 @@ class _Sides:
                         found = replace(found, weight=_MINOR)
                     concerns = [c for profile in self._bad.values() for c in profile.concerns if c.check == check]
                     if concerns:
-                        self._told.add(check)
+                        self._reported.add(check)
                         found = replace(found, weight=_FINDING, note=concerns[0].seen, fix=concerns[0].fix)
                     yield found
                 elif max(good) < _SAME_AMOUNT * min(bad):
@@ -175,7 +187,10 @@ class _Sides:
                 yield found and replace(found, on_stack=name in self._stack_packages)
 
     def libraries(self) -> Iterator[Difference | None]:
-        """One difference for each package, so that another build of it does not fill the list."""
+        """Compare the libraries' hashes.
+
+        Yield one difference per package, so that another build cannot fill the list.
+        """
         groups: dict[str, list[Difference]] = {}
         for name, package in self._owners.items():
             for found in self._library(name, package) if package else ():
@@ -190,7 +205,7 @@ class _Sides:
             yield replace(group[0], what=f"library {libraries.some([found.what for found in group])}")
 
     def _unowned(self) -> Iterator[Difference | None]:
-        """The system's and conda's, whose file names change with their versions."""
+        """Compare the system's and conda's libraries, whose file names change with their versions."""
         stack = set(map(_unversioned, self._stack))
         for stem in dict.fromkeys(_unversioned(name) for name, package in self._owners.items() if not package):
             copies = [_copies(profile, stem) for profile in self.all]
@@ -198,6 +213,7 @@ class _Sides:
                 yield found and replace(found, on_stack=stem in stack)
 
     def unmatched(self) -> Iterator[str]:
+        """Yield a sentence for each system library on a crash's stack that a good machine has no hash of."""
         for name in sorted(self._stack):
             lacking = [label for label, profile in self._good.items() if not _copies(profile, _unversioned(name))]
             if lacking and name in self._owners and not self._owners[name]:
@@ -212,28 +228,28 @@ class _Sides:
         versions = [profile.packages.get(package) for profile in self.all]
         count = len(self._bad)
         good = [(copy, version) for copy, version in zip(copies[count:], versions[count:], strict=True) if copy]
-        verdicts = []
+        changes = []
         for label, copy, version in zip(self._bad, copies, versions, strict=False):
             peers = [other for other, its_version in good if its_version == version]
             if copy and (peers or copy.intact is False) and all(copy.sha256 != other.sha256 for other, _ in good):
-                verdicts.append((*_altered(f"{package} {version}", label, copy, peers), version))
-        if verdicts:
-            weight, note, version = max(verdicts, key=lambda verdict: verdict[0])
-            if weight < _DAMAGE and len(verdicts) < count:
+                changes.append((*_altered(f"{package} {version}", label, copy, peers), version))
+        if changes:
+            weight, note, version = max(changes, key=lambda change: change[0])
+            if weight < _DAMAGE and len(changes) < count:
                 yield None
                 return
             if weight == _DAMAGE:
-                self._told.add("damaged-install")
+                self._reported.add("damaged-install")
             fix = libraries.reinstall(package, version) if weight >= _FINDING else None
             yield replace(self._difference(name, shown, weight), note=note, fix=fix)
 
     def findings(self) -> Iterator[Difference | None]:
-        """Those that no difference above has covered, so this comes last."""
+        """Compare the findings of the machines' checks. Call this last, as it skips what the other methods reported."""
         for check in dict.fromkeys(c.check for profile in self._bad.values() for c in profile.concerns):
             own = [next((c for c in profile.concerns if c.check == check), None) for profile in self.all]
             bad, good = own[: len(self._bad)], own[len(self._bad) :]
             worse = _has_error(bad) and not _has_error(good)
-            if check in self._told or (all(own) and not worse):
+            if check in self._reported or (all(own) and not worse):
                 continue
             if (any(good) and not worse) or not (all(bad) or check in ("hardware", "stress")):
                 yield None
@@ -260,7 +276,7 @@ def _copies(profile: Profile, stem: str) -> str:
 
 
 def _altered(release: str, label: str, copy: Library, peers: Sequence[Library]) -> tuple[int, str]:
-    """The weight and the meaning of a hash that no good machine has."""
+    """Return the weight and the explanation for a library whose hash no good machine has."""
     if copy.intact is False:
         return _DAMAGE, f"A damaged install: on {label} this file of {release} has changed since it was installed."
     if copy.intact is None:

@@ -1,7 +1,7 @@
-"""Crashes that gather on one CPU or one host more than chance allows.
+"""Finds crashes that gather on one CPU or one host more often than chance allows.
 
-The test takes every place to be as likely as any other. Schedulers and shards make that only roughly true, so
-the bar is high, and what is said is a lead to follow and not a cause.
+The test assumes that every CPU or host is as likely as any other. Schedulers and shards make that only roughly true, so
+the threshold is strict, and a result is reported as something to check and not as a cause.
 """
 
 from __future__ import annotations
@@ -18,12 +18,13 @@ _FEWEST = 4
 
 
 def leads(incidents: Sequence[Incident]) -> list[str]:
+    """Return a sentence for each CPU or host that has more than its share of the unexplained crashes."""
     crashes = _unexplained(incidents)
     return [*_by_cpu(crashes), *_by_host(crashes, incidents)]
 
 
 def _unexplained(incidents: Sequence[Incident]) -> list[Incident]:
-    """One for each batch: its retries are not separate draws."""
+    """Return the crashes that have no known cause. Keep one per batch, because its retries are not independent."""
     first: dict[Hashable, Incident] = {}
     for incident in incidents:
         verdict = incident.verdict
@@ -35,7 +36,11 @@ def _unexplained(incidents: Sequence[Incident]) -> list[Incident]:
 
 
 def _beyond_chance(hits: int, total: int, places: int, candidates: int) -> bool:
-    """Whether any of `candidates` would so seldom get that many, if each crash fell on one of `places`."""
+    """Return whether `hits` of `total` crashes in one place are too many for chance.
+
+    Each crash is assumed to fall on one of `places` at random, and any of `candidates` could have been the place with
+    that many.
+    """
     if not is_plausible(candidates) or hits < max(_FEWEST, total / 3, 1.5 * total / places):
         return False
     tail = sum(
@@ -54,7 +59,8 @@ def _beyond_chance(hits: int, total: int, places: int, candidates: int) -> bool:
 def _by_cpu(crashes: Sequence[Incident]) -> Iterator[str]:
     hosts = defaultdict(list)
     for crash in crashes:
-        if crash.cpu is not None and crash.resources.get("allowed_cpus", 0) > 1:  # A pinned process has no choice.
+        # A process that is pinned to one CPU can crash nowhere else.
+        if crash.cpu is not None and crash.resources.get("allowed_cpus", 0) > 1:
             hosts[crash.host].append(crash)
     for host, own in hosts.items():
         allowed = [crash.resources["allowed_cpus"] for crash in own]
@@ -68,7 +74,10 @@ def _by_cpu(crashes: Sequence[Incident]) -> Iterator[str]:
 
 
 def _by_host(crashes: Sequence[Incident], incidents: Sequence[Incident]) -> Iterator[str]:
-    """Only within jobs on several hosts: how much work separate jobs did is not known."""
+    """Find a host with too many crashes.
+
+    Only jobs on several hosts count, as separate jobs do unknown amounts of work.
+    """
     seen: defaultdict[str, set[str]] = defaultdict(set)
     for incident in incidents:
         seen[incident.job].add(incident.host)
@@ -85,6 +94,7 @@ def _by_host(crashes: Sequence[Incident], incidents: Sequence[Incident]) -> Iter
 
 
 def _hosts_of(crash: Incident) -> int:
+    """Return how many hosts the crashed job had, going by torchrun's variables."""
     ranks, local = (crash.environment.get(name, "") for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
     counts = all(text.isdecimal() and len(text) < 10 for text in (ranks, local))
     return int(ranks) // int(local) if counts and int(local) else 1

@@ -1,4 +1,4 @@
-"""The part of a profile that takes milliseconds: no process is started, and no library is read."""
+"""Reads the part of a machine's profile that takes milliseconds. It starts no process and reads no library."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def _known(facts: Facts) -> Facts:
 def _cpu() -> Facts:
     found: Facts = {}
     with contextlib.suppress(OSError), open("/proc/cpuinfo", errors="replace") as file:
-        for line in file:  # Only the first CPU's, as the kernel may ask each one for its frequency.
+        for line in file:  # Only the first CPU's entry is read, because the kernel may ask each CPU for its frequency.
             name, colon, value = line.partition(":")
             if not colon:
                 break
@@ -80,7 +80,7 @@ def _system() -> Facts:
         return found[1] if found else None
 
     glibc = None
-    with contextlib.suppress(OSError, ValueError):  # As with musl.
+    with contextlib.suppress(OSError, ValueError):  # Other C libraries, such as musl, do not have this value.
         glibc = (os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc ")
     return _known(
         {
@@ -105,7 +105,7 @@ def _limits() -> Facts:
 
 
 def counters() -> dict[str, int]:
-    """Of things that have gone wrong since the machine, or the cgroup, started."""
+    """Count the out-of-memory kills and hardware errors since the machine, or the cgroup, started."""
     found = {
         "cgroup_oom_kills": cgroups.oom_kills(),
         "machine_oom_kills": number(text("/proc/vmstat"), "oom_kill"),

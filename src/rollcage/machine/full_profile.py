@@ -1,4 +1,4 @@
-"""The whole profile, as `rollcage doctor` makes it."""
+"""Makes the full profile of this machine, for `rollcage doctor`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _SYSTEM = re.compile(r"(libc|libm|libstdc\+\+|libgcc_s|libcuda)[-.]")
 
 
 def examine(incidents: Sequence[Incident], hashing_seconds: float) -> Profile:
-    """Of `incidents`, those of this host say which libraries matter most."""
+    """Profile and check this machine. The libraries that this host's `incidents` passed through are hashed first."""
     profile = facts.read()
     ours = [incident for incident in incidents if incident.host == profile.host]
     owned = list(installed.native_files())
@@ -47,7 +47,7 @@ def examine(incidents: Sequence[Incident], hashing_seconds: float) -> Profile:
 
 
 def _shared(loaded: Sequence[str]) -> list[str]:
-    """Libraries that no wheel brings: the system's, conda's and those that are preloaded."""
+    """Return the paths of libraries that no wheel brings: the system's, conda's and the preloaded ones."""
     mapped = re.findall(r" (/.*\.so.*)$", text("/proc/self/maps"), re.MULTILINE)
     patterns = [_SYSTEM, *builds.RUNTIMES.values()]
     paths = [*loaded, *mapped]

@@ -1,4 +1,4 @@
-"""The packages of this Python and their native files, found without importing any of them."""
+"""Lists this Python's packages and their native files, without importing any of them."""
 
 from __future__ import annotations
 
@@ -21,17 +21,21 @@ _FOLDER = re.compile(r"([^-]+)-([^-]+)(-py.*)?\.(dist|egg)-info")
 
 @dataclass(frozen=True)
 class NativeFile:
+    """Describes a shared library or an extension module on this machine."""
+
     name: str
-    """The same on every machine: its path below site-packages, else its base name."""
+    """The name is the same on every machine. It is the file's path below site-packages, or else its base name."""
     path: Path
     package: str | None = None
     recorded: str | None = None
-    """The SHA-256 that it had when it was installed."""
-    rivals: tuple[NativeFile, ...] = ()
-    """The same path as other packages list it: opencv-python and its headless build write over each other."""
+    """This is the SHA-256 that the file had when it was installed."""
+    duplicates: tuple[NativeFile, ...] = ()
+    """These are other packages' entries for the same path. opencv-python and its headless build overwrite each
+    other."""
 
 
 def normal(name: str) -> str:
+    """Normalise a package's name, as pip does."""
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
@@ -42,7 +46,7 @@ def _listing(folder: str) -> list[str]:
 
 
 def distributions() -> dict[str, tuple[str, Path]]:
-    """Each one's version and folder of metadata. Of two with one name, the one that an import would find."""
+    """Map each package to its version and its metadata folder. Of two with one name, take the one that imports find."""
     found: dict[str, tuple[str, Path]] = {}
     for folder in filter(None, sys.path):
         for entry in _listing(folder):
@@ -54,7 +58,10 @@ def distributions() -> dict[str, tuple[str, Path]]:
 
 
 def _supersedes(metadata: Path, other: Path) -> bool:
-    """Copying one site-packages over another, or `pip install --target`, leaves the old version's folder behind."""
+    """Return whether `metadata` is a newer folder beside `other`.
+
+    Copying one site-packages over another, or `pip install --target`, leaves the old version's folder behind.
+    """
     with contextlib.suppress(OSError):
         return metadata.parent == other.parent and metadata.stat().st_mtime > other.stat().st_mtime
     return False
@@ -69,12 +76,12 @@ def versions() -> dict[str, str]:
 
 
 def native_files() -> Iterator[NativeFile]:
-    claims: defaultdict[Path, list[NativeFile]] = defaultdict(list)
+    entries: defaultdict[Path, list[NativeFile]] = defaultdict(list)
     for file in _listed():
-        claims[file.path].append(file)
-    for files in claims.values():
+        entries[file.path].append(file)
+    for files in entries.values():
         for file in files:
-            yield replace(file, rivals=tuple(other for other in files if other.package != file.package))
+            yield replace(file, duplicates=tuple(other for other in files if other.package != file.package))
 
 
 def _listed() -> Iterator[NativeFile]:
@@ -101,6 +108,6 @@ def _hex(digest: str) -> str | None:
 
 
 def name_of(path: str) -> str:
-    """What a file is called in a profile."""
+    """Return the name that a file has in a profile."""
     below = re.search(r".*/(?:site|dist)-packages/(.+)", path)
     return below[1] if below else os.path.basename(path)

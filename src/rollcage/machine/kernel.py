@@ -1,4 +1,4 @@
-"""The kernel's small text files, any of which may be missing or closed to us."""
+"""Reads the kernel's small text files, any of which may be missing or forbidden."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from pathlib import Path
 
 
 def text(path: str | Path) -> str:
+    """Return a file's text, or "" if it cannot be read."""
     with contextlib.suppress(OSError):
         return Path(path).read_text(errors="replace").strip()
     return ""
 
 
 def number(content: str, name: str = "") -> int | None:
-    """The one that follows `name` at the start of a line, in bytes if it is in kB."""
+    """Return the number that follows `name` at the start of a line. A number in kB is converted to bytes."""
     found = re.search(rf"^{name}:?[ \t]*(\d{{1,20}})( kB)?$", content, re.MULTILINE)
     return int(found[1]) << (10 if found[2] else 0) if found else None

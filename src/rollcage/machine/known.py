@@ -16,6 +16,7 @@ from rollcage.records.profile import CheckResult, Profile
 
 
 def faults(profile: Profile) -> Iterator[CheckResult]:
+    """Yield a finding for each entry of known.json that applies to the profile."""
     for entry in json.loads(Path(__file__).with_name("known.json").read_bytes()):
         values = [_fact(profile, name) for name in entry["when"]]
         if all(map(_meets, values, entry["when"].values())):
@@ -30,7 +31,7 @@ def _fact(profile: Profile, name: str) -> str:
 
 
 def release(version: str) -> tuple[int, ...]:
-    """Empty if it is neither dotted numbers nor, like a microcode revision, hexadecimal."""
+    """Parse dotted numbers, or a hexadecimal microcode revision, for comparison. Return () for any other text."""
     if re.fullmatch(r"0x[0-9a-fA-F]+", version):
         return (int(version, 16),)
     found = re.match(r"\d+(\.\d+)*", version)

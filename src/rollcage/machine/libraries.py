@@ -1,4 +1,4 @@
-"""Hashes of native libraries, within a time limit: an environment with CUDA has gigabytes of them."""
+"""Hashes native libraries within a time limit, because an environment with CUDA has gigabytes of them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from rollcage.records.words import counted
 
 
 def at(paths: Iterable[str], owned: Sequence[NativeFile]) -> list[NativeFile]:
-    """Each with its package, if it is one of `owned`."""
+    """Return a NativeFile for each path. A file that is among `owned` comes with its package."""
     real = {os.path.realpath(path) for path in paths if os.path.isfile(path)}
     names = set(map(os.path.basename, real))
     owners = {os.path.realpath(file.path): file for file in owned if file.path.name in names}
@@ -40,7 +40,7 @@ def by_size(files: Iterable[NativeFile]) -> list[NativeFile]:
 
 
 def hashed(profile: Profile, files: Sequence[NativeFile], seconds: float) -> Profile:
-    """The profile with the hashes of as many of `files` as there is time for, and with any damage that they show."""
+    """Return the profile with the hashes of as many `files` as there is time for, and any damage that they show."""
     deadline, found = time.monotonic() + seconds, dict(profile.libraries)
     altered: defaultdict[str, list[str]] = defaultdict(list)
     unread: defaultdict[str, list[str]] = defaultdict(list)
@@ -53,14 +53,14 @@ def hashed(profile: Profile, files: Sequence[NativeFile], seconds: float) -> Pro
         except OSError as error:
             unread[error.strerror or "unreadable"].append(file.name)
         else:
-            claims = [file, *file.rivals]
-            owner = max(claims, key=lambda claim: (claim.recorded == digest, claim.recorded is None))
+            entries = [file, *file.duplicates]
+            owner = max(entries, key=lambda entry: (entry.recorded == digest, entry.recorded is None))
             intact = None if owner.recorded is None else digest == owner.recorded
             found[file.name] = Library(sha256=digest, package=owner.package, intact=intact)
             if intact is False and owner.package:
                 altered[owner.package].append(file.name)
-            elif len({claim.recorded for claim in claims} - {None}) > 1:
-                overwritten[" and ".join(sorted(claim.package or "" for claim in claims))].append(file.name)
+            elif len({entry.recorded for entry in entries} - {None}) > 1:
+                overwritten[" and ".join(sorted(entry.package or "" for entry in entries))].append(file.name)
     results: list[CheckResult | str] = [
         CheckResult(
             WARNING,
@@ -79,6 +79,7 @@ def hashed(profile: Profile, files: Sequence[NativeFile], seconds: float) -> Pro
 
 
 def some(names: Sequence[str]) -> str:
+    """Name the first file and count the others, as in "libcodec.so and 2 other files"."""
     return names[0] + (f" and {counted(len(names) - 1, 'other file')}" if names[1:] else "")
 
 

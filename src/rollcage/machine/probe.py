@@ -50,17 +50,18 @@ _TORCHS_SYMBOL = re.compile(r"undefined symbol: (_Z[A-Z]*(?:3c10|2at|5torch|6caf
 
 
 class Probe:
-    """Runs from its making until `finish`, so that the caller can work meanwhile."""
+    """Runs the test process from construction until `finish`, so that the caller can do other work meanwhile."""
 
     def __init__(self, extensions: Sequence[NativeFile]) -> None:
         self._extensions = extensions
         self._answers: dict[str, Any] = {}
         self._process: subprocess.Popen[bytes] | None = None
-        self._obstacle = ""
+        self._start_error = ""
         command = [sys.executable, "-X", "faulthandler", "-c", _PROGRAM, *(str(file.path) for file in extensions)]
-        # Or a crash would become an incident under `rollcage run`.
+        # The variable is removed, or a crash of the probe would become an incident under `rollcage run`.
         environment = {name: value for name, value in os.environ.items() if name != settings.VARIABLE}
-        folder = None if os.path.exists(os.path.realpath("/proc/self/cwd")) else "/"  # MKL fails in one that is gone.
+        # MKL fails in a working directory that has been deleted.
+        folder = None if os.path.exists(os.path.realpath("/proc/self/cwd")) else "/"
         try:
             self._process = subprocess.Popen(
                 command,
@@ -71,7 +72,7 @@ class Probe:
                 stderr=subprocess.PIPE,
             )
         except OSError as error:
-            self._obstacle = f"no process could be started ({error.strerror})"
+            self._start_error = f"no process could be started ({error.strerror})"
 
     @property
     def loaded(self) -> list[str]:
@@ -86,8 +87,9 @@ class Probe:
             self._process.kill()
 
     def finish(self) -> list[CheckResult | str]:
+        """Wait for the process, and return its findings and a sentence for whatever it could not check."""
         if self._process is None:
-            return [f"Importing torch: {self._obstacle}."]
+            return [f"Importing torch: {self._start_error}."]
         try:
             output, errors = self._process.communicate(timeout=_SECONDS)
         except subprocess.TimeoutExpired as late:
@@ -114,13 +116,17 @@ class Probe:
             if symbol := _TORCHS_SYMBOL.search(error or ""):
                 seen = f"{file.name} of {package} was built against another torch: this one lacks {symbol[1][:100]}."
                 results[package] = CheckResult(WARNING, "mismatched-build", seen, builds.rebuild(package))
-            elif error:  # Its package may load what it needs first, or never use it.
+            # This is no finding, because the package may load what the file needs first, or never use the file.
+            elif error:
                 results.setdefault(package, f"Whether {file.name} fits this torch: {_without_values(error)}.")
         yield from results.values()
 
 
 def _without_values(message: str) -> str:
-    """An error may quote a variable that is not on the allow-list, and profiles get passed around."""
+    """Replace the values of environment variables in a message with their names.
+
+    An error may quote a variable that profiles must not show, and users share their profiles.
+    """
     names = {value: name for name, value in os.environ.items() if name not in facts.VARIABLES}
     for value in sorted(names, key=len, reverse=True):
         if len(value) >= _SHORTEST_SECRET and not os.path.isdir(value):

@@ -19,7 +19,7 @@ from rollcage.records.store import NotFound, Store, find
 
 
 def load(bad: Sequence[str], good: Sequence[str], store: Path) -> tuple[Machines, Machines]:
-    """Raises NotAProfile."""
+    """Load the profiles of the bad and the good machines, each named by a file or an incident. Raises NotAProfile."""
     incidents: list[Incident] = []
     with contextlib.suppress(OSError):
         incidents = Store(store).load()[0]

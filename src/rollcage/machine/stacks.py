@@ -1,4 +1,4 @@
-"""The installed files that crashes passed through."""
+"""Finds the installed files that are on the stacks of crashes."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ _IN_EVERY_STACK = re.compile(r"(libc|libpthread|libffi|ld-linux)[-.]|(lib)?pytho
 
 
 def libraries_in(incidents: Iterable[Incident]) -> list[str]:
+    """Return the paths of the native libraries on the incidents' stacks, except those that every stack has."""
     paths = {
         path
         for incident in incidents
@@ -23,7 +24,10 @@ def libraries_in(incidents: Iterable[Incident]) -> list[str]:
 
 
 def names_in(incidents: Iterable[Incident]) -> list[str]:
-    """As a profile would call them. A kill lands anywhere, and an exception is no crash."""
+    """Return the installed files on the stacks of crashes and hangs, by the names that they have in a profile.
+
+    Other incidents do not count, because a kill can arrive anywhere and an exception is not a crash.
+    """
     crashes = [incident for incident in incidents if incident.kind in ("crash", "hang")]
     files = {frame.file or "" for incident in crashes for frame in incident.python_stack}
     python = [file for file in files if "-packages/" in file and not re.search("/(torch/utils/data|rollcage)/", file)]

@@ -1,8 +1,8 @@
-"""The profile that incidents refer to.
+"""Stores the profile of this machine that incidents refer to.
 
-Recovery waits only for the facts that take milliseconds, and only at a process's first incident. Hashing waits
-until the process ends, and covers only the libraries that its crashes passed through. A thread or a helper
-process could hash more, but the first would be there at each fork, and the second would outlive the job.
+Recovery waits only for the facts that take milliseconds, and only at a process's first incident. Libraries are hashed
+when the process ends, and only those that its crashes passed through. A thread or a helper process could hash more, but
+a thread would be running at each fork, and a process would outlive the job.
 """
 
 from __future__ import annotations
@@ -29,8 +29,9 @@ _HASHING_SECONDS = 1.0
 
 
 def reference() -> str | None:
-    """The id of this machine's profile in the store, or None if it cannot be put there."""
-    with contextlib.suppress(Exception):  # A store that cannot be written gets its warning with the incident.
+    """Store this machine's profile and return its id, or return None if it cannot be stored."""
+    # If the store cannot be written, the user is warned when the incident is saved.
+    with contextlib.suppress(Exception):
         profile_id = _keep(default_directory())
         job.at_exit(_hash_at_exit, priority=5)
         return profile_id
@@ -38,7 +39,7 @@ def reference() -> str | None:
 
 
 def with_reference(incident: Incident) -> Incident:
-    """For one that may come from another host, whose profile cannot be made here."""
+    """Add this machine's profile to an incident, unless the incident comes from another host."""
     return msgspec.structs.replace(incident, profile=reference()) if incident.host == socket.gethostname() else incident
 
 
@@ -46,14 +47,15 @@ def with_reference(incident: Incident) -> Incident:
 def _identified() -> tuple[str, Profile]:
     profile = facts.read()
     profile = profile.with_results(checks.of(profile))
-    # A job's ranks on one host share a file. Jobs do not, as a library may have been repaired between them.
+    # A job's ranks on one host share a file. Separate jobs do not, as a library may have been repaired between them.
     content = job.job_id() + msgspec.structs.replace(profile, time="").encode()
     return hashlib.sha256(content.encode()).hexdigest()[:12], profile
 
 
 def _keep(directory: Path) -> str:
     profile_id, profile = _identified()
-    if not profiles.path_in(directory, profile_id).exists():  # Not yet, or it has been evicted.
+    # The profile has not been written yet, or it has been evicted.
+    if not profiles.path_in(directory, profile_id).exists():
         Store(directory).save_profile(profile_id, profile)
     return profile_id
 
@@ -71,7 +73,10 @@ def _add_hashes(directory: Path, incidents: Sequence[Incident]) -> None:
 
 
 def main() -> None:
-    """For a process that is dying: takes its store as the argument and its incident as input, and prints the id."""
+    """Store the profile on behalf of a process that is dying, and print its id.
+
+    The program's argument is the store's directory, and its standard input is the incident.
+    """
     directory = Path(sys.argv[1])
     print(_keep(directory), flush=True)
     _add_hashes(directory, [msgspec.convert(json.load(sys.stdin), Incident)])

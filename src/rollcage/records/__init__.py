@@ -1,1 +1,1 @@
-"""What crosses between the layers, and how it is stored and worded. Nothing here imports torch."""
+"""Defines the data that passes between packages, and how it is stored and worded. Nothing here imports torch."""

@@ -22,16 +22,16 @@ _SENDER = re.compile(r"(?P<name>.*?)(?: \(pid (?P<pid>\d+)\))?", re.DOTALL)
 
 
 class FaultRegion(NamedTuple):
-    """The memory that a crashed process was touching."""
+    """Describes the memory that a crashed process was touching."""
 
     name: str
-    """The path of a mapped file, the name of some other memory, or what is wrong with the address."""
+    """This is the path of a mapped file, the name of some other memory, or what is wrong with the address."""
     permissions: str | None = None
-    """As in /proc/PID/maps, such as "rw-s". It is None if nothing is mapped there."""
+    """These are written as in /proc/PID/maps, such as "rw-s". They are None if nothing is mapped there."""
     offset: int | None = None
-    """The place in the mapped file."""
+    """This is the position of the address within the mapped file."""
     size_of_short_file: int | None = None
-    """The size of the mapped file, if that ends before the offset."""
+    """This is the size of the mapped file. It is set only if the file ends before the offset."""
 
     @property
     def is_writable(self) -> bool:
@@ -60,12 +60,12 @@ NULL_POINTER, STACK_OVERFLOW, NOT_MAPPED = map(FaultRegion, (_NULL, _OVERFLOW, _
 
 
 class LoaderDescription(NamedTuple):
-    """Which loader an incident belongs to."""
+    """Says which loader an incident belongs to."""
 
     dataset: str
-    """Such as "Clips of 32 samples"."""
+    """This gives the dataset's class and length, as in "Clips of 32 samples"."""
     built_at: str
-    """The user's line that built the loader, such as "train.py:12", or else words such as `A_SCAN`."""
+    """This is the user's line that built the loader, such as "train.py:12", or else words such as `A_SCAN`."""
 
     @property
     def has_line(self) -> bool:
@@ -81,11 +81,11 @@ class LoaderDescription(NamedTuple):
 
 
 A_SCAN = "a scan"
-"""What stands in `built_at` for the incidents of `rollcage scan`."""
+"""The incidents of `rollcage scan` have these words in `built_at`."""
 
 
 class Sender(NamedTuple):
-    """The process that sent a signal."""
+    """Identifies the process that sent a signal."""
 
     name: str
     pid: int | None = None

@@ -1,4 +1,4 @@
-"""What the processes of a job tell `rollcage run`, for its summary.
+"""Sends events from the processes of a job to `rollcage run`, which makes its summary from them.
 
 Each event is a line appended to a temporary file, so that the summary does not depend on the store.
 """
@@ -18,7 +18,7 @@ VARIABLE = "ROLLCAGE_EVENTS"
 
 
 def tell(event: str, **fields: Any) -> bool:
-    """Returns whether anyone is listening."""
+    """Append an event to the job's event file, and return whether there is such a file to write to."""
     line = json.dumps({"event": event, "pid": os.getpid(), "at": time.time(), **fields}) + "\n"
     with contextlib.suppress(OSError, KeyError):
         descriptor = os.open(os.environ[VARIABLE], os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
@@ -31,7 +31,7 @@ def tell(event: str, **fields: Any) -> bool:
 
 
 def tell_of(incident: Incident, stored: bool, own: bool = False) -> None:
-    """`own` is for a worker that nobody will replace."""
+    """Send an incident to `rollcage run`. `own` means that a worker reports its own death and will not be replaced."""
     if VARIABLE in os.environ:
         tell(
             "incident",

@@ -1,4 +1,4 @@
-"""How a worker or a trial failed, before anything is known about why."""
+"""Records how a worker or a trial failed, before anything is known about why."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ _HEAP_DAMAGE = re.compile(
     r"corrupted (double-linked list|size vs\. prev_size|top size)|double free or corruption|invalid fastbin entry"
     r"|\b(free|[mc]alloc|realloc|munmap_chunk|malloc_consolidate|mremap_chunk)\(\): |unaligned \w+ chunk detected"
     r"|malloc: top chunk is corrupt|malloc_check_get_size: |break adjusted to free malloc space"
-    r"|\bmalloc\.c:\d+|malloc assertion failure"  # Its assertions, whose form has changed twice.
+    r"|\bmalloc\.c:\d+|malloc assertion failure"  # These match glibc's assertions, whose form has changed twice.
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Failure:
-    """`kind` and `stage` take the values of an Incident's."""
+    """Describes how a process or a sample failed. `kind` and `stage` take the same values as in an Incident."""
 
     kind: str
     stage: str
@@ -33,27 +33,28 @@ class Failure:
     message: str = ""
     evidence: Evidence = field(default_factory=Evidence)
     sample_name: str | None = None
-    """Only for an exception: after a death, trials find the name."""
+    """The name is set only for an exception. After a death, trials find it."""
     serial: int | None = None
-    """The task that was in hand."""
+    """This is the serial number of the task that the process was working on."""
     position: int | None = None
-    """Which of its samples was being fetched, where they are fetched one by one."""
+    """This says which of the task's samples was being fetched, if they are fetched one by one."""
     booting: bool = False
-    """The process had not yet reached our code."""
+    """This is true if the process failed before it had reached rollcage's code."""
 
     @classmethod
     def of(cls, incident: Incident, position: int | None) -> Failure:
+        """Rebuild the failure that a stored incident describes."""
         manner = {name: getattr(incident, name) for name in _SHARED_FIELDS}
         exception = incident.message.partition(":")[0] if incident.kind == "exception" else None
         return cls(**manner, exception=exception, evidence=incident, position=position)
 
     def incident(self, **where: Any) -> Incident:
-        """The incident as it stands before anything has been done."""
+        """Make the incident for this failure, as it stands before anything has been done about it."""
         manner = {name: getattr(self, name) for name in _SHARED_FIELDS}
         return new_incident(job=job.job_id(), action="died", **manner, **msgspec.structs.asdict(self.evidence), **where)
 
     def is_like(self, other: Failure | None) -> bool:
-        """Whether `other` counts as a repeat of this failure."""
+        """Return whether `other` counts as a repeat of this failure."""
         # Outside a worker the stage is not known.
         return other is not None and self._manner() == other._manner() and self.stage in (other.stage, "main")
 
@@ -66,9 +67,10 @@ class Failure:
 
     @property
     def may_be_shutdown(self) -> bool:
-        """Whether the signal is one that terminals and schedulers send to a whole job."""
+        """Return whether the signal is one that terminals and schedulers send to a whole job."""
         return self.signal in ("SIGTERM", "SIGINT", "SIGHUP")
 
 
 def suggests_heap_damage(stderr_tail: str) -> bool:
+    """Return whether the end of a process's standard error has one of glibc's messages about a damaged heap."""
     return _HEAP_DAMAGE.search(stderr_tail) is not None

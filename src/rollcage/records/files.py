@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all, and reading a record that may be damaged or come from a later release."""
+"""Writes files atomically, and reads records that may be damaged or come from a later release."""
 
 from __future__ import annotations
 
@@ -17,13 +17,14 @@ _Record = TypeVar("_Record")
 
 
 class Unreadable(ValueError):
-    """A record is stored, and cannot be used. The text names its file and says why."""
+    """A stored record cannot be used. The message names its file and says why."""
 
 
 def write_atomically(path: str | os.PathLike[str], text: str | bytes, private: bool = True) -> None:
+    """Write a file whole or not at all. A `private` file can be read only by its owner."""
     target = os.path.realpath(path)
     data = text.encode() if isinstance(text, str) else text
-    if os.path.exists(path) and not os.path.isfile(path):  # Such as /dev/stdout.
+    if os.path.exists(path) and not os.path.isfile(path):  # A device such as /dev/stdout cannot be replaced.
         with open(path, "wb") as device:
             device.write(data)
         return
@@ -39,14 +40,14 @@ def write_atomically(path: str | os.PathLike[str], text: str | bytes, private: b
 
 
 def read_record(path: str | Path, kind: type[_Record], newest_version: int, limit: reading.Limit) -> _Record | None:
-    """None if there is no such file. Raises Unreadable."""
+    """Read a JSON record of the type `kind`, or return None if there is no such file. Raises Unreadable."""
     record: Any
     try:
         nesting.check_json(text := reading.read_text(path, limit))
         try:
             record = msgspec.json.decode(text, type=kind)
             version = record.version
-        except (msgspec.DecodeError, UnicodeError):  # As for the lone surrogates that file names may hold.
+        except (msgspec.DecodeError, UnicodeError):  # msgspec refuses the lone surrogates that file names may hold.
             fields = json.loads(text)
             version = fields.get("version") if isinstance(fields, dict) else None
             if not (isinstance(version, int) and version > newest_version):

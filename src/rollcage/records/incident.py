@@ -1,4 +1,4 @@
-"""The record of one failure, and the error that carries it."""
+"""Defines the incident, which records one failure, and the error that carries it to the user."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 
 
 class Frame(msgspec.Struct, frozen=True, gc=False):
-    """One level of a stack. `module` is set for native frames, `source` where the line could be read."""
+    """Describes one level of a stack. `module` is set for native frames, and `source` if the line could be read."""
 
     function: str
     file: str | None = None
@@ -27,6 +27,8 @@ class Frame(msgspec.Struct, frozen=True, gc=False):
 
 
 class Thread(msgspec.Struct, frozen=True, kw_only=True):
+    """Describes one of the other threads of a process that failed."""
+
     id: int | None = None
     name: str | None = None
     holds_gil: bool = False
@@ -34,7 +36,7 @@ class Thread(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Evidence(msgspec.Struct, frozen=True, kw_only=True):
-    """What could be seen of the process itself."""
+    """Holds what could be observed in the failed process itself, such as its stacks and its memory use."""
 
     python_stack: list[Frame] = []
     native_stack: list[Frame] = []
@@ -60,11 +62,11 @@ class Evidence(msgspec.Struct, frozen=True, kw_only=True):
 
 
 Tally = TrialCount
-"""Incidents that the first release pickled have this name for the class."""
+"""Incidents that the first release pickled refer to `TrialCount` by this name."""
 
 
 class Incident(Evidence, frozen=True, kw_only=True):
-    """One death of a process, or one sample rejected for an exception. docs/formats.md has the fields.
+    """Records one death of a process, or one sample rejected for an exception. docs/formats.md has the fields.
 
     Enumerations are plain strings, so that a record with a value added later still opens.
     """
@@ -97,21 +99,21 @@ class Incident(Evidence, frozen=True, kw_only=True):
 
 
 _FIELD_ORDER = sorted(Incident.__struct_fields__, key=Evidence.__struct_fields__.__contains__)
-"""What happened comes before the long stacks."""
+"""In JSON, the fields that say what happened come before the long stacks."""
 
 
 SELF = "the process itself"
-"""As the sender of a signal."""
+"""An incident has this as its `sender` when the process sent the signal to itself."""
 
 
 def new_incident(**fields: Any) -> Incident:
-    """One that happens here and now."""
+    """Make an incident with a new id, the present time and this host's name."""
     now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="microseconds")
     return Incident(id=secrets.token_hex(4), time=now, host=socket.gethostname(), **fields)
 
 
 def to_plain(incident: Incident) -> dict[str, Any]:
-    """The incident in JSON's types."""
+    """Convert an incident to JSON's types."""
     fields = ("samples", "bad_samples", "stand_ins")
     keys = {name: [plain(key) for key in getattr(incident, name)] for name in fields}
     result: dict[str, Any] = msgspec.to_builtins(msgspec.structs.replace(incident, verdict=None, **keys))

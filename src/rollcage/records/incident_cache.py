@@ -1,4 +1,4 @@
-"""The incidents that a process keeps in memory. However many workers die, they take a few megabytes."""
+"""Keeps a process's incidents in memory. However many workers die, they take only a few megabytes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MOST_UNPACKED = 20
 
 
 class _Packed(NamedTuple):
-    """The keys stay the sampler's own objects, which may not pickle."""
+    """Holds a compressed incident. Its keys stay the sampler's own objects, because those may not pickle."""
 
     rest: bytes
     samples: tuple[Any, ...]
@@ -26,17 +26,20 @@ class _Packed(NamedTuple):
 
 
 class IncidentCache:
+    """Keeps the latest few incidents as they are, and the older ones compressed."""
+
     def __init__(self) -> None:
         self._latest: dict[str, Incident] = {}
         self._packed: dict[str, _Packed] = {}
-        self._model = b""
-        """The first that was packed. One job's incidents are much alike, so the rest are compressed against it."""
+        self._dictionary = b""
+        """This is the pickle of the first incident that was packed. One job's incidents are much alike, so the rest
+        are compressed against it."""
 
     def __contains__(self, incident_id: str) -> bool:
         return incident_id in self._latest or incident_id in self._packed
 
     def add(self, incident: Incident) -> None:
-        """Or replace an earlier form of it. Past the limit, the second oldest goes."""
+        """Add an incident, or replace an earlier form of it. Past the limit, drop the second oldest."""
         if incident.id in self._packed:
             self._packed[incident.id] = self._pack(incident)
             return
@@ -57,12 +60,12 @@ class IncidentCache:
         verdict = incident.verdict
         keys = incident.samples, incident.bad_samples, incident.stand_ins, verdict.culprits if verdict else []
         pickled = pickle.dumps(_with_keys(incident, [], [], [], []))
-        self._model = self._model or pickled
-        compressor = zlib.compressobj(zdict=self._model)
+        self._dictionary = self._dictionary or pickled
+        compressor = zlib.compressobj(zdict=self._dictionary)
         return _Packed(compressor.compress(pickled) + compressor.flush(), *map(tuple, keys))
 
     def _unpack(self, packed: _Packed) -> Incident:
-        pickled = zlib.decompressobj(zdict=self._model).decompress(packed.rest)
+        pickled = zlib.decompressobj(zdict=self._dictionary).decompress(packed.rest)
         return _with_keys(pickle.loads(pickled), *map(list, packed[1:]))
 
 

@@ -1,4 +1,4 @@
-"""Which job this process belongs to, and work to do when it ends."""
+"""Tells which job this process belongs to, and schedules work for when the process ends."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _registered: set[tuple[int, Callable[[], None]]] = set()
 
 
 def name_from_environment() -> str | None:
-    """A name that all ranks of a job share, safe in a file name."""
+    """Return the job's name that all of its ranks share, if there is one, in a form that is safe in a file name."""
     for variable in ("ROLLCAGE_JOB", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID"):
         value = os.environ.get(variable, "")
         if value not in ("", "none"):  # "none" is torchrun's default, the same for every job.

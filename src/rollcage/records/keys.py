@@ -1,4 +1,4 @@
-"""Samples are known by the sampler's keys, which may be any picklable object."""
+"""Compares and prints the sampler's keys, which identify samples and may be any picklable object."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _LONGEST_REPR = 1000
 
 
 def identity(key: object) -> Hashable:
-    """A hashable that is equal for equal keys, including lists, arrays and tensors."""
+    """Return a hashable value that is equal for equal keys, including lists, arrays and tensors."""
     if isinstance(key, int | str):
         return key
     if hasattr(key, "tolist"):
@@ -31,7 +31,7 @@ def identity(key: object) -> Hashable:
 
 
 def plain(key: object) -> int | str:
-    """The key as it stands in JSON: an integer or a string as it is, any other as its repr."""
+    """Convert a key for JSON. An integer or a string stays as it is, and any other key becomes its repr."""
     if isinstance(key, str):
         return str.__str__(key)
     if isinstance(key, numbers.Integral) and not isinstance(key, bool):
@@ -43,6 +43,6 @@ def plain(key: object) -> int | str:
 
 
 def shown(key: object) -> str:
-    """The key as it stands in a message."""
+    """Format a key for a message."""
     text = repr(plain(key)) if isinstance(key, str) else " ".join(str(plain(key)).split())
     return text if len(text) <= 200 else text[:197] + "..."

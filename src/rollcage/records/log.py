@@ -1,6 +1,7 @@
-"""This process's incidents: kept in memory, stored, and logged without flooding.
+"""Keeps this process's incidents in memory, stores them on disk, and logs them without flooding the log.
 
-No function here raises for a fault of its own or of the disk: reporting must not end the job.
+Reporting must not end the job, so a fault in this module or a full disk gives a warning and no exception. Only
+`annotate` raises.
 """
 
 from __future__ import annotations
@@ -31,6 +32,8 @@ _STORING = "store incidents (set ROLLCAGE_DIR to a writable folder with free spa
 
 @dataclass
 class _State:
+    """Holds this process's incidents, its totals, and the counts that limit repeated messages."""
+
     lock: threading.RLock = field(default_factory=threading.RLock)
     cache: IncidentCache = field(default_factory=IncidentCache)
     repeats: Counter[object] = field(default_factory=Counter)
@@ -47,7 +50,7 @@ _state = _State()
 
 
 def forget() -> None:
-    """Start afresh, as a forked child does."""
+    """Forget all incidents and totals, as a forked child must."""
     global _state
     _state = _State()
 
@@ -57,7 +60,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def incidents() -> list[Incident]:
-    """This process's incidents, oldest first, whichever loader they came from.
+    """Return this process's incidents, oldest first, whichever loader they came from.
 
     Past 10,000, the first and the most recent are kept.
     """
@@ -66,7 +69,7 @@ def incidents() -> list[Incident]:
 
 
 def latest() -> list[Incident]:
-    """The last few, which cost nothing to get."""
+    """Return the last few incidents, which are quick to get because they are not compressed."""
     with _state.lock:
         return _state.cache.latest()
 
@@ -77,14 +80,17 @@ def _remember(incident: Incident) -> None:
 
 
 def say(text: str) -> None:
+    """Log a warning for the user."""
     with contextlib.suppress(Exception):  # The user's logging handler may fail too.
-        if _logger.disabled:  # By logging.config.dictConfig, as a side effect. Data must not change in silence.
+        # logging.config.dictConfig disables loggers as a side effect, but the user must learn that data changed.
+        if _logger.disabled:
             print(f"rollcage: {text}", file=sys.stderr, flush=True)
         else:
             _logger.warning("rollcage: %s", text)
 
 
 def first_time(topic: str) -> bool:
+    """Return whether this process meets the topic for the first time, and remember it."""
     new = topic not in _state.topics
     _state.topics.add(topic)
     return new
@@ -116,7 +122,7 @@ def begin() -> None:
 
 
 def keep(incident: Incident) -> bool:
-    """Remember and store an incident, or a later form of one. Returns whether it reached the disk."""
+    """Remember and store an incident, or a later form of one. Return whether it reached the disk."""
     with guarded("remember an incident"):
         _remember(incident)
     stored = False
@@ -143,7 +149,7 @@ def attach(incident: Incident, suffix: str, text: str | bytes) -> Path | None:
 
 
 def publish(incident: Incident, on_incident: Callable[[Incident], object] | None) -> str:
-    """Record an incident in its final form, once. Returns its message."""
+    """Store, log and count an incident in its final form, and return its message. Call this once for each."""
     text = revise(incident, series="new")
     with _state.lock:
         _state.deaths += incident.kind != "exception"
@@ -156,7 +162,7 @@ def publish(incident: Incident, on_incident: Callable[[Incident], object] | None
 
 
 def revise(incident: Incident, series: str = "revised") -> str:
-    """Store and log an incident again, when its recovery has taken another turn. Returns its message."""
+    """Store and log an incident again because the outcome of its recovery has changed. Return its message."""
     text = messages.describe(incident, stored=keep(incident))
     with _state.lock:
         news = incident.verdict is not None and incident.verdict.same_as is None and incident.kind != "killed"
@@ -167,7 +173,11 @@ def revise(incident: Incident, series: str = "revised") -> str:
 
 
 def _log_entry(incident: Incident, text: str, series: str) -> str | None:
-    """The first few of a kind in full, then a line each, then a line at 20, 50, 100, 200 and so on."""
+    """Return what to log for an incident, if anything.
+
+    The first few of a kind are logged in full, the next few in a line each, and then one line comes at 20, 50, 100, 200
+    and so on.
+    """
     group: object = series, messages.signature(incident)
     if group not in _state.repeats and len(_state.repeats) >= _MOST_GROUPS:
         group = "all other kinds"
@@ -188,6 +198,7 @@ def _log_entry(incident: Incident, text: str, series: str) -> str | None:
 
 
 def add_losses(seconds: float = 0.0, samples: int = 0) -> None:
+    """Add to the time lost and the samples left out, which are reported when the process ends."""
     with _state.lock:
         _state.seconds_lost += seconds
         _state.left_out += samples

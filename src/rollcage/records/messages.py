@@ -1,4 +1,4 @@
-"""Incidents in plain text: what happened, to which data, what was done, what to do next."""
+"""Puts incidents into plain text: what happened, to which data, what was done, and what to do next."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def verb(kind: str) -> str:
 
 
 def manner(incident: Incident) -> str:
-    """Such as "crashed (SIGSEGV)"."""
+    """Say how the process failed, as in "crashed (SIGSEGV)"."""
     if incident.kind == "exception":
         return f"raised {incident.message.partition(':')[0]}"
     if incident.signal:
@@ -41,7 +41,10 @@ def manner(incident: Incident) -> str:
 
 
 def cause(incident: Incident) -> str:
-    """Such as "crashed (SIGSEGV) in libcodec.so, from data.py:31". Samples that fail alike have the same."""
+    """Say how and where a sample failed, as in "crashed (SIGSEGV) in libcodec.so, from data.py:31".
+
+    Samples that fail in the same way get the same text.
+    """
     frame = next(filter(is_users, reversed(incident.python_stack)), None)
     library = f" in {os.path.basename(incident.library)}" if incident.library else ""
     line = frame and file_name(frame.file) + (f":{frame.line}" if incident.kind != "hang" else "")
@@ -50,21 +53,23 @@ def cause(incident: Incident) -> str:
 
 
 def subject(incident: Incident) -> str:
-    """The data at fault or in flight, such as "sample 7, path='a.jpg'"; empty if there was none."""
-    victim = incident.verdict is not None and incident.verdict.cause == "delayed-corruption"
-    keys = incident.samples if victim else incident.bad_samples or incident.samples
+    """Name the data that was at fault or in flight, as in "sample 7, path='a.jpg'". Return "" if there was none."""
+    damaged_earlier = incident.verdict is not None and incident.verdict.cause == "delayed-corruption"
+    keys = incident.samples if damaged_earlier else incident.bad_samples or incident.samples
     if keys:
         return samples(keys) + (f", {incident.sample_name}" if incident.sample_name and len(keys) == 1 else "")
     return "" if incident.batch is None else f"batch {incident.batch}"
 
 
 def who(incident: Incident) -> str:
+    """Name the process that failed, as in "worker 1 of rank 3"."""
     if incident.worker is None:
         return f"process {incident.pid}" if incident.rank is None else f"rank {incident.rank}"
     return f"worker {incident.worker}" + ("" if incident.rank is None else f" of rank {incident.rank}")
 
 
 def headline(incident: Incident) -> str:
+    """Return the first line of a message, such as "worker 1 crashed (SIGSEGV) on sample 7"."""
     data, place = subject(incident), _PLACES.get(incident.stage, "")
     if data and (incident.stage == "fetch" or not place):
         place = "on"
@@ -74,18 +79,23 @@ def headline(incident: Incident) -> str:
 
 
 def is_users(frame: Frame) -> bool:
+    """Return whether a frame is in the user's own code, and not in rollcage or an installed package."""
     return not (frame.file or PACKAGE).startswith(PACKAGE) and not _INSTALLED.match(frame.file or "")
 
 
 def file_name(path: str | None) -> str:
-    """Such as "data.py" or, in the kernel that ran it, "In[2]" for a notebook's cell, whose file is a hash."""
+    """Return a short name for a source file, such as "data.py".
+
+    The file of a notebook's cell is named by a hash, so in the kernel that ran the cell this returns a name such as
+    "In[2]".
+    """
     with contextlib.suppress(Exception):
         return str(sys.modules["IPython"].get_ipython().compile.format_code_name(path)[1])
     return os.path.basename(path or "")
 
 
 def frame_line(frame: Frame) -> str:
-    """Such as "data.py:31 in __getitem__   frames = read(path)"."""
+    """Format a Python frame, as in "data.py:31 in __getitem__   frames = read(path)"."""
     file = frame.file or "?"
     if file.startswith(PACKAGE):
         file = "rollcage/" + file.removeprefix(PACKAGE)
@@ -98,14 +108,14 @@ def frame_line(frame: Frame) -> str:
 
 
 def stack_lines(stack: Sequence[Frame]) -> list[str]:
-    """The innermost frame and, if that is a library's, the user's own line that led there."""
+    """Format the innermost frame and, if that is a library's, the user's own line that led there."""
     own = next((frame for frame in reversed(stack) if is_users(frame)), None)
     lines = [f"in    {frame_line(stack[-1])}"] if stack and stack[-1] is not own else []
     return lines + ([f"from  {frame_line(own)}"] if own else [])
 
 
 def short_function(name: str) -> str:
-    """Without the arguments and template parameters that make a C++ name fill a screen."""
+    """Remove the arguments and template parameters that make a C++ name fill a screen."""
     name = name.replace("(anonymous namespace)::", "")
     while (shorter := re.sub(r"<[^<>]*>|\([^()]*\)", "", name)) != name:
         name = shorter
@@ -113,7 +123,7 @@ def short_function(name: str) -> str:
 
 
 def place_lines(incident: Incident) -> list[str]:
-    """Where it happened: in which library, or failing that which frame, and from which line of the user's."""
+    """Say where a failure happened: in which library or else in which frame, and from which line of the user's."""
     lines = stack_lines(incident.python_stack)
     if incident.library is None:
         return lines
@@ -129,7 +139,7 @@ def gdb_command(incident: Incident) -> str:
 
 
 def describe(incident: Incident, stored: bool = True) -> str:
-    """The message for the log and for WorkerError. It has to be enough without the store."""
+    """Return the message for the log and for WorkerError. It must make sense to a user who has no store."""
     said = [line for line in incident.message.splitlines() if line.strip()]
     said = said[:1] + said[1:][-1:] if incident.kind == "exception" else said[-2:]
     lines = place_lines(incident)
@@ -153,14 +163,14 @@ def describe(incident: Incident, stored: bool = True) -> str:
 
 
 def signature(incident: Incident) -> tuple[object, ...]:
-    """What incidents have in common when they are repeats of one another."""
+    """Return a value that is equal for incidents that are repeats of one another."""
     frame = incident.python_stack[-1] if incident.python_stack else None
     place = frame and (frame.file, frame.line)
     return incident.loader, manner(incident), incident.stage, incident.action, incident.library, place
 
 
 def totals(deaths: int, seconds_lost: float, bad_samples: int, times_left_out: int, stored: bool) -> str:
-    """The line at the end of a job."""
+    """Return the line that sums up the deaths and losses at the end of a job."""
     times = f" ({times_left_out:,} times in all)" if times_left_out > bad_samples else ""
     losses = f"{seconds_lost:.1f} s lost, {counted(bad_samples, 'sample')} left out{times}"
     return f"{counted(deaths, 'worker death')}, {losses}." + "  Details: rollcage show" * stored

@@ -1,4 +1,4 @@
-"""What a loader does when something goes wrong."""
+"""Defines `Policy`, which says what a loader does when something goes wrong."""
 
 from __future__ import annotations
 
@@ -22,22 +22,22 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """How a loader treats crashes, hangs and bad samples.
+    """Says how a loader treats crashes, hangs and bad samples.
 
     Attributes:
         on_bad_sample: "replace" repeats another sample in its place, "skip" shortens the batch and
             "raise" stops. "auto" replaces if the loader shuffles, and raises otherwise.
         max_bad_samples: How many may be left out in one epoch. "auto" is 1% of the loader's samples,
             at least 5 and at most 1,000.
-        max_retries: How many deaths that convict no sample one batch may survive.
+        max_retries: How many deaths one batch may survive when no sample is blamed for them.
         hang_timeout: Seconds that a worker may spend on one sample, or None for no limit. "auto" ends
             it after 2 minutes without CPU or I/O activity, or 10 minutes with.
         skip_exceptions: Exception types that mark a bad sample. All others propagate.
         on_broken_stream: For an iterable dataset that cannot be resumed exactly, "raise", or "restart"
             to take a fresh iterator and accept repeats.
         start_method: Overrides `multiprocessing_context`.
-        investigate: When to look for the cause by trials. "auto" does before raising, and when a crash that
-            convicts no sample comes a third time. "always" does for each distinct stack. Or "never".
+        investigate: When to look for the cause by trials. "auto" does before raising, and when a crash for
+            which no sample is blamed comes a third time. "always" does for each distinct stack. "never" does not.
         on_incident: Called in the training process with each Incident.
         max_worker_memory: Private bytes past which a worker is replaced between two batches.
         quarantine: A file of samples to treat as bad without loading them, as `rollcage scan --out` writes it;
@@ -52,7 +52,7 @@ class Policy:
         default="auto", metadata={"help": "Per epoch. Auto is 1%, from 5 to 1,000.", "metavar": "N|auto"}
     )
     max_retries: int = field(
-        default=5, metadata={"help": "Deaths on one batch that convict no sample. The default is 5.", "metavar": "N"}
+        default=5, metadata={"help": "Deaths on one batch with no sample to blame. The default is 5.", "metavar": "N"}
     )
     hang_timeout: float | Literal["auto"] | None = field(
         default="auto", metadata={"help": "How long one sample may take.", "metavar": "SECONDS|auto|none"}
@@ -103,7 +103,8 @@ class Policy:
             "a whole number of bytes above 0, such as 2 << 30 (on the command line also 2G or 500M), or None",
         )
         if isinstance(listed := self.quarantine, str | os.PathLike):
-            # Now, as the job may change its directory. Its type says whether it is this loader's own.
+            # The path is made absolute now, because the job may change its directory. It keeps its type, because
+            # `ForEveryLoader` marks a path that is not this loader's own.
             object.__setattr__(
                 self, "quarantine", (type(listed) if isinstance(listed, str) else str)(os.path.abspath(listed))
             )
@@ -132,6 +133,7 @@ class Policy:
 
 
 def given_fields(policy: Policy | None) -> dict[str, Any]:
+    """Return the fields that the user passed to Policy, even if they equal their defaults."""
     return {} if policy is None else {name: getattr(policy, name) for name in vars(policy)["_given"]}
 
 

@@ -1,4 +1,4 @@
-"""The record of what a machine is like, and its file. docs/formats.md has the fields."""
+"""Defines the profile, which describes a machine, and reads its file. docs/formats.md has the fields."""
 
 from __future__ import annotations
 
@@ -21,10 +21,12 @@ _REMEDY = "Make one with `rollcage doctor --json > FILE`."
 
 Value = str | int | float | None
 Facts = dict[str, Value]
-"""None is a limit that is not set. What could not be read is left out."""
+"""A value of None means that a limit is not set. A fact that could not be read is left out."""
 
 
 class CheckResult(msgspec.Struct, frozen=True):
+    """Describes one problem that a check found on a machine, and how to fix it."""
+
     severity: str
     check: str
     seen: str
@@ -33,13 +35,17 @@ class CheckResult(msgspec.Struct, frozen=True):
 
 
 class Library(msgspec.Struct, frozen=True, kw_only=True):
+    """Identifies one native library by its hash."""
+
     sha256: str
     package: str | None = None
     intact: bool | None = None
-    """Whether it has the hash that its installer recorded, if there is one to go by."""
+    """This says whether the file has the hash that its installer recorded. It is None if none was recorded."""
 
 
 class Profile(msgspec.Struct, frozen=True, kw_only=True):
+    """Describes a machine's hardware, limits and software, with the problems that were found in them."""
+
     format: str = FORMAT
     version: int = FORMAT_VERSION
     time: str
@@ -59,22 +65,24 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def concerns(self) -> list[CheckResult]:
+        """Return the findings that are errors or warnings."""
         return [finding for finding in self.findings if finding.severity in (ERROR, WARNING)]
 
     def with_results(self, results: Iterable[CheckResult | str]) -> Profile:
-        """With more findings, and more sentences about what was not checked."""
+        """Return a copy with more results. A result is a finding, or a sentence about what was not checked."""
         both = dict.fromkeys([*self.findings, *self.not_checked, *results])
         findings = [result for result in both if isinstance(result, CheckResult)]
         findings.sort(key=lambda finding: (finding.severity != ERROR, finding.severity != WARNING))
         return msgspec.structs.replace(self, findings=findings, not_checked=[r for r in both if isinstance(r, str)])
 
     def encode(self) -> str:
-        # The standard library's encoder: file names may hold lone surrogates, and ASCII survives any console.
+        # The standard library's encoder accepts the lone surrogates that file names may hold, and it writes ASCII,
+        # which survives any console.
         return json.dumps(msgspec.to_builtins(self), indent=1)
 
 
 class NotAProfile(ValueError):
-    """Says why, and what to do."""
+    """A file cannot be used as a profile. The message says why, and what to do."""
 
 
 def path_in(store: Path, profile_id: str) -> Path:
@@ -82,13 +90,14 @@ def path_in(store: Path, profile_id: str) -> Path:
 
 
 def stored(store: Path, profile_id: str | None) -> Profile | None:
+    """Return the profile with this id from the store, or None if it is missing or unreadable."""
     with contextlib.suppress(NotAProfile):
         return read(path) if profile_id and os.path.isfile(path := path_in(store, profile_id)) else None
     return None
 
 
 def read(path: Path) -> Profile:
-    """Raises NotAProfile."""
+    """Read a profile from a file. Raises NotAProfile."""
     try:
         if not (text := reading.read_text(path, reading.PROFILE).strip()):
             raise ValueError("it is empty")

@@ -1,8 +1,8 @@
-"""What the training process and a worker say to each other.
+"""Defines the messages between the training process and a worker.
 
-A worker is born with a `WorkerConfig` and four descriptors. Its first message is a `Start`; after that it gets
-one `Order` for each task and answers each with one `Reply`. Those two cross as plain tuples, which
-pickle several times faster than classes.
+A worker starts with a `WorkerConfig` and four descriptors. Its first message is a `Start`. After that it gets one order
+for each task, and answers each with one `Reply`. Orders and replies are sent as plain tuples, which pickle several
+times faster than classes.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 PrivateStates = dict[str, "bytes | TaskRun | str | None"]
-"""The states of a worker's other generators, by name. `private_generators` also keeps in it the tasks that made
-them, and the reason if it is incomplete. In a reply it has only the changes, with None for what has gone."""
+"""This maps names to the states of a worker's private generators. `private_generators` also keeps in it the tasks
+that made them, and the reason if it is incomplete. A reply has only the changes, with None for a generator that has
+gone."""
 RandomState = tuple[bytes | None, bytes | None, bytes | None, PrivateStates | None]
-"""The states of `random`, NumPy, torch and the private generators. In a reply, None is one that has not changed."""
+"""This holds the states of `random`, NumPy, torch and the private generators. In a reply, None means no change."""
 
 UNCHANGED: RandomState = (None, None, None, None)
 REPLACES_ALL = ""
@@ -34,16 +35,18 @@ def updated(state: RandomState, change: RandomState) -> RandomState:
 
 @dataclass
 class Reachable:
+    """Lists the random generators and open files that a search of the user's objects has found."""
+
     generators: dict[str, Any] = field(default_factory=dict)
-    """By a name such as "Generator at dataset.transform.rng", which is the same in every process of a program."""
+    """Each has a name such as "Generator at dataset.transform.rng", which is the same in every process of a program."""
     descriptors: set[int] = field(default_factory=set)
     gap: str | None = None
-    """Why the search ended early, if it did."""
+    """This says why the search ended early, if it did."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
-    """The user's side of a worker, as it was at `iter(loader)`."""
+    """Holds the user's dataset, functions and settings for a worker, as they were at `iter(loader)`."""
 
     dataset: Any
     collate_fn: Callable[[Any], Any]
@@ -57,17 +60,18 @@ class WorkerConfig:
     shared_seed: int | None = None
     skip_exceptions: tuple[type[Exception], ...] = ()
     always_save: bool = False
-    """Whether to take the dataset's `state_dict` after every batch, whatever that costs, and also if it is
-    map-style. Otherwise only a stream's is taken, now and then."""
+    """If this is true, the dataset's `state_dict` is taken after every batch, whatever that costs, and also if the
+    dataset is map-style. Otherwise only a stream's is taken, now and then."""
     reachable: Reachable | None = None
-    """Under fork these are found once, in the training process, as a search in a worker would copy its pages."""
+    """Under fork the search runs once, in the training process, because in a worker it would copy the shared pages."""
     max_memory: int | None = None
     checker: Callable[[Any, memoryview], Callable[[Any], bytes]] | None = None
-    """For a scan. Given the worker's source and breadcrumbs, it returns what answers a task in place of a batch."""
+    """A scan sets this. It is called with the worker's fetcher and status page, and returns the function that
+    answers each task in place of making a batch."""
 
 
 class Descriptors(NamedTuple):
-    """A worker's descriptors."""
+    """Holds the four file descriptors that a worker starts with."""
 
     channel: int
     status_page: int
@@ -77,96 +81,96 @@ class Descriptors(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    """A worker's state between two tasks, as far as it can be carried to another process."""
+    """Holds a worker's state between two tasks, as far as that can be carried to another process."""
 
     random: RandomState
     saved: bytes = b""
-    """The `state_dict` of the dataset and of its iterator, where they have one."""
+    """This is the `state_dict` of the dataset and of its iterator, where they have one."""
     shared_seed: int | None = None
     position: int = 0
-    """How many tasks the iterator had answered. At 0, the checkpoint comes before `iter(dataset)`."""
+    """This counts the tasks that the iterator had answered. At 0, the checkpoint comes before `iter(dataset)`."""
     digest: int = 0
 
 
 class Step(NamedTuple):
-    """Part of a replay: a task done `times` times, or with no task, the start of an epoch."""
+    """Describes one step of a replay. It does a task `times` times, or starts an epoch if it has no task."""
 
     task: bytes | None
     times: int = 1
     digest: int | None = None
-    """What the stream's digest must be afterwards."""
+    """The stream's digest must have this value after the step."""
     shared_seed: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Resume:
-    """How a replacement gets to where its predecessor was."""
+    """Tells a replacement process how to reach the state that its predecessor had."""
 
     checkpoint: Checkpoint | None = None
-    """None is the state that a worker is born with."""
+    """None stands for the state that a new worker starts in."""
     steps: tuple[Step, ...] = ()
     redraw: int = 0
-    """As in a Trial, applied after the steps."""
+    """This has the same meaning as in a Trial, and is applied after the steps."""
     first_sample: int | None = None
-    """The digest of the next sample, if the predecessor took it and died before its first batch."""
+    """This is the digest of the next sample, if the predecessor took that and died before its first batch."""
     init_worked: bool = False
-    """Whether the predecessor's `worker_init_fn` succeeded, so that an error from it now is a failure."""
+    """This is true if the predecessor's `worker_init_fn` succeeded, so that an error from it now is a failure."""
     random: RandomState = UNCHANGED
-    """For a stream, the predecessor's generators as they were after the steps."""
+    """For a stream, this holds the predecessor's generators as they were after the steps."""
     remakes_generators: bool = True
-    """Whether to load again the batches in which the predecessor made private generators."""
+    """If this is true, the batches in which the predecessor made private generators are loaded again."""
 
 
 class TaskRun(NamedTuple):
-    """Tasks that one process did in a row."""
+    """Describes tasks that one process did in a row."""
 
     tasks: tuple[bytes, ...]
     random: RandomState = UNCHANGED
-    """The generators as the first began."""
+    """This is the state of the generators when the first task began."""
     times: int = 1
     seconds: float = 0.0
-    """What it all took."""
+    """This is the time that the whole run took."""
 
 
 StartMode = Literal["usual", "after-use", "clean", "configured", "checked"]
-"""How a trial's process comes to be: as the pool's workers do; forked from such a process after that has loaded
-a sample; as a new interpreter; as one that is given the settings in the user's modules; or as one with glibc's
-heap checks on."""
+"""This says how a trial's process starts. With "usual" it starts as the pool's workers do. With "after-use" it is
+forked from such a process after that has loaded a sample. With "clean" it is a new interpreter. "configured" is a
+new interpreter that is given the settings in the user's modules, and "checked" is one with glibc's heap checks on."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    """Load some tasks in a fresh process, from a given state, and throw the results away."""
+    """Tells a fresh process to load some tasks from a given state, and to discard the results."""
 
     task_runs: tuple[TaskRun, ...] = ()
     checkpoint: Checkpoint | None = None
     redraw: int = 0
-    """If not 0, which other random draws to make than those that follow from the checkpoint and the legs."""
+    """Any value but 0 selects other random draws than those that follow from the checkpoint and the task runs."""
     collate: bool = True
-    """Whether to go on from fetching to collating and sending."""
+    """If this is true, the trial goes on from fetching to collating and sending."""
     worker_id: int = 0
     workers: int | None = None
-    """What `get_worker_info()` says their number is, if not the loader's."""
+    """If this is set, `get_worker_info()` reports it as the number of workers in place of the loader's."""
     as_main: bool = False
-    """Whether `get_worker_info()` is None, as without workers."""
+    """If this is true, `get_worker_info()` returns None, as it does without workers."""
     start_mode: StartMode = "usual"
     shares_files: bool = False
-    """Whether inherited files keep the position that they share with other forks, as they do for torch's workers."""
+    """If this is true, inherited files keep the position that they share with other forks, as in torch's workers."""
     rounds_until: int = 0
-    """If not 0, go round the legs until this many tasks are done."""
+    """Unless this is 0, the task runs are repeated until this many tasks are done."""
     most_seconds: float = math.inf
     most_growth: float = math.inf
-    """Past either, the trial ends after the task in hand, as a pass."""
+    """Past either of these two limits, the trial finishes its current task and counts as passed."""
     hang_seconds: float | None = None
-    """In place of the pool's limits."""
+    """If this is set, it replaces the pool's limits for a hang."""
     about: tuple[bytes, ...] = ()
-    """Keys to look up the names of."""
+    """The trial looks up the names of the samples with these keys."""
     observe: bool = False
-    """Whether to report the files that the dataset's code handles."""
+    """If this is true, the trial reports the files that the dataset's code handles."""
     measure: bool = False
-    """Whether to report what the process holds, before the first task and after each."""
+    """If this is true, the trial reports its `ResourceUse` before the first task and after each one."""
     call: Callable[[WorkerConfig], object] | None = None
-    """Done instead of any loading, with the dataset as a worker is given it."""
+    """If this is set, the trial loads nothing. It calls this function with the dataset as a worker is given it."""
 
     @classmethod
     def of(cls, task: bytes, times: int = 1, **options: Any) -> Trial:
@@ -175,6 +179,8 @@ class Trial:
 
 
 class ResourceUse(NamedTuple):
+    """Gives a process's anonymous and unshared memory, in bytes, and its number of open files."""
+
     anonymous: int
     unshared: int
     open_files: int
@@ -182,20 +188,23 @@ class ResourceUse(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Start:
+    """Tells a new process who it is, and whether to work for the loader or to run a trial."""
+
     worker_id: int
     parent_pid: int
     job: Resume | Trial
 
 
-# Orders: (kind, serial, payload, offsets of slots that are free again, whether to renew the arena).
+# These are the kinds of order. An order is a tuple of its kind, a serial number, a payload, the offsets of the slots
+# that are free again, and whether to renew the arena.
 TASK = 0
 TASK_UNFILTERED = 1
-"""A task for which `skip_exceptions` is off."""
+"""This orders a task for which `skip_exceptions` is off."""
 EPOCH = 2
 REWIND = 3
-"""After REJECTED a worker drops its orders until this one, so that they can be sent again in order."""
+"""After it has replied RAISED, a worker drops its orders until this one, so that they can be sent again in order."""
 
-# Replies.
+# These are the kinds of reply.
 BATCH = 10
 ERROR = 11
 END = 12
@@ -206,19 +215,21 @@ DIVERGED = 15
 OVER_MEMORY = 16
 """The worker is past its memory limit, and waits to be replaced."""
 NOTE = 17
-"""From a trial: the name of one of its outcome's lists, and an entry. From a worker: a sentence that says why it
-may not continue exactly as its predecessor would have."""
+"""From a trial, this carries the name of one of its outcome's lists, and an entry for that list. From a worker, it
+carries a sentence that says why the worker may not continue exactly as its predecessor would have."""
 LOADED = 18
 FIRST_SAMPLE = 19
-"""The digest of a stream's first sample, ahead of its batch."""
+"""This carries the digest of a stream's first sample, ahead of its batch."""
 
 
 class Reply(NamedTuple):
+    """Carries a worker's answer to one order, with the state that the worker has after it."""
+
     kind: int
     serial: int
     body: Any
     random: RandomState
     saved: bytes | None
-    """As in a Checkpoint, or None if this reply does not make one."""
+    """This has the same meaning as in a Checkpoint. It is None if the reply does not make a checkpoint."""
     digest: int
     seconds: float

@@ -1,7 +1,7 @@
-"""The quarantine file: known bad samples, as text that people edit, merge and pass through spreadsheets.
+"""Reads and writes the quarantine file, which lists samples that must not be loaded.
 
-Every cell that we write begins with a word, except a key that is a short whole number. So none can become a
-formula, and none is turned into a date or loses its zeros.
+People edit and merge the file, and pass it through spreadsheets. So every cell that we write begins with a word, except
+a key that is a short whole number. That way no cell can become a formula, turn into a date or lose its zeros.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ MOST_LINES = 2_000_000
 MOST_LINE_CHARACTERS = 100_000
 MOST_KEY_CHARACTERS = 20_000
 LOST_CHARACTER = "\ufffd"
-"""Stands for a character that an editor could not decode, or for a byte that is not UTF-8."""
+"""This stands for a character that an editor could not decode, or for a byte that is not UTF-8."""
 
 _MOST_TITLE_ROWS = 100
 _COLUMNS = ("dataset", "key", "name", "reason")
@@ -38,23 +38,26 @@ _KEY_FORM = "A key is a whole number in digits alone, or such as `key 'clip-7'`"
 
 
 class Entry(NamedTuple):
+    """Holds one row of a quarantine file."""
+
     dataset: str
-    """Such as "Clips of 32 samples #1a2b3c4d". Empty for a bare index."""
+    """This is a label such as "Clips of 32 samples #1a2b3c4d". It is empty if the row has only an index."""
     key: str
-    """As `key_cell` gives it."""
+    """This is the sample's key, as `key_cell` writes it."""
     name: str = ""
     reason: str = ""
 
 
 class Invalid(ValueError):
-    """The quarantine cannot be used. The text says where and why."""
+    """The quarantine cannot be used. The message says where and why."""
 
 
 class ForEveryLoader(str):
-    """A path that `install()` or `rollcage run` gave, so that a bare index in it could be any dataset's."""
+    """Marks a path that `install()` or `rollcage run` gave to every loader, so a bare index in it is ambiguous."""
 
 
 def key_cell(key: object) -> str:
+    """Format a sampler's key for the file's `key` column."""
     key = key.tolist() if hasattr(key, "tolist") else key
     if type(key) is int and abs(key) < 10**15:
         return str(key)
@@ -62,26 +65,29 @@ def key_cell(key: object) -> str:
 
 
 def write(path: str | os.PathLike[str], entries: Iterable[Entry]) -> int:
-    """Returns how many it has. Raises OSError."""
+    """Write the entries without duplicates, and return how many there are. Raises OSError."""
     rows = {entry[:3]: entry for entry in entries}.values()
     text = io.StringIO()
     text.write(f"# rollcage quarantine version {FORMAT_VERSION}\n")
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(_COLUMNS)
-    writer.writerows([_inert(row.dataset), printable(row.key), _inert(row.name), _inert(row.reason)] for row in rows)
+    writer.writerows(
+        [_as_text(row.dataset), printable(row.key), _as_text(row.name), _as_text(row.reason)] for row in rows
+    )
     content = text.getvalue()
-    # Without the mark, Excel reads anything but ASCII in another encoding.
+    # Without a byte-order mark, Excel reads anything but ASCII in another encoding.
     write_atomically(path, content.encode("ascii" if content.isascii() else "utf-8-sig"), private=False)
     return len(rows)
 
 
-def _inert(cell: str) -> str:
+def _as_text(cell: str) -> str:
+    """Make a cell begin with a word, so that a spreadsheet leaves it as text."""
     cell = printable(cell)
     return cell if not cell or cell[0].isalpha() or cell[0] == "_" else f"is {cell}"
 
 
 def read(path: str) -> list[Entry]:
-    """Raises Invalid."""
+    """Read the entries of a quarantine file. Raises Invalid."""
     try:
         text = reading.read_text(path, reading.QUARANTINE)
         if text.count("\n") + text.count("\r") - text.count("\r\n") > MOST_LINES:
@@ -103,7 +109,7 @@ class _Parser:
         self._entries: list[Entry] = []
         self._number, self._line = 1, ""
         self._titles: list[Invalid] = []
-        """For each row that is no entry, the error to raise unless a header comes before the next entry."""
+        """Each row that is not an entry adds an error here, which is raised unless a header precedes the next entry."""
 
     def entries(self) -> list[Entry]:
         start = 0

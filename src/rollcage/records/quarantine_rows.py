@@ -18,9 +18,11 @@ _SEPARATORS = ",;\t"
 
 
 class Row(NamedTuple):
+    """Holds the cells of one row, and how much of the text they took."""
+
     cells: list[str]
     end: int
-    """The position in the text at which the next row begins."""
+    """The next row begins at this position in the text."""
     lines: int
 
 

@@ -15,15 +15,17 @@ from typing import NamedTuple
 
 _CHUNK = 1 << 20
 _WRITER_SECONDS = 2.0
-"""How long a pipe may go without a writer, since the program that fills it may start just after us."""
+"""A pipe may go this long without a writer, because the program that fills it may start just after us."""
 
 
 class Limit(NamedTuple):
+    """Limits how much is read from one kind of file."""
+
     kind: str
-    """The kind of file, as messages name it."""
+    """Messages call the kind of file by this name."""
     mebibytes: int
     pipe_seconds: float = 0.0
-    """How long a pipe or a device may take to give all of its bytes. With 0, only a regular file is read."""
+    """A pipe or a device may take this long to give all of its bytes. With 0, only a regular file is read."""
 
 
 QUARANTINE = Limit("a quarantine file", 128, pipe_seconds=20)

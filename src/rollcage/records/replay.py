@@ -1,6 +1,7 @@
-"""What `rollcage why` needs to do again what a process did before it failed. It is stored beside the incident.
+"""Stores what a process did before it failed, so that `rollcage why` can do it again.
 
-It is JSON, as nothing is ever unpickled from disk. So a task is kept only if it is a Python literal.
+The replay lies beside its incident. It is JSON, because nothing is ever unpickled from disk, so a task is kept only if
+it is a Python literal.
 """
 
 from __future__ import annotations
@@ -19,24 +20,28 @@ SUFFIX = ".json"
 
 
 class StoredTaskRun(msgspec.Struct, frozen=True, kw_only=True):
+    """Holds tasks that one process did in a row, in a form that JSON can store."""
+
     tasks: list[str]
-    """Each is the source of a literal."""
+    """Each task is written as the source code of a literal."""
     random: tuple[bytes | None, bytes | None, bytes | None] = (None, None, None)
-    """The three generators as the first task began."""
+    """These are the states of `random`, NumPy and torch when the first task began."""
     times: int = 1
     seconds: float = 0.0
 
 
 class Replay(msgspec.Struct, frozen=True, kw_only=True):
+    """Holds the tasks of a failed process, and the loader's settings that are needed to repeat them."""
+
     version: int = FORMAT_VERSION
     task_runs: list[StoredTaskRun] = msgspec.field(default_factory=list, name="legs")
-    """Oldest first. The last task is the one that was in hand."""
+    """The oldest run comes first. The last task is the one that the process failed on."""
     others: list[str] = []
-    """Tasks of other workers, and those that were to come."""
+    """These are the tasks of other workers, and the tasks that had not begun yet."""
     container: str = "list"
-    """What the sampler gave each task as: "list" for the literal itself, or "tensor" or "array"."""
+    """This is the type in which the sampler gave each task: "tensor", "array", or "list" for the literal itself."""
     position: int | None = None
-    """Which sample of the last task was being fetched."""
+    """This says which sample of the last task was being fetched."""
     batched: bool = True
     default_collate: bool = False
     workers: int = 0
@@ -44,14 +49,14 @@ class Replay(msgspec.Struct, frozen=True, kw_only=True):
     base_seed: int = 0
     hang_seconds: float | None = None
     samples_loaded: int = 0
-    """By the loader, since it was built."""
+    """This counts the samples that the loader has loaded since it was built."""
     own_file_positions: bool = False
-    """Whether each worker had a position of its own in the files that were opened before the fork."""
+    """This is true if each worker had its own position in the files that were opened before the fork."""
 
     def encode(self) -> str:
         return json.dumps(msgspec.to_builtins(self))
 
 
 def load(store: Store, incident_id: str) -> Replay | None:
-    """Raises Unreadable."""
+    """Return an incident's replay, or None if it has none. Raises Unreadable."""
     return read_record(store.attachment(incident_id, SUFFIX), Replay, FORMAT_VERSION, reading.REPLAY)

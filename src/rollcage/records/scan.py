@@ -1,4 +1,4 @@
-"""What a scan has found so far. It is stored whole, so that its progress and its findings cannot disagree."""
+"""Records what a scan has found so far. The record is stored whole, so its progress and findings always agree."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from rollcage.records.files import Unreadable, read_record
 FORMAT_VERSION = 1
 FOLDER = "scans"
 MOST_EXAMPLES = 1000
-"""Of each kind of warning. The others are only counted."""
+"""This many examples are kept for each kind of warning. The others are only counted."""
 MOST_STRUCTURES = 64
 SLOWEST = 5
 
@@ -25,7 +25,7 @@ _Position = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 
 
 class FailedSample(msgspec.Struct, frozen=True, kw_only=True):
-    """A sample that fails. docs/scan.md has the fields."""
+    """Describes a sample that fails in a scan. docs/scan.md has the fields."""
 
     key: Any
     position: int
@@ -38,11 +38,11 @@ class FailedSample(msgspec.Struct, frozen=True, kw_only=True):
     incident: str | None = None
     node: str | None = None
     entry: list[str] | None = None
-    """For the quarantine file."""
+    """This is the sample's row in the quarantine file."""
 
 
 class SampleWarning(msgspec.Struct, frozen=True):
-    """A sample that loads, and deserves a look."""
+    """Describes a sample that loads, but that the user should look at."""
 
     position: int
     key: Any
@@ -52,6 +52,8 @@ class SampleWarning(msgspec.Struct, frozen=True):
 
 
 class Group(msgspec.Struct):
+    """Counts the samples that have one kind of warning, and keeps some as examples."""
+
     count: int = 0
     examples: list[SampleWarning] = []
 
@@ -61,7 +63,7 @@ class Group(msgspec.Struct):
 
 
 class PartialScan(msgspec.Struct, kw_only=True):
-    """The results for some positions among the keys."""
+    """Holds the results for some ranges of positions among the keys."""
 
     done: list[tuple[_Position, _Position]] = []
     findings: list[FailedSample] = []
@@ -71,11 +73,12 @@ class PartialScan(msgspec.Struct, kw_only=True):
     structures: dict[str, Group] = {}
     slowest: list[SampleWarning] = []
     end: int | None = None
-    """The position at which a stream ended."""
+    """This is the position at which a stream ended."""
     stopped: str | None = None
-    """Why nothing can be had beyond that, if it did not end by itself."""
+    """If the stream did not end by itself, this says why the scan could not go further."""
 
     def add(self, other: PartialScan) -> None:
+        """Merge other results into these."""
         spans: list[tuple[int, int]] = []
         for start, stop in sorted([*self.done, *other.done]):
             if spans and start <= spans[-1][1]:
@@ -90,7 +93,7 @@ class PartialScan(msgspec.Struct, kw_only=True):
         for structure, group in other.structures.items():
             fits = structure in self.structures or len(self.structures) < MOST_STRUCTURES
             self.structures.setdefault(structure if fits else _OTHER_STRUCTURES, Group()).add(group)
-        self.slowest = sorted([*self.slowest, *other.slowest], key=lambda remark: -remark.seconds)[:SLOWEST]
+        self.slowest = sorted([*self.slowest, *other.slowest], key=lambda warning: -warning.seconds)[:SLOWEST]
         if other.end is not None:
             self.end, self.stopped = other.end, other.stopped
 
@@ -100,14 +103,17 @@ class PartialScan(msgspec.Struct, kw_only=True):
 
 
 class Scan(PartialScan, kw_only=True):
+    """Holds all the results of one scan so far."""
+
     version: int = FORMAT_VERSION
     dataset: str
     time: str
     total: int | None
-    """None for a stream without a limit."""
+    """This is the number of samples to scan. It is None for a stream without a limit."""
     seconds: float = 0.0
 
     def missing(self) -> list[range]:
+        """Return the ranges of positions that have not been scanned yet."""
         end = min((end for end in (self.total, self.end) if end is not None), default=1 << 62)
         edges = [0, *(edge for span in self.done for edge in span), end]
         return [
@@ -115,7 +121,7 @@ class Scan(PartialScan, kw_only=True):
         ]
 
     def odd_structures(self) -> tuple[str, dict[str, Group]]:
-        """The structure that most samples have, and the others."""
+        """Return the structure that most samples have, and the groups of samples that have another."""
         usual, *others = sorted(self.structures, key=lambda name: -self.structures[name].count) or [""]
         return usual, {structure: self.structures[structure] for structure in others}
 
@@ -128,7 +134,7 @@ class Scan(PartialScan, kw_only=True):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScanResult:
-    """What `rollcage.scan` returns. docs/scan.md has the fields, and printing it gives the report."""
+    """Holds the result of `rollcage.scan`. docs/scan.md has the fields, and printing it gives the report."""
 
     dataset: str
     scanned: int
@@ -148,12 +154,12 @@ def encode(scan: Scan) -> str:
 
 
 def load(path: Path) -> Scan | None:
-    """Raises Unreadable."""
+    """Read a scan's record, or return None if there is no such file. Raises Unreadable."""
     return read_record(path, Scan, FORMAT_VERSION, reading.SCAN)
 
 
 def load_all(directory: Path) -> tuple[list[Scan], list[str]]:
-    """The scans in a store, oldest first, and a sentence for each file that could not be read."""
+    """Return the scans in a store, oldest first, and a sentence for each file that could not be read."""
     scans, problems = [], []
     for path in (directory / FOLDER).glob("*.json"):
         try:

@@ -1,4 +1,4 @@
-"""A scan in plain text, for the terminal and the HTML page alike."""
+"""Puts the results of a scan into plain text, for both the terminal and the HTML page."""
 
 from __future__ import annotations
 
@@ -14,16 +14,18 @@ _LISTED = 20
 
 
 class Section(NamedTuple):
+    """Holds one heading of a scan's report, with a row for each sample under it."""
+
     title: str
     rows: list[str]
     total: int
-    """Of which the rows may be only the first."""
+    """This counts all the samples of the section. `rows` may list only the first of them."""
     fails: bool
-    """False for samples that load, and only deserve a look."""
+    """This is false for samples that load and only get a warning."""
 
 
 def warnings(scan: Scan) -> Iterator[tuple[str, str, list[SampleWarning], int]]:
-    """Each one's kind, title, examples and count."""
+    """Yield the kind, title, examples and count of each warning."""
     usual, others = scan.odd_structures()
     for kind, group, noun, what in (
         ("not-finite", scan.not_finite, "sample", "with NaN or infinite values"),
@@ -45,7 +47,7 @@ def sections(scan: Scan) -> Iterator[Section]:
         rows = [_row(fault, _failure(fault), fault.cause) for fault in scan.node_faults if fault.node == node]
         yield Section(f"Node {node} is at fault: what fails there loads on another", rows, len(rows), True)
     for kind, title, examples, count in warnings(scan):
-        rows = [_row(remark, remark.detail) for remark in examples]
+        rows = [_row(warning, warning.detail) for warning in examples]
         yield Section(title if kind == "slow" else f"Warning: {title}", rows, count, False)
 
 

@@ -1,4 +1,4 @@
-"""What `rollcage run` and `install()` have decided for this process, and for those that it starts.
+"""Passes the settings of `rollcage run` and `install()` to this process and to the processes that it starts.
 
 Field by field, a loader's own policy wins, then `install`'s, then the flags of `run`.
 """
@@ -20,15 +20,17 @@ from rollcage.records.quarantine import ForEveryLoader
 VARIABLE = "ROLLCAGE_RUN"
 
 _IF_KNOWN = "?"
-"""Marks an exception that a parent passed on, and that another program need not have."""
+"""This prefix marks an exception class that a parent process passed on, and that another program may lack."""
 
 _installed: dict[str, Any] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobSettings:
+    """Holds the settings that every process of a job reads from the environment."""
+
     flags: dict[str, Any] = field(default_factory=dict)
-    """Fields of Policy, with exceptions by name."""
+    """These are fields of Policy. Exception classes are given by their names."""
     watch_only: bool = False
     drill: bool = False
     announce: bool = False
@@ -73,7 +75,7 @@ def _exceptions(names: list[str]) -> Iterator[type[Exception]]:
 
 
 def set_installed(policy: Policy | None) -> None:
-    """Also passes on to child processes whatever a command line could have said."""
+    """Apply the policy of `install()` to this process, and pass on to children the fields that flags could set."""
     if policy is not None and isinstance(policy.quarantine, tuple):
         raise ValueError(
             "install: a list of indices could mean samples of any of the job's datasets. Give it to one loader, with "
@@ -88,6 +90,7 @@ def set_installed(policy: Policy | None) -> None:
 
 
 def effective_policy(own: Policy | None) -> Policy:
+    """Combine a loader's own policy with that of `install()` and the flags of `rollcage run`."""
     known = vars(Policy())
     chosen = {**_installed, **given_fields(own)}
     flags = {name: value for name, value in of_job().flags.items() if name in known and name not in chosen}

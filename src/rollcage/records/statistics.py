@@ -1,11 +1,11 @@
-"""A loader's totals."""
+"""Defines the totals that `DataLoader.statistics()` returns."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class Statistics:
-    """Totals over every epoch of one loader.
+    """Holds the totals over every epoch of one loader.
 
     Attributes:
         batches: Batches handed to the loop.

@@ -1,9 +1,9 @@
-"""Incidents on disk.
+"""Stores incidents on disk.
 
-Each incident is one file, written under a temporary name and renamed, so ranks on many hosts need no
-lock and a reader never sees half a record. The name holds the time and the job, by which eviction
-chooses. What else belongs to an incident, such as its replay, lies in another folder under its id, and goes
-when it does. A profile goes with the last incident that refers to it.
+Each incident is one file, written under a temporary name and then renamed. So ranks on many hosts need no lock, and a
+reader never sees half a record. The file's name holds the time and the job, which decide what is evicted first. Other
+files that belong to an incident, such as its replay, lie in another folder under its id, and are evicted with it. A
+profile is evicted with the last incident that refers to it.
 """
 
 from __future__ import annotations
@@ -26,14 +26,14 @@ from rollcage.records.incident import FORMAT_VERSION, Incident, to_plain
 CAPACITY = 256 << 20
 _WRITES_PER_TRIM = 200
 _OUR_NAME = re.compile(r"(\d+-\w+-)?[0-9a-f]{8,12}\.(json|py|pickle)(\.[0-9a-f]{8}\.tmp)?")
-"""ROLLCAGE_DIR may be a folder that has other files too."""
+"""Only files with such names are evicted, because ROLLCAGE_DIR may be a folder that has other files too."""
 _STRAY_SECONDS = 3600
-"""A younger file that no incident owns may belong to one that another rank is about to write."""
+"""A file that no incident owns is kept for this long, because another rank may be about to write its incident."""
 
 
 @functools.cache
 def _resolved(setting: str) -> Path:
-    # Cached, so that a job which changes directory keeps writing to one place.
+    # The result is cached, so that a job which changes directory keeps writing to one place.
     return Path(os.path.expanduser(setting)).absolute()  # Path's own expanduser raises where there is no home.
 
 
@@ -50,7 +50,7 @@ class NotFound(LookupError):
 
 
 def find(incidents: list[Incident], prefix: str, directory: Path) -> Incident:
-    """The one whose id starts with `prefix`."""
+    """Return the incident whose id starts with `prefix`. Raises NotFound."""
     found = [incident for incident in incidents if incident.id.startswith(prefix.lower())]
     if not found:
         raise NotFound(f"no incident {prefix!r} in {directory}. `rollcage show` lists them.")
@@ -60,6 +60,8 @@ def find(incidents: list[Incident], prefix: str, directory: Path) -> Incident:
 
 
 class Store:
+    """Reads and writes the incidents in one directory, and keeps their total size within a limit."""
+
     def __init__(self, directory: Path, capacity: int = CAPACITY) -> None:
         self.directory = directory
         self._folder = directory / "incidents"
@@ -70,7 +72,7 @@ class Store:
     def save(self, incident: Incident) -> None:
         """Write the incident, over an earlier form of it if there is one. Raises OSError."""
         self.create()
-        # The standard library's encoder, because file names may hold lone surrogates.
+        # The standard library's encoder accepts the lone surrogates that file names may hold.
         text = json.dumps(to_plain(incident))
         stamp = re.sub(r"\D", "", incident.time)
         write_atomically(self._folder / f"{stamp}-{incident.job}-{incident.id}.json", text)
@@ -83,13 +85,13 @@ class Store:
         return self._attachments / f"{incident_id}{suffix}"
 
     def attach(self, incident_id: str, suffix: str, text: str | bytes) -> Path:
-        """Raises OSError."""
+        """Write a file that belongs to an incident, and return its path. Raises OSError."""
         self.create()
         write_atomically(path := self.attachment(incident_id, suffix), text)
         return path
 
     def save_profile(self, profile_id: str, profile: profiles.Profile) -> None:
-        """Raises OSError."""
+        """Write a machine's profile under this id. Raises OSError."""
         self.create()
         (path := profiles.path_in(self.directory, profile_id)).parent.mkdir(mode=0o700, exist_ok=True)
         write_atomically(path, profile.encode())
@@ -104,7 +106,7 @@ class Store:
         self._attachments.mkdir(mode=0o700, exist_ok=True)
 
     def trim(self) -> None:
-        """Evict what no incident owns and then the oldest incidents, until the rest fit. A job's first is spared."""
+        """Evict files that no incident owns, then the oldest incidents, until the rest fit. Keep each job's first."""
         # Adding up first takes no memory, whereas a list of the files would grow with every incident.
         if sum(status.st_size for _, status in self._files()) <= self._capacity:
             return
@@ -116,12 +118,12 @@ class Store:
                 file.unlink(missing_ok=True)
             return sum(found[file].st_size for file in files)
 
-        belongings = self._belongings(found)
-        owners = Counter(file for files in belongings.values() for file in files)
+        needed = self._files_by_incident(found)
+        owners = Counter(file for files in needed.values() for file in files)
         old = time.time() - _STRAY_SECONDS
         excess -= remove([file for file, status in found.items() if not owners[file] and status.st_mtime < old])
         jobs: set[str] = set()
-        for path, files in belongings.items():
+        for path, files in needed.items():
             job = path.stem.partition("-")[2].rpartition("-")[0]
             if excess > 0 and job in jobs:
                 owners.subtract(files)
@@ -136,23 +138,23 @@ class Store:
                         if _OUR_NAME.fullmatch(entry.name):
                             yield entry.path, entry.stat()
 
-    def _belongings(self, present: Collection[Path]) -> dict[Path, list[Path]]:
-        """For each incident's file, oldest first, those that it keeps: itself, its attachments and its profile."""
+    def _files_by_incident(self, present: Collection[Path]) -> dict[Path, list[Path]]:
+        """Map each incident's file, oldest first, to the files it needs: itself, its attachments and its profile."""
         attached = defaultdict(list)
         for path in present:
             if path.parent == self._attachments:
                 attached[path.stem].append(path)
-        belongings = {}
+        needed = {}
         for path in present:
             if path.parent == self._folder and path.suffix == ".json":
                 profile = profiles.path_in(self.directory, _profile_named_in(path))
-                belongings[path] = [path, *attached[path.stem.rpartition("-")[2]], *[profile] * (profile in present)]
-        return belongings
+                needed[path] = [path, *attached[path.stem.rpartition("-")[2]], *[profile] * (profile in present)]
+        return needed
 
     def load(self, most: int = 0) -> tuple[list[Incident], list[str]]:
-        """The incidents, oldest first, and a sentence for each file that could not be read.
+        """Return the incidents, oldest first, and a sentence for each file that could not be read.
 
-        Unless `most` is 0, only that many of the latest.
+        Unless `most` is 0, only that many of the latest files are read.
         """
         incidents, problems = [], []
         for name in [name for name in _names_in(self._folder) if name.endswith(".json")][-most:]:
@@ -172,7 +174,7 @@ def _names_in(folder: Path) -> list[str]:
 
 
 def _profile_named_in(incident: Path) -> str:
-    """It stands among the first fields, so a full store need not be read whole."""
+    """Return the id of an incident's profile. It is among the first fields, so only the start of the file is read."""
     with contextlib.suppress(OSError), open(os.open(incident, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
         if found := re.search(rb'"profile": "(\w+)"', file.read(1024) or b""):
             return found[1].decode()

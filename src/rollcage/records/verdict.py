@@ -1,4 +1,4 @@
-"""The record of why a process failed, and its wording."""
+"""Defines the verdict, which says why a process failed, and puts it into words."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rollcage.records.words import printable
 
 
 class TrialCount(msgspec.Struct, frozen=True):
-    """One row of a verdict's table of trials."""
+    """Counts the runs and failures of one kind of trial. It is one row of a verdict's table."""
 
     changed: str
     failures: int
@@ -21,7 +21,7 @@ class TrialCount(msgspec.Struct, frozen=True):
 
 
 class Verdict(msgspec.Struct, frozen=True, kw_only=True):
-    """Why a process failed, with the trials that this rests on. docs/why.md has the fields."""
+    """Says why a process failed, and lists the trials that show it. docs/why.md has the fields."""
 
     cause: str
     culprits: list[Any]
@@ -39,11 +39,12 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
         return "\n".join(verdict_lines(self))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """For a notebook."""
+        """Show the verdict as text in a notebook."""
         printer.text(str(self))
 
 
 def plain_verdict(verdict: Verdict) -> dict[str, Any]:
+    """Convert a verdict to JSON's types."""
     culprits = [plain(key) for key in verdict.culprits]
     result: dict[str, Any] = msgspec.to_builtins(msgspec.structs.replace(verdict, culprits=culprits))
     return result
@@ -58,7 +59,7 @@ def fix_status(verdict: Verdict) -> str:
 
 
 def verdict_rows(verdict: Verdict) -> list[tuple[str, str]]:
-    """Each with its label, which is empty where it continues the one above."""
+    """Return the verdict as pairs of a label and a text. The label is empty if the row continues the one above."""
     digits = max((len(str(row.runs)) for row in verdict.trials), default=0)
     sections = {
         "cause": [f"{verdict_title(verdict)}: {verdict.summary}"],
@@ -72,6 +73,6 @@ def verdict_rows(verdict: Verdict) -> list[tuple[str, str]]:
 
 
 def verdict_lines(verdict: Verdict, said: Sequence[str] = ()) -> list[str]:
-    """Without the evidence that has been `said` already."""
+    """Return the verdict as lines for a message, without the evidence that is in `said` already."""
     verdict = msgspec.structs.replace(verdict, evidence=[line for line in verdict.evidence if line not in said])
     return [printable(f"{label:6}{text}") for label, text in verdict_rows(verdict)]

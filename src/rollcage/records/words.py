@@ -12,11 +12,12 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 def printable(text: str) -> str:
-    """One line of a user's text, with whatever a terminal would obey turned into escapes."""
+    """Escape line breaks and control characters in a user's text, so that a terminal shows it as one line."""
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:
+    """Return a number with its noun, such as "1 sample" or "1,200 samples"."""
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
@@ -28,11 +29,15 @@ def signal_name(number: int) -> str:
 
 
 def is_plausible(number: float) -> bool:
-    """A stored record may have been edited to hold NaN, or an integer too large to become a float."""
+    """Return whether a number is safe to compute with.
+
+    An edited record may hold NaN, or an integer beyond any float.
+    """
     return abs(number) <= 1 << 64
 
 
 def size(amount: float) -> str:
+    """Format a number of bytes, as in "1.5 GiB"."""
     if not is_plausible(amount):
         return "an impossible size"
     for unit in ("bytes", "KiB", "MiB", "GiB"):

@@ -1,1 +1,1 @@
-"""How tasks reach a worker and batches come back."""
+"""Moves tasks to the workers and batches back to the training process."""

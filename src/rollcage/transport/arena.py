@@ -1,8 +1,8 @@
-"""The worker's side of its arena: one sparse file, carved into slots that are mapped once and reused.
+"""Manages a worker's arena, the shared memory in which it hands batches to the training process.
 
-A slot holds one large buffer, so a user who keeps a batch's labels does not hold its images too. It is
-known by its offset, and no offset is used for two slots. A file for each slot was rejected: descriptors
-in flight count against `ulimit -n`.
+The arena is one sparse file, divided into slots that are mapped once and reused. A slot holds one large buffer, so a
+user who keeps a batch's labels does not keep its images too. A slot is known by its offset, and no offset is used for
+two slots. A file for each slot was rejected, because descriptors in flight count against `ulimit -n`.
 """
 
 from __future__ import annotations
@@ -14,11 +14,12 @@ from collections.abc import Iterable
 from rollcage.transport.memory import PAGE, Mapping, memory_file
 
 SMALL = 64 << 10
-"""Buffers below this size are cheaper to copy than to lease."""
+"""Buffers below this size are cheaper to copy through the socket than to put in a slot."""
 
 _IDLE_BATCHES = 24
 _MOST_SLOTS = 16_384
-"""For all the workers of a loader. The training process maps each, and `vm.max_map_count` is 65,530 by default."""
+"""All the workers of a loader share this limit. The training process maps each slot, and `vm.max_map_count` is
+65,530 by default."""
 
 
 def _capacity(size: int) -> int:
@@ -28,6 +29,8 @@ def _capacity(size: int) -> int:
 
 
 class Arena:
+    """Tracks each of a worker's slots as free, taken for the batch being made, or lent to the training process."""
+
     def __init__(self, workers: int) -> None:
         self._most_slots = _MOST_SLOTS // workers
         self._file: io.FileIO | None = None
@@ -40,7 +43,7 @@ class Arena:
         self._dropped: list[int] = []
 
     def take(self, size: int) -> Mapping | None:
-        """A slot for the batch being made, or None if the system has none to give."""
+        """Return a slot for the batch being made, or None if the system cannot provide one."""
         # The most recently freed slot that fits is the likeliest to be in the cache.
         for slot in reversed(self._free):
             if size <= slot.size < 2 * size + PAGE:
@@ -49,7 +52,7 @@ class Arena:
         else:
             try:
                 slot = self._grow(size)
-            except OSError:  # `ulimit -f`, `-n` or `-v`: the bytes go through the socket instead.
+            except OSError:  # `ulimit -f`, `-n` or `-v` was reached, so the bytes go through the socket instead.
                 return None
         self._taken[slot.address] = slot
         return slot
@@ -66,20 +69,20 @@ class Arena:
 
     @property
     def spare_slots(self) -> int:
-        """How many more may be lent before they should be used sparingly."""
+        """Return how many more slots may be lent before buffers should begin to share them."""
         return self._most_slots - len(self._lent)
 
     def taken_at(self, address: int) -> Mapping | None:
         return self._taken.get(address)
 
     def lend(self, slot: Mapping) -> None:
-        """The slot goes to the training process, and is not written until it comes back."""
+        """Hand a slot to the training process. It is not written again until it comes back."""
         self._lent[slot.offset] = self._taken.pop(slot.address)
 
     def finish_batch(self) -> bool:
-        """Free what was taken and not lent, and give up slots that have long been idle.
+        """Free the slots that were taken and not lent, and give up those that have long been idle.
 
-        Returns whether there is news.
+        Return whether `news` has anything for the training process.
         """
         if self._file is None:
             return bool(self._dropped)
@@ -96,7 +99,7 @@ class Arena:
         return bool(self._dropped) or not self._announced
 
     def news(self) -> tuple[tuple[int, ...], list[int]]:
-        """What the other side has yet to learn: the descriptor of a new file, and the slots given up."""
+        """Return what the training process has yet to learn: the descriptor of a new file, and the slots given up."""
         dropped, self._dropped = self._dropped, []
         if self._file is None or self._announced:
             return (), dropped
@@ -104,12 +107,13 @@ class Arena:
         return (self._file.fileno(),), dropped
 
     def give_back(self, offsets: Iterable[int]) -> None:
+        """Free the slots that the training process has finished with."""
         for offset in offsets:
             if slot := self._lent.pop(offset, None):
                 self._free[slot] = self._batches
 
     def renew(self) -> None:
-        """Leave the file, so that it can vanish with the slots that may never be reused."""
+        """Stop using the current file, so that it can be freed along with the slots in it that can never be reused."""
         for slot in self._lent.values():
             slot.close()
         for slot in self._free:

@@ -1,4 +1,4 @@
-"""Messages over one worker's own socket. No queue or lock is shared with a process that may die."""
+"""Sends messages over a socket that belongs to one worker. No queue or lock is shared with a process that may die."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ _HEADER = struct.Struct("<IQ")
 _HEADER_SIZE, _pack_header, _unpack_header = _HEADER.size, _HEADER.pack, _HEADER.unpack_from
 _MAGIC = 0x52434147
 _END = b"\x93rcend\x07\xd1"
-"""A long message is written in pieces, and a stray write to the socket may land between two. That moves its end."""
+"""This marker ends each message. A long message is written in pieces, and a stray write to the socket may land
+between two of them. The marker is then not where it should be."""
 _CHUNK = 1 << 18
 _ANCILLARY = socket.CMSG_SPACE(64)
-# Plain integers: arithmetic on the enumerations costs more than the system call.
+# The flags are plain integers, because arithmetic on the enumerations costs more than the system call.
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 _NO_WAIT = int(socket.MSG_DONTWAIT)
 _CLOEXEC = int(socket.MSG_CMSG_CLOEXEC)
@@ -36,29 +37,34 @@ class Garbled(Closed):
 def socket_pair() -> tuple[socket.socket, socket.socket]:
     pair = socket.socketpair()
     for end in pair:
-        end.setblocking(True)  # Whatever socket.setdefaulttimeout() says.
+        end.setblocking(True)  # This overrides socket.setdefaulttimeout().
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)  # The kernel may grant less.
     return pair
 
 
 def framed(message: bytes) -> bytes:
+    """Wrap a message in its header and its end marker."""
     return b"".join((_pack_header(_MAGIC, len(message)), message, _END))
 
 
 class Channel:
-    """One end. A worker uses `send`, which blocks; the training process uses `post`, which never does."""
+    """Wraps one end of a socket.
+
+    A worker uses `send`, which blocks. The training process uses `post`, which never does.
+    """
 
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(True)
         self.socket = end
         self.files: deque[io.FileIO] = deque()
-        """Files that came with the messages, in order."""
+        """These are the files that came with the messages, in order."""
         self.backlog = bytearray()
-        """What was posted and has not gone into the socket yet."""
+        """These bytes were posted, and have not gone into the socket yet."""
         self.received = bytearray()
-        """What has been read and not yet taken."""
+        """These bytes were read from the socket, and have not been taken as messages yet."""
         self._sending = threading.Lock()
-        # Mapped, since malloc would keep a dead worker's for whichever thread had made it.
+        # The buffer is mapped, because after a worker's death malloc would keep its memory for the thread that had
+        # allocated it.
         self._chunks = [memoryview(mmap.mmap(-1, _CHUNK, mmap.MAP_PRIVATE))]
 
     def fileno(self) -> int:
@@ -97,7 +103,7 @@ class Channel:
             self.backlog.clear()
 
     def read(self, wait: bool) -> bool:
-        """Take in what has arrived. Returns whether anything had."""
+        """Read the bytes that have arrived, and return whether there were any."""
         try:
             size, ancillary, flags, _ = self.socket.recvmsg_into(
                 self._chunks, _ANCILLARY, _CLOEXEC if wait else _CLOEXEC | _NO_WAIT
@@ -116,7 +122,7 @@ class Channel:
         return True
 
     def take(self) -> bytearray | None:
-        """The next whole message among what was read."""
+        """Return the next whole message among the bytes that were read, or None if there is none yet."""
         received = self.received
         if len(received) < _HEADER_SIZE:
             return None

@@ -1,4 +1,4 @@
-"""Where `default_collate` puts what it stacks in a worker: never in /dev/shm."""
+"""Makes `default_collate` in a worker stack its tensors straight into the arena, and never into /dev/shm."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ _UNCONVERTED = frozenset({int, float, str, bytes, torch.Tensor})
 
 
 def direct_collation(collate_fn: Callable[[Any], Any], arena: Arena) -> Callable[[Any], Any]:
-    """A function equal to `collate_fn` that writes into the arena where that is safe.
+    """Return a function that does what `collate_fn` does, but writes into the arena where that is safe.
 
-    It is safe only if no code of the user's sees the result, which it might keep after the slot is reused.
+    It is safe only if none of the user's code sees the result, because that code might keep it after the slot is
+    reused.
     """
     if collate_fn is default_convert:
         return lambda sample: sample if type(sample) in _UNCONVERTED else default_convert(sample)
@@ -34,8 +35,8 @@ def direct_collation(collate_fn: Callable[[Any], Any], arena: Arena) -> Callable
             return _torch.collate_tensors(batch, collate_fn_map=collate_fn_map)
         # With `out`, as in torch's workers, the first sample decides the dtype.
         shape, size, dtype = (len(batch), *first.shape), len(batch) * first.nbytes, first.dtype
-        if 0 < size < SMALL and len(shape) <= 3:  # With more dimensions it might choose channels-last.
-            stacked = torch.stack(batch)  # Which allocates faster than Python can.
+        if 0 < size < SMALL and len(shape) <= 3:  # With more dimensions, torch might choose the channels-last layout.
+            stacked = torch.stack(batch)  # Without `out`, torch allocates faster than Python can.
             if type(stacked) is torch.Tensor and stacked.dtype is dtype and not stacked.requires_grad:
                 return stacked
         if size < SMALL or not (slot := arena.take(size)):

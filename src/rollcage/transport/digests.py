@@ -1,10 +1,10 @@
-"""The checksum of a stream's batches, by which a replay is compared with the original.
+"""Computes the digest of a stream's batches, a checksum by which a replay is compared with the original.
 
 A pickle lists a set in the order of its members' hashes, and so does a dict that was filled from a set. That order
 changes with the hash seed, which every new interpreter draws afresh. So the checksum is taken of what the pickle
 describes, whatever the order within sets and mappings. A batch of built-in values, tensors and arrays is sorted and
-encoded as MessagePack, in C. For any other, the pickle is read back with placeholders for every class and function, so
-that none of the user's code runs a second time. That is several times slower.
+encoded as MessagePack, in C. For any other batch, the pickle is read back with placeholders for every class and
+function, so that none of the user's code runs a second time. That is several times slower.
 
 Older saved states hold checksums of the pickle's own bytes. Those are below 2**32 and the present ones are not, so an
 epoch that began with the old kind is checked and continued with it.
@@ -40,12 +40,15 @@ _FROZENSET = re.compile(pickle.FROZENSET + pickle.MEMOIZE)
 
 
 def to_compare_with(expected: int | None, digest: int) -> int:
-    """The digest for a replay to go on from, so that it comes to one of the same kind as `expected`."""
+    """Return the digest that a replay should continue from, so that it ends with one of the same kind as `expected`."""
     return _OLD_START if not digest and expected is not None and expected < _PRESENT else digest
 
 
 def reported(digest: int) -> int:
-    """The digest as the training process knows it. One of the old kind is 0 until there has been a batch."""
+    """Return the digest as the training process knows it.
+
+    A digest of the old kind is 0 until there has been a batch.
+    """
     return max(digest, 0)
 
 
@@ -63,6 +66,7 @@ def is_old(digest: int) -> bool:
 
 
 def old_digest(stream: bytes, spans: list[Span], previous: int, whole: bool) -> int:
+    """Continue `previous` with the old kind of digest, which covers the pickle's own bytes."""
     value = crc32(stream, max(previous, 0))
     for span in spans:
         value = _of_span(span, value, whole)
@@ -82,7 +86,7 @@ def of_tensors(outline: bytes, layouts: list[Layout], spans: list[Span], previou
 
 
 def of_parts(layouts: list[Layout], spans: list[Span], whole: bool) -> list[int]:
-    """A checksum of each tensor or array, which does not depend on its place among the others."""
+    """Return a checksum for each tensor or array, which does not depend on its place among the others."""
     sums = [_of_span(span, 0, whole) for span in spans]
     return [crc32(marshal.dumps(layout[2:], 2), sums[layout[0]]) for layout in layouts]
 
@@ -102,14 +106,17 @@ def of_plain(value: Any, previous: int) -> int:
 
 
 def is_sortable(stream: bytes, kinds: Iterable[type]) -> bool:
-    """Whether to try `of_sorted` on a batch whose pickle holds objects of these `kinds` beside built-in values."""
+    """Return whether to try `of_sorted` on a batch whose pickle has these `kinds` beside built-in values."""
     # Sorting leaves a set of frozensets in any order.
     return all(map(_is_left_to_us, kinds)) and not _FROZENSET.search(stream)
 
 
 @functools.lru_cache(1024)
 def _is_left_to_us(kind: type) -> bool:
-    """Not so for dataclasses and the like, which msgspec encodes in ways that may change with its version."""
+    """Return whether msgspec leaves objects of this type to our hook.
+
+    It encodes dataclasses and the like itself, in ways that may change with its version.
+    """
     known = kind in (torch.Tensor, np.ndarray, FunctionType, BuiltinFunctionType, type, type(np.dtype))
     return known or issubclass(kind, np.dtype | np.number | np.bool_)
 
@@ -126,7 +133,8 @@ def of_sorted(batch: Any, parts: dict[int, int], previous: int) -> int | None:
 
     try:
         encoded = msgspec.msgpack.encode(batch, enc_hook=described, order="deterministic")
-    except Exception:  # Keys that are not strings, a mixed set, a cycle, or a number of more than 64 bits, say.
+    # The batch may have keys that are not strings, a mixed set, a cycle, or a number of more than 64 bits.
+    except Exception:
         return None
     return of_bytes(encoded, previous)
 
@@ -137,7 +145,9 @@ def of_pickle(stream: bytes, parts: list[int], previous: int) -> int:
     reader.parts = parts
     try:
         return of_plain(_checksum(reader.load(), {}), previous)
-    except Exception:  # Nested too deeply, say. Its bytes can tell equal batches apart, but never confuse two.
+    # The batch may be nested too deeply. A checksum of its bytes may differ for equal batches, but it does not make
+    # different batches look equal.
+    except Exception:
         return of_plain((stream, parts), previous)
 
 
@@ -180,6 +190,7 @@ def _placeholder(module: str, name: str) -> type[_Object]:
 
 class _Reader(pickle.Unpickler):
     parts: list[int]
+    """Reads a pickle with placeholders in place of its classes and functions."""
 
     def find_class(self, module: str, name: str) -> Any:
         if name == "_part" and module == "rollcage.transport.encoding":
@@ -193,7 +204,7 @@ def _checksum(value: Any, known: dict[int, int]) -> int:
         return crc32(marshal.dumps(value, 2))
     if (found := known.get(id(value))) is not None:
         return found
-    known[id(value)] = 0  # What a cycle comes back to.
+    known[id(value)] = 0  # A cycle that comes back to this value finds 0.
     content: Any
     if kind is dict and NAMES.issuperset(map(type, value)):
         content = "names", (keys := sorted(value)), _summed(list(map(value.__getitem__, keys)), known)

@@ -1,8 +1,9 @@
-"""Batches to bytes and back.
+"""Converts batches to bytes and back.
 
-A batch is pickled with the reducers that torch's workers use, except that the memory of its tensors and
-large arrays is left out of the pickle. `pack` finds that memory, `place_buffers` puts it where the training
-process can reach it, and `unpack` builds the batch there. The commonest batches need no pickle, only an outline.
+A batch is pickled with the reducers that torch's workers use, except that the memory of its tensors and large arrays is
+left out of the pickle. `pack` finds that memory, `place_buffers` puts it where the training process can reach it, and
+`unpack` builds the batch there. The commonest batches need no pickle. They get an outline, which only names their
+container and its keys.
 """
 
 from __future__ import annotations
@@ -26,43 +27,46 @@ from rollcage.transport.channel import Garbled
 from rollcage.transport.digests import ATOMS, NAMES
 from rollcage.transport.leases import Lease, Leases, can_lend
 from rollcage.transport.memory import Mapping, bytes_at
-from rollcage.transport.subclasses import StandIn, stand_in_for, storage_within
+from rollcage.transport.subclasses import CompactView, compact_view_of, storage_within
 from rollcage.transport.views import Layout, Span, lay_out
 
 Placed = tuple[int, int, int, int]
-"""A buffer in the arena: the offset and size of its slot, then its own start and size within that."""
+"""This locates a buffer in the arena: the offset and size of its slot, then its own start and size within the slot."""
 Leased = tuple[Lease, int, int]
 SentBatch = tuple[bytes, list[Layout], list[bytes | Placed]]
 ReceivedBatch = tuple[bytes, list[Layout], list[bytes | Leased]]
 
 _FEWEST_SLOTS, _MOST_SLOTS = 16, 256
-"""For one batch, by how many its arena can spare. Further buffers share one, and are copied out of it on arrival."""
+"""One batch gets a number of slots in this range, depending on how many its arena can spare. Any further buffers
+share one slot, and are copied out of it on arrival."""
 _CPU = torch.device("cpu")
 _BARE, _LIST, _TUPLE, _DICT = b"b", b"l", b"t", b"d"
-"""How an outline begins, which no pickle of protocol 4 does."""
+"""An outline begins with one of these bytes, and no pickle of protocol 4 does."""
 
 
 @dataclass(slots=True)
 class Packed:
+    """Holds a batch's pickle or outline, and the memory that was left out of it."""
+
     stream: bytes
     layouts: list[Layout]
     spans: list[Span]
     batch: Any = None
     parts: Collection[object] = ()
-    """The tensors and arrays that `layouts` describe."""
+    """These are the tensors and arrays that `layouts` describe."""
     kinds: Collection[type] = ()
-    """The types in the pickle, other than those of built-in values."""
-    without_stand_ins: Callable[[], Packed] | None = None
-    """Packs the batch again as an old digest covers it, if that differs."""
+    """These are the types in the pickle, other than those of built-in values."""
+    without_compact_views: Callable[[], Packed] | None = None
+    """This packs the batch again in the form that an old digest covers. It is None if that form is the same."""
 
     def digest(self, previous: int, whole: bool) -> int:
-        """A checksum of the batch, which continues `previous`. Saved states hold it, so it must never change.
+        """Return a checksum of the batch that continues `previous`. Saved states hold it, so it must never change.
 
-        Unless `whole`, large buffers are first summed page by page, which is several times faster but
-        blind to a reordering within a page.
+        Unless `whole` is true, large buffers are first summed page by page. That is several times faster, but does not
+        notice a reordering within a page.
         """
         if digests.is_old(previous):
-            packed = self.without_stand_ins() if self.without_stand_ins else self
+            packed = self.without_compact_views() if self.without_compact_views else self
             return digests.old_digest(packed.stream, packed.spans, previous, whole)
         if type(self.batch) in ATOMS:
             return digests.of_bytes(self.stream, previous)
@@ -78,13 +82,16 @@ class Packed:
         return digests.of_pickle(stream, sums, previous)
 
 
-def needs_its_worker(delivery: ReceivedBatch) -> bool:
-    """Whether the batch holds CUDA tensors. torch's reducer sends only a handle to the worker's memory."""
-    return _torch.CUDA_TENSOR_IN_PICKLE in delivery[0]
+def needs_its_worker(received: ReceivedBatch) -> bool:
+    """Return whether the batch holds CUDA tensors, for which torch sends only a handle to the worker's memory."""
+    return _torch.CUDA_TENSOR_IN_PICKLE in received[0]
 
 
 def _part(index: int) -> Any:
-    """Stands in the pickle for a tensor or an array. `_Unpickler` swaps it for a look-up."""
+    """Stand in the pickle for a tensor or an array. `_Unpickler` replaces this function with a look-up.
+
+    Saved digests cover the names of this module, this function and `_storage_of`, so none of them may change.
+    """
     raise NotImplementedError
 
 
@@ -98,7 +105,10 @@ def _is_ordinary(tensor: torch.Tensor) -> bool:
 
 
 def _outline(batch: Any) -> tuple[bytes, list[Any]] | None:
-    """For a tensor, or a list, tuple or dict of different tensors: what stands in for its pickle, and the tensors."""
+    """Return the outline and the tensors of a simple batch, or None for any other.
+
+    A simple batch is a tensor, or a list, tuple or dict of different tensors.
+    """
     kind = type(batch)
     if kind is torch.Tensor:
         outline, tensors = _BARE, [batch]
@@ -115,25 +125,29 @@ def _outline(batch: Any) -> tuple[bytes, list[Any]] | None:
 
 
 class _Pickler(pickle.Pickler):
-    stand_ins: dict[int, StandIn]
-    """By the id of the storage."""
+    """Pickles a batch, replacing small views that are not plain tensors with compact versions of them."""
+
+    compact_views: dict[int, CompactView]
+    """These are the compact versions that were made, by the id of their storage."""
     kinds: set[type]
 
     def reducer_override(self, thing: Any) -> Any:
         self.kinds.add(kind := type(thing))
         if not issubclass(kind, torch.Tensor) or (kind is torch.Tensor and not thing.requires_grad):
             return NotImplemented
-        if (stand_in := stand_in_for(thing)) is None:
+        if (compact := compact_view_of(thing)) is None:
             return NotImplemented
-        self.stand_ins[id(stand_in.storage)] = stand_in
+        self.compact_views[id(compact.storage)] = compact
         reducer: Any = self.dispatch_table.get(kind)
-        return reducer(stand_in.tensor) if reducer else stand_in.tensor.__reduce_ex__(4)
+        return reducer(compact.tensor) if reducer else compact.tensor.__reduce_ex__(4)
 
 
 class Packer:
+    """Pickles batches in a worker, leaving out the memory of their tensors and large arrays."""
+
     def __init__(self) -> None:
         self._parts: list[torch.Tensor | NDArray[Any]] = []
-        self._stand_ins: dict[int, StandIn] = {}
+        self._compact_views: dict[int, CompactView] = {}
         self._table = _torch.reducers()
         self._takes_tensors = self._table.get(torch.Tensor) is _torch.reduce_tensor
         if self._takes_tensors:
@@ -141,7 +155,7 @@ class Packer:
         self._table[torch.UntypedStorage] = self._reduce_storage
         self._table.setdefault(np.ndarray, self._reduce_array)
 
-    def pack(self, batch: object, stand_ins: bool = True) -> Packed:
+    def pack(self, batch: object, compact_views: bool = True) -> Packed:
         if type(batch) in ATOMS:
             return Packed(pickle.dumps(batch, 4), [], [], batch)
         try:
@@ -149,17 +163,17 @@ class Packer:
                 return Packed(outline[0], *lay_out(outline[1]), batch)
             stream = io.BytesIO()
             kinds: set[type] = set()
-            # Under every Python, since saved states hold digests of it.
-            pickler = _Pickler(stream, 4) if stand_ins else pickle.Pickler(stream, 4)
+            # The protocol is 4 under every Python, because saved states hold digests of the pickle.
+            pickler = _Pickler(stream, 4) if compact_views else pickle.Pickler(stream, 4)
             if isinstance(pickler, _Pickler):
-                pickler.stand_ins, pickler.kinds = self._stand_ins, kinds
+                pickler.compact_views, pickler.kinds = self._compact_views, kinds
             pickler.dispatch_table = self._table
             pickler.dump(batch)
-            again = functools.partial(self.pack, batch, False) if self._stand_ins else None
+            again = functools.partial(self.pack, batch, False) if self._compact_views else None
             return Packed(stream.getvalue(), *lay_out(self._parts), batch, self._parts, kinds, again)
         finally:
             self._parts = []
-            self._stand_ins.clear()
+            self._compact_views.clear()
 
     def _set_aside(self, part: torch.Tensor | NDArray[Any]) -> Any:
         self._parts.append(part)
@@ -168,15 +182,15 @@ class Packer:
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if not _is_ordinary(tensor):
             return _torch.reduce_tensor(tensor)  # Its storages come back to `_reduce_storage`.
-        if tensor.is_conj() or tensor.is_neg():  # A flag on the tensor, which its memory knows nothing of.
+        if tensor.is_conj() or tensor.is_neg():  # These are flags on the tensor, which its memory does not reflect.
             tensor = tensor.resolve_conj().resolve_neg()
         return self._set_aside(tensor)
 
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
         if storage.device != _CPU:
             return _torch.reduce_storage(storage)
-        if (stand_in := self._stand_ins.get(id(storage))) is not None and stand_in.original is not None:
-            return storage_within, (stand_in.original,)
+        if (compact := self._compact_views.get(id(storage))) is not None and compact.original is not None:
+            return storage_within, (compact.original,)
         return _storage_of, (torch.empty(0, dtype=torch.uint8, device=_CPU).set_(storage),)
 
     def _reduce_array(self, array: NDArray[Any]) -> Any:
@@ -247,11 +261,13 @@ def claim(blocks: list[bytes | Placed], leases: Leases | None) -> list[bytes | L
 
 
 def read(block: bytes | Leased) -> memoryview | bytes:
-    """The bytes of a block, valid while the block is."""
+    """Return the bytes of a block. They are valid for as long as the block is."""
     return block if isinstance(block, bytes) else bytes_at(block[0].address + block[1], block[2]).data
 
 
 class _Unpickler(pickle.Unpickler):
+    """Unpickles a batch, putting back the tensors and arrays that were left out of its pickle."""
+
     parts: list[Any]
 
     def find_class(self, module: str, name: str) -> Any:
@@ -260,9 +276,9 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def unpack(delivery: ReceivedBatch, lend: bool = True) -> Any:
-    """The batch. Unless `lend`, it is copied out of its slots."""
-    stream, layouts, blocks = delivery
+def unpack(received: ReceivedBatch, lend: bool = True) -> Any:
+    """Build the batch. Its large tensors use the slots' own memory if `lend` is true, and are copies otherwise."""
+    stream, layouts, blocks = received
     if not layouts:
         return pickle.loads(stream)
     storages: dict[int, torch.UntypedStorage] = {}
@@ -279,22 +295,23 @@ def unpack(delivery: ReceivedBatch, lend: bool = True) -> Any:
 
 
 def _build(layout: Layout, block: bytes | Leased, storages: dict[int, torch.UntypedStorage], lend: bool) -> Any:
+    """Build one tensor or array over a block's memory, or over a copy of it."""
     index, form, type_name, shape, strides, offset = layout
     if isinstance(block, bytes):
         if form == "whole" and (tensor := sharing.small_tensor_from(block, type_name, shape, strides)) is not None:
             return tensor
-        loan = None
+        leased = None
     else:
-        loan = block if lend and not block[0].is_divided and can_lend() else None
+        leased = block if lend and not block[0].is_divided and can_lend() else None
     if form == "array":
-        memory = loan[0].array(*loan[1:]) if loan else None
+        memory = leased[0].array(*leased[1:]) if leased else None
         return np.ndarray(shape, type_name, bytearray(read(block)) if memory is None else memory, 0, strides)
     dtype = getattr(torch, type_name)
-    if form == "whole" and loan:
-        return loan[0].tensor(loan[1], loan[2], dtype).as_strided_(shape, strides)
+    if form == "whole" and leased:
+        return leased[0].tensor(leased[1], leased[2], dtype).as_strided_(shape, strides)
     if index not in storages:
-        if loan:
-            storages[index] = loan[0].tensor(loan[1], loan[2], torch.uint8).untyped_storage()
+        if leased:
+            storages[index] = leased[0].tensor(leased[1], leased[2], torch.uint8).untyped_storage()
         else:
             storages[index] = sharing.storage_from(read(block))
     tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(storages[index], offset, shape, strides)

@@ -1,7 +1,7 @@
-"""What a fork of this process must let go of.
+"""Closes the resources that a fork of this process must not keep.
 
-A child that kept our descriptors would hide the training process's death from the workers, and one
-that kept our mappings could write into another worker's batches.
+A child that kept our descriptors would hide the training process's death from the workers, and one that kept our
+mappings could write into another worker's batches.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ from typing import Protocol, TypeVar
 
 
 class _Closeable(Protocol):
+    """Matches any resource that has a `close` method."""
+
     def close(self) -> None: ...
 
 
@@ -19,7 +21,7 @@ _T = TypeVar("_T", bound=_Closeable)
 _parents_own: weakref.WeakSet[_Closeable] = weakref.WeakSet()
 
 generation = 0
-"""Changes on both sides of every fork. If it is as it was, no child can have seen what was made since."""
+"""This changes on both sides of every fork. If it has not changed, no child can have seen what was made since."""
 
 
 def not_inherited(resource: _T) -> _T:

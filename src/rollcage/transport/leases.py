@@ -1,19 +1,20 @@
-"""The training process's side of an arena: which slots the user can still see.
+"""Tracks, in the training process, which slots of a worker's arena the user can still see.
 
-A slot goes back to its worker only when every buffer made on it has died *and* every storage made on
-those has expired. The tensor says nothing, as `.detach()`, `.numpy()` and `nn.Parameter` outlive it; the
-buffer alone is not enough, as `share_memory_()` frees it under a live `.numpy()` alias.
+A slot that has arrived is held by a lease. It goes back to its worker only when every buffer made on it has died *and*
+every storage made on those has expired. Watching the tensor is not enough, because `.detach()`, `.numpy()` and
+`nn.Parameter` outlive it. Watching the buffer is not enough either, because `share_memory_()` frees it under a live
+`.numpy()` alias.
 
-A slot on loan while this process forks is never written or emptied again, since the child may read it.
-Its pages go when the file does, so the worker is told to move to a new file once such slots add up.
+A slot that the user holds while this process forks is never written or emptied again, since the child may read it. Its
+pages are freed only with the file, so the worker is told to move to a new file once such slots add up.
 
 torch's tensors are shared with a forked child, but its arrays are ordinary memory. So the slot of an array is mapped
 copy-on-write before a fork. That needs the file, so it is also done before the file is closed.
 
-The GPU can see a pinned slot for longer than the user can, so its lease then passes to a custodian.
+The GPU can read a pinned slot for longer than the user can see it, so its lease then passes to `GpuHolds`.
 
-A dying buffer only appends to a queue, from C. Python code there would run at any point of any thread,
-and would swallow a Ctrl-C that landed in it.
+A dying buffer only appends to a queue, from C. Python code there would run at any point of any thread, and would
+swallow a Ctrl-C that landed in it.
 """
 
 from __future__ import annotations
@@ -33,94 +34,103 @@ from rollcage import _torch
 from rollcage.transport import forks, sharing
 from rollcage.transport.channel import Garbled
 from rollcage.transport.memory import PAGE, Mapping, Window
-from rollcage.transport.pinning.gpu_holds import MOMENT, PATIENCE, Slot
+from rollcage.transport.pinning.gpu_holds import LONGEST_WAIT, SHORT_WAIT, Slot
 
-MOST_LOANS = 16_384
-"""Past this many kept buffers batches are copied, to stay clear of `vm.max_map_count`."""
+MOST_BUFFERS = 16_384
+"""Once the user keeps this many buffers, batches are copied, to stay clear of `vm.max_map_count`."""
 
 
 class Lease:
-    """One slot of a batch that has arrived. It lives while the message or any loan refers to it."""
+    """Holds one slot of a batch that has arrived. It lives while the message or any buffer refers to it."""
 
-    __slots__ = ("__weakref__", "is_divided", "owner", "terms")
-    terms: _LeaseRef
+    __slots__ = ("__weakref__", "is_divided", "owner", "ref")
+    ref: _LeaseRef
 
     def __init__(self, owner: Leases) -> None:
         self.owner = owner
         self.is_divided = False
-        """Whether it holds several buffers. They are copied out, or keeping one would keep them all."""
+        """This is true if the slot holds several buffers. They are copied out, or keeping one would keep them all."""
 
     @property
     def address(self) -> int:
-        return self.terms.mapping.address
+        return self.ref.mapping.address
 
     @property
     def size(self) -> int:
-        return self.terms.mapping.size
+        return self.ref.mapping.size
 
     def array(self, start: int, size: int) -> NDArray[np.uint8] | None:
-        """None if the slot could not be made private later. The GPU would go on reading a pinned one's old pages."""
+        """Return an array over part of the slot, or None if the slot could not be made private before a fork.
+
+        That is so once the file is closed, and for a pinned slot, whose old pages the GPU would go on reading.
+        """
         with _remapping:
-            if self.owner.closed or self.terms.mapping.custodian is not None:
+            if self.owner.closed or self.ref.mapping.holds is not None:
                 return None
-            self.terms.has_array = True
+            self.ref.has_array = True
             self._lend(window := Window(self.address + start, size))
         return np.asarray(window)
 
     def tensor(self, start: int, size: int, dtype: torch.dtype) -> torch.Tensor:
-        """A flat one."""
-        loan = self._lend(window := self.terms.mapping.bytes[start : start + size])
+        """Return a flat tensor over part of the slot."""
+        buffer = self._lend(window := self.ref.mapping.bytes[start : start + size])
         tensor = torch.frombuffer(window, dtype=dtype)
-        loan.storage = _torch.watch_storage(storage := tensor.untyped_storage())
-        sharing.mark(storage, None)  # The loan keeps the memory.
+        buffer.storage = _torch.watch_storage(storage := tensor.untyped_storage())
+        sharing.mark(storage, None)  # The storage needs no owner, because the lease keeps the memory.
         return tensor
 
     def _lend(self, window: object) -> _BufferRef:
-        if self.terms.lent_in is None:
-            self.terms.lent_in = forks.generation
-        loan = _BufferRef(window, _ended.append)
-        loan.lease, loan.storage = self, None
-        _loans[id(loan)] = loan
+        """Keep this lease alive until `window`, a buffer over the slot, has died."""
+        if self.ref.lent_in is None:
+            self.ref.lent_in = forks.generation
+        buffer = _BufferRef(window, _ended.append)
+        buffer.lease, buffer.storage = self, None
+        _buffers[id(buffer)] = buffer
         if self.owner.closed:
-            _settle_on_death(loan)
-        return loan
+            _release_on_death(buffer)
+        return buffer
 
 
 class _LeaseRef(weakref.ref[Lease]):
-    """What must be known about a lease after it has died."""
+    """Refers weakly to a lease, and keeps what must be known about it after it has died."""
 
     __slots__ = ("has_array", "lent_in", "mapping")
     mapping: Slot
     has_array: bool
     lent_in: int | None
+    """This is the value of `forks.generation` when the first buffer was made on the slot."""
 
     def seen_by_a_fork(self) -> bool:
         return self.lent_in not in (None, forks.generation)
 
     def end(self, pid: int) -> None:
+        """Unmap the slot, and free its pages unless another process may be reading them."""
         if self.seen_by_a_fork() or os.getpid() != pid:
             self.mapping.close()
         else:
             self.mapping.discard()
 
     def end_late(self, pid: int) -> None:
+        """End a lease that has outlived its worker."""
         self.end(pid)
-        _tidy(self.mapping)
+        _drain_holds(self.mapping)
 
 
 class _BufferRef(weakref.ref[object]):
+    """Refers weakly to a buffer that the user can see, and keeps the buffer's lease alive."""
+
     __slots__ = ("lease", "storage")
     lease: Lease
     storage: int | None
 
 
-_loans: dict[int, _BufferRef] = {}
+_buffers: dict[int, _BufferRef] = {}
 _ended: deque[_BufferRef] = deque()
 _interrupted: list[_BufferRef] = []
-"""Kept for good: dropping a half-settled loan would free a slot that may still be read."""
+"""These are kept for good, because dropping a half-released buffer would free a slot that may still be read."""
 _open: weakref.WeakSet[Leases] = weakref.WeakSet()
 _remapping = threading.RLock()
-"""Held so that no slot is made private twice, which would undo writes, nor from a descriptor that has been closed."""
+"""This lock keeps a slot from being made private twice, which would undo writes, or through a closed descriptor."""
 
 
 def _before_fork() -> None:
@@ -137,54 +147,58 @@ os.register_at_fork(before=_before_fork, after_in_child=_renew_lock)
 
 
 def can_lend() -> bool:
-    return len(_loans) < MOST_LOANS
+    return len(_buffers) < MOST_BUFFERS
 
 
-def _settle(loan: _BufferRef) -> None:
-    """End a loan whose buffer has died, or queue it again if its storage lives on."""
+def _release(buffer: _BufferRef) -> None:
+    """Release the lease of a buffer that has died, or queue the buffer again if its storage lives on."""
     try:
-        if _loans.pop(id(loan), None) is None:  # The pop decides which of two threads does it.
+        if _buffers.pop(id(buffer), None) is None:  # The pop decides which of two threads does it.
             return
-        if loan.storage is None or _torch.release_if_expired(loan.storage):
-            if (slot := loan.lease.terms.mapping).custodian is not None:
-                slot.custodian.hold(loan.lease, slot.size)
-            del loan.lease
+        if buffer.storage is None or _torch.release_if_expired(buffer.storage):
+            if (slot := buffer.lease.ref.mapping).holds is not None:
+                slot.holds.hold(buffer.lease, slot.size)
+            del buffer.lease
         else:
-            _loans[id(loan)] = loan
-            _ended.append(loan)
+            _buffers[id(buffer)] = buffer
+            _ended.append(buffer)
     except BaseException:
-        _interrupted.append(loan)
+        _interrupted.append(buffer)
         raise
 
 
 def sweep() -> None:
+    """Release the leases of all the buffers that have died."""
     for _ in range(len(_ended)):
         try:
-            loan = _ended.popleft()
+            buffer = _ended.popleft()
         except IndexError:  # Another thread is sweeping too.
             return
-        _settle(loan)
+        _release(buffer)
 
 
-def _tidy(slot: Slot) -> None:
-    """With the slot's worker gone, there may be no further batch at which its custodian would catch up."""
-    if slot.custodian is not None:
-        slot.custodian.drain(MOMENT)
+def _drain_holds(slot: Slot) -> None:
+    """Free the pinned slots that the GPU has finished with. The worker is gone, so no later batch may do that."""
+    if slot.holds is not None:
+        slot.holds.drain(SHORT_WAIT)
 
 
-def _settle_late(loan: _BufferRef, slot: Slot) -> None:
-    _settle(loan)
-    _tidy(slot)
+def _release_late(buffer: _BufferRef, slot: Slot) -> None:
+    _release(buffer)
+    _drain_holds(slot)
 
 
-def _settle_on_death(loan: _BufferRef) -> None:
-    """For a loan that has outlived its worker, after which nobody would come to sweep."""
-    if (window := loan()) is not None:
-        weakref.finalize(window, _settle_late, loan, loan.lease.terms.mapping).atexit = False
+def _release_on_death(buffer: _BufferRef) -> None:
+    """Release a buffer as soon as it dies.
+
+    This is for one that outlives its worker, after which nothing calls `sweep`.
+    """
+    if (window := buffer()) is not None:
+        weakref.finalize(window, _release_late, buffer, buffer.lease.ref.mapping).atexit = False
 
 
 class Leases:
-    """The slots of one arena file."""
+    """Tracks the leases on the slots of one arena file."""
 
     def __init__(self, file: io.FileIO) -> None:
         self.closed = False
@@ -195,11 +209,12 @@ class Leases:
         self._returned: deque[_LeaseRef] = deque()
         self._end = 0
         self._in_use = 0
-        self._stranded = 0
+        self._unusable = 0
         forks.not_inherited(self)
         _open.add(self)
 
     def lease(self, offset: int, size: int) -> Lease:
+        """Lease the slot that a worker's message names. Raises Garbled if there can be no such slot."""
         mapping = self._idle.pop(offset, None)
         if mapping is None:
             # Touching a page beyond the end of the file would be a bus error in the training process.
@@ -209,24 +224,24 @@ class Leases:
             self._end = max(self._end, offset + size)
             self._in_use += size
         lease = Lease(self)
-        lease.terms = self._out[offset] = _LeaseRef(lease, self._returned.append)
-        lease.terms.mapping, lease.terms.lent_in, lease.terms.has_array = mapping, None, False
+        lease.ref = self._out[offset] = _LeaseRef(lease, self._returned.append)
+        lease.ref.mapping, lease.ref.lent_in, lease.ref.has_array = mapping, None, False
         return lease
 
     def _file_size(self) -> int:
         return os.fstat(self._file.fileno()).st_size
 
     def collect(self) -> list[int]:
-        """The offsets of the slots that have become free since the last call."""
+        """Return the offsets of the slots that have become free since the last call."""
         if _ended:
             sweep()
         offsets = []
         while self._returned:
-            terms = self._returned.popleft()
-            mapping = self._out.pop(terms.mapping.offset).mapping
-            if terms.seen_by_a_fork() or mapping.is_private:
+            ref = self._returned.popleft()
+            mapping = self._out.pop(ref.mapping.offset).mapping
+            if ref.seen_by_a_fork() or mapping.is_private:
                 self._in_use -= mapping.size
-                self._stranded += mapping.size
+                self._unusable += mapping.size
                 mapping.close()
             else:
                 self._idle[mapping.offset] = mapping
@@ -241,22 +256,23 @@ class Leases:
                 mapping.close()
 
     def needs_renewal(self) -> bool:
-        """Whether to ask the worker for a new file now."""
-        if self._stranded <= self._in_use:
+        """Return whether to ask the worker for a new file, because most of this one can never be reused."""
+        if self._unusable <= self._in_use:
             return False
-        self._stranded = 0
+        self._unusable = 0
         return True
 
     def make_arrays_private(self) -> None:
+        """Map the slots of live arrays copy-on-write, so that a forked child gets its own copy of each."""
         with _remapping:
-            for terms in [] if self.closed else list(self._out.values()):
-                lease = terms()  # While this lives, no other thread unmaps the slot.
-                if lease is not None and getattr(terms, "has_array", False) and not terms.mapping.is_private:
-                    with contextlib.suppress(OSError):  # With no mapping to be had, it stays shared and valid.
-                        terms.mapping.make_private(self._file.fileno())
+            for ref in [] if self.closed else list(self._out.values()):
+                lease = ref()  # While this lives, no other thread unmaps the slot.
+                if lease is not None and getattr(ref, "has_array", False) and not ref.mapping.is_private:
+                    with contextlib.suppress(OSError):  # If no mapping can be made, the slot stays shared and valid.
+                        ref.mapping.make_private(self._file.fileno())
 
     def close(self) -> None:
-        """The worker will not write to this file again. What the user holds stays valid."""
+        """Close the file, which the worker will not write to again. The batches that the user holds stay valid."""
         if os.getpid() != self._pid:
             self._close_in_child()
         elif not self.closed:
@@ -264,27 +280,27 @@ class Leases:
             with _remapping:
                 self.make_arrays_private()
                 self.closed = True
-            slots = [*self._idle.values(), *(terms.mapping for terms in self._out.values())]
+            slots = [*self._idle.values(), *(ref.mapping for ref in self._out.values())]
             self._empty()
             self._file.close()
-            for custodian in {slot.custodian for slot in slots if slot.custodian is not None}:
-                custodian.drain(PATIENCE)
+            for holds in {slot.holds for slot in slots if slot.holds is not None}:
+                holds.drain(LONGEST_WAIT)
 
     def _empty(self) -> None:
-        # One kept batch keeps the whole file, so every other page has to be given back by hand.
+        # One kept batch keeps the whole file, so every other page has to be freed explicitly.
         for mapping in self._idle.values():
             mapping.discard()
         if (unreported := self._file_size() - self._end) > 0:
             with contextlib.suppress(OSError):
                 Mapping(self._file.fileno(), self._end, unreported).discard()
-        for terms in self._out.values():
-            if (lease := terms()) is None:
-                terms.end(self._pid)
+        for ref in self._out.values():
+            if (lease := ref()) is None:
+                ref.end(self._pid)
             else:
-                weakref.finalize(lease, terms.end_late, self._pid).atexit = False
-        for loan in list(_loans.values()):
-            if getattr(loan, "lease", None) is not None and loan.lease.owner is self:
-                _settle_on_death(loan)
+                weakref.finalize(lease, ref.end_late, self._pid).atexit = False
+        for buffer in list(_buffers.values()):
+            if getattr(buffer, "lease", None) is not None and buffer.lease.owner is self:
+                _release_on_death(buffer)
 
     def _close_in_child(self) -> None:
         self.closed = True
@@ -292,8 +308,9 @@ class Leases:
         sweep()
         for mapping in self._idle.values():
             mapping.close()
-        for terms in self._out.values():
-            if terms.lent_in is None or (lease := terms()) is None:
-                terms.mapping.close()
-            elif terms.mapping.custodian is not None:  # It may be all that holds the lease, and is about to let go.
-                weakref.finalize(lease, terms.mapping.close).atexit = False
+        for ref in self._out.values():
+            if ref.lent_in is None or (lease := ref()) is None:
+                ref.mapping.close()
+            # `GpuHolds` may be all that keeps the lease alive, and it is about to drop the lease in this child.
+            elif ref.mapping.holds is not None:
+                weakref.finalize(lease, ref.mapping.close).atexit = False

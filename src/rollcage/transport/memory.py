@@ -1,7 +1,7 @@
-"""Shared memory from `memfd`, which the size of /dev/shm does not limit.
+"""Creates and maps shared memory through `memfd`, which the size of /dev/shm does not limit.
 
-We call libc ourselves because Python's `mmap` holds a descriptor for each mapping, which is how kept
-batches exhaust them, and because some builds of Python lack `os.memfd_create`.
+We call libc ourselves for two reasons. Python's `mmap` holds a descriptor for each mapping, so kept batches would use
+them all up. And some builds of Python lack `os.memfd_create`.
 """
 
 from __future__ import annotations
@@ -40,11 +40,11 @@ def _checked(result: int) -> int:
 
 
 def memory_file(purpose: str) -> io.FileIO:
-    """A new file that can only grow, so that no process can cut it short under another's mapping."""
+    """Return a new file in memory. It can only grow, so no process can cut it short under another's mapping."""
     arguments = f"rollcage-{purpose}".encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING
     if hasattr(_libc, "memfd_create"):
         descriptor = _libc.memfd_create(*arguments)
-    else:  # glibc before 2.27
+    else:  # glibc has the function only from 2.27 on.
         descriptor = _libc.syscall(_SYS_MEMFD_CREATE[platform.machine()], *arguments)
     file = io.FileIO(_checked(descriptor), "r+")
     fcntl.fcntl(file, _F_ADD_SEALS, _F_SEAL_SHRINK)
@@ -52,11 +52,11 @@ def memory_file(purpose: str) -> io.FileIO:
 
 
 class Mapping:
-    """A writable shared mapping of part of a file. It lasts until `close`, and holds no descriptor."""
+    """Maps part of a file, shared and writable. The mapping lasts until `close`, and holds no descriptor."""
 
     is_private = False
     _shared_address = 0
-    """Once it is private, a second mapping of the same pages: only a shared one can give them back."""
+    """A private mapping keeps a second, shared mapping of its pages here, because only a shared one can free them."""
 
     def __init__(self, descriptor: int, offset: int, size: int) -> None:
         protection = mmap.PROT_READ | mmap.PROT_WRITE
@@ -64,9 +64,9 @@ class Mapping:
         self.offset = offset
         self.size = size
         self.bytes = memoryview((ctypes.c_char * size).from_address(self.address)).cast("B")
-        """Not to be touched after `close`."""
+        """This view must not be used after `close`."""
         self.tensor: Any = None
-        """In a worker, the one that was last stacked into it."""
+        """In a worker, this is the tensor that was last stacked into the mapping."""
 
     def populate(self, size: int) -> None:
         """Allocate the first pages in one call, where the kernel can, instead of one fault each."""
@@ -95,7 +95,7 @@ class Mapping:
 
 
 class Window:
-    """Raw memory for `np.asarray`, which keeps this object alive as the array's base."""
+    """Exposes raw memory to `np.asarray`, which keeps this object alive as the array's base."""
 
     __slots__ = ("__array_interface__", "__weakref__")
 
@@ -113,5 +113,5 @@ def bytes_at(address: int, size: int) -> NDArray[np.uint8]:
 
 
 def same_bytes(first: int, second: int, size: int) -> bool:
-    """Whether the memory at two addresses is equal."""
+    """Return whether the memory at two addresses is equal."""
     return not _libc.memcmp(first, second, size)

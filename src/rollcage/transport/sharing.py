@@ -29,7 +29,7 @@ from rollcage.transport.channel import Garbled
 from rollcage.transport.memory import same_bytes
 
 ALIGNMENT = 64
-"""torch's own: some of its kernels round differently on memory that lacks it."""
+"""This is torch's own alignment. Some of its kernels round differently on memory that lacks it."""
 
 _IN_NUMPY = frozenset(
     "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128".split()  # noqa: SIM905
@@ -59,7 +59,7 @@ def storage_from(data: bytes | memoryview) -> torch.UntypedStorage:
 def small_tensor_from(
     data: bytes, type_name: str, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> torch.Tensor | None:
-    """Make a batch's tensor that fills a copy of `data`, by the quickest way. None if NumPy cannot describe it."""
+    """Make a batch's tensor from a copy of `data` in the quickest way, or return None if NumPy cannot describe it."""
     if (form := _numpy_form(type_name, strides)) is None or not (size := len(data)):
         return None
     owner = _BYTE * (size + ALIGNMENT)

@@ -1,8 +1,8 @@
-"""Keeps a small view from travelling with all of a large storage, where the view is not a plain tensor.
+"""Keeps a small view from being sent with all of a large storage, when the view is not a plain tensor.
 
-A subclass, a `Parameter` and a tensor that requires a gradient are each pickled by code that is not ours, and that
-code asks for the whole storage. So it is given a stand-in: the same class, attributes and values, over a storage that
-covers only the bytes in view.
+A subclass, a `Parameter` and a tensor that requires a gradient are each pickled by code that is not ours, and that code
+asks for the whole storage. So it is given a compact version of the view. That has the same class, attributes and
+values, over a storage that covers only the bytes in view.
 """
 
 from __future__ import annotations
@@ -19,15 +19,17 @@ from rollcage.transport.views import extent, is_dense
 _CPU = torch.device("cpu")
 
 
-class StandIn(NamedTuple):
+class CompactView(NamedTuple):
+    """Holds the compact version of a view, and its storage."""
+
     tensor: torch.Tensor
     storage: torch.UntypedStorage
     original: torch.Tensor | None
-    """The same bytes as a view of the real storage, by which overlapping views are found. None for a copy."""
+    """This has the same bytes as a view of the real storage, so that overlaps can be found. It is None for a copy."""
 
 
-def stand_in_for(tensor: torch.Tensor) -> StandIn | None:
-    """None if the tensor is better sent as it is."""
+def compact_view_of(tensor: torch.Tensor) -> CompactView | None:
+    """Return a compact version of a view, or None if the tensor is better sent as it is."""
     kind = type(tensor)
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # Its values may not be in its storage at all.
         return None
@@ -46,15 +48,15 @@ def stand_in_for(tensor: torch.Tensor) -> StandIn | None:
             offset = tensor.storage_offset() - start // tensor.element_size()
             values = torch.empty(0, dtype=tensor.dtype, device=_CPU)
             values.set_(storage[start:end], offset, tensor.shape, tensor.stride())
-        else:  # A column, say.
+        else:  # The values lie far apart, as in a column, so they are copied.
             original, values = None, tensor.detach().clone(memory_format=torch.contiguous_format)
-        stand_in = _torch.make_subclass(kind, values, tensor.requires_grad)
-    vars(stand_in).update(vars(tensor))
-    return StandIn(stand_in, values.untyped_storage(), original)
+        compact = _torch.make_subclass(kind, values, tensor.requires_grad)
+    vars(compact).update(vars(tensor))
+    return CompactView(compact, values.untyped_storage(), original)
 
 
 def storage_within(view: torch.Tensor) -> torch.UntypedStorage:
-    """In the training process, the storage of a stand-in, from the view that travelled for it."""
+    """Rebuild the storage of a compact view in the training process, from the bytes that were sent for it."""
     whole, start = view.untyped_storage(), int(view.storage_offset())
     if view.nbytes == whole.nbytes():
         return whole

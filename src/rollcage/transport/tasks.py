@@ -1,4 +1,4 @@
-"""Tasks to bytes and back. The bytes can be sent any number of times, to any worker."""
+"""Converts tasks to bytes that can be sent any number of times, to any worker, and reads the keys in a task."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _PLAIN = frozenset({int, str, type(None)})
 
 
 def _by_value(tensor: torch.Tensor) -> Any:
-    # Not the storage: a sampler's task is often one slice of a permutation of the whole dataset.
+    # Only the values are sent, because a sampler's task is often one slice of a permutation of the whole dataset.
     try:
         return torch.from_numpy, (tensor.numpy().copy(),)
     except (TypeError, RuntimeError):
@@ -24,6 +24,8 @@ def _by_value(tensor: torch.Tensor) -> Any:
 
 
 class TaskPickler:
+    """Pickles tasks by value, including any tensors in them."""
+
     def __init__(self) -> None:
         # torch's reducers pass descriptors, which can be claimed only once.
         self._table = {kind: reducer for kind, reducer in reducers().items() if not kind.__module__.startswith("torch")}
@@ -40,7 +42,7 @@ class TaskPickler:
 
 
 def is_batch(task: object, batched: bool) -> bool:
-    """If not, the task counts as one sample. That includes a slice meant for `__getitems__`."""
+    """Return whether the task is a collection of keys. Any other task counts as one sample, even a slice."""
     return batched and isinstance(task, Iterable)
 
 
@@ -49,7 +51,7 @@ def keys_in(task: Any, batched: bool) -> list[Any]:
 
 
 def shaped_like(task: object, keys: list[Any]) -> object:
-    """`keys` in the kind of container that the sampler used, which `__getitems__` may rely on."""
+    """Return `keys` in the kind of container that the sampler used, which `__getitems__` may rely on."""
     if isinstance(task, torch.Tensor):
         return torch.stack([torch.as_tensor(key) for key in keys])
     if isinstance(task, np.ndarray):

@@ -1,8 +1,8 @@
-"""Which memory a batch's tensors and arrays occupy, and how each lies in it.
+"""Works out which memory a batch's tensors and arrays occupy, and how each one lies in it.
 
-As with torch, a view travels with its whole storage, so strides, offsets and sharing survive. The
-exception is a few rows of a large tensor, such as the dataset's own: torch moves that to shared memory
-once, whereas we would copy it for every batch. There only the parts in view travel.
+As with torch, a view is sent with its whole storage, so strides, offsets and sharing survive. The exception is a few
+rows of a large tensor, such as the dataset's own. torch moves that tensor to shared memory once, whereas we would copy
+it for every batch. So in that case only the parts in view are sent.
 """
 
 from __future__ import annotations
@@ -16,15 +16,17 @@ from numpy.typing import NDArray
 from rollcage.transport.arena import SMALL
 
 Span = tuple[int, int, object]
-"""An address, a size in bytes, and the object that keeps that memory alive."""
+"""A span is an address, a size in bytes, and the object that keeps that memory alive."""
 Layout = tuple[int, str, str, tuple[int, ...], tuple[int, ...], int]
-"""The index of a span; "array", "view" or "whole" (the span's only tensor); dtype, shape, strides, offset."""
+"""A layout is the index of a span, a form, and the dtype, shape, strides and offset within the span. The form is
+"array", "view", or "whole" for a tensor that fills its span alone."""
 
 _View = tuple[int, torch.Tensor]
 _WIDEST_ELEMENT = 16
 
 
 def lay_out(parts: list[torch.Tensor | NDArray[Any]]) -> tuple[list[Layout], list[Span]]:
+    """Return a layout for each tensor or array, and the spans of memory that have to be sent for them."""
     if (simple := _each_whole(parts)) is not None:
         return simple
     layouts: dict[int, Layout] = {}
@@ -56,7 +58,7 @@ def lay_out(parts: list[torch.Tensor | NDArray[Any]]) -> tuple[list[Layout], lis
 
 
 def _each_whole(parts: list[Any]) -> tuple[list[Layout], list[Span]] | None:
-    """The usual case: tensors that each fill a storage of their own."""
+    """Lay out the usual batch, in which each tensor fills its own storage. Return None for any other."""
     layouts: list[Layout] = []
     spans: list[Span] = []
     addresses = set()
@@ -81,7 +83,7 @@ def _name(dtype: torch.dtype) -> str:
 def _pieces(
     storage: torch.UntypedStorage, views: list[_View]
 ) -> list[tuple[torch.UntypedStorage, int, int, list[_View]]]:
-    """Byte ranges to send, each with the views that lie in it."""
+    """Return the byte ranges of a storage to send, each with the views that lie in it."""
     size = storage.nbytes()
     if size < SMALL or is_dense(size, _in_view(views)):
         return [(storage, 0, size, views)]
@@ -97,7 +99,7 @@ def _pieces(
     for start, end, members in clusters:
         if is_dense(end - start, _in_view(members)):
             pieces.append((storage, start, end, members))
-        else:  # Columns, say.
+        else:  # The values lie far apart, as in columns, so they are copied.
             copies = [(number, view.clone(memory_format=torch.contiguous_format)) for number, view in members]
             pieces += [(copy[1].untyped_storage(), 0, copy[1].nbytes, [copy]) for copy in copies]
     return pieces
@@ -108,16 +110,16 @@ def _in_view(views: list[_View]) -> int:
 
 
 def is_dense(size: int, in_view: int) -> bool:
-    """Whether `size` bytes are worth sending for the sake of `in_view` of them."""
+    """Return whether it is worth sending `size` bytes when only `in_view` of them are needed."""
     return size <= 4 * in_view
 
 
 def extent(view: torch.Tensor) -> tuple[int, int]:
-    """The range of its storage's bytes that the view lies in."""
+    """Return the range of its storage's bytes that the view lies in."""
     if not view.numel():
         return 0, 0
     first = int(view.storage_offset())
     last = first + sum((length - 1) * stride for length, stride in zip(view.shape, view.stride(), strict=True))
     start = first * view.element_size()
-    # Rounded down, so that views of any dtype are a whole number of elements from the start.
+    # The start is rounded down, so that views of any dtype are a whole number of elements from it.
     return start - start % _WIDEST_ELEMENT, (last + 1) * view.element_size()

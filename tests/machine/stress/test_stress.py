@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from rollcage.machine.stress.process import CRASHED, PASSED, Outcome
-from rollcage.machine.stress.run import judge
+from rollcage.machine.stress.run import findings_from
 from tests.machine.environments import Environment, concerns
 from tests.support import eventually, is_gone
 
@@ -43,7 +43,7 @@ def stressing(environment):
 
 
 def results(doctor, pid):
-    """Once that process has been judged."""
+    """Once that process has an outcome."""
     assert eventually(lambda: not psutil.pid_exists(pid), 150)
     assert eventually(lambda: psutil.Process(doctor.pid).children())
     doctor.send_signal(signal.SIGINT)
@@ -92,7 +92,7 @@ def test_no_stress_process_outlives_the_command(environment):
 
 def test_a_cpu_is_singled_out_only_if_another_passes():
     crash = Outcome(3, CRASHED, "SIGSEGV during hashing")
-    (alone,) = judge([crash, Outcome(2, PASSED)])
+    (alone,) = findings_from([crash, Outcome(2, PASSED)])
     assert "stays with CPU 3" in alone.fix
-    both = list(judge([crash, Outcome(2, CRASHED, "SIGILL during matrix products")]))
+    both = list(findings_from([crash, Outcome(2, CRASHED, "SIGILL during matrix products")]))
     assert ["does not single it out" in finding.seen for finding in both] == [True, True]

@@ -41,7 +41,7 @@ def leftovers(store):
     gc.collect()
     torch.cuda.synchronize()
     leases.sweep()
-    in_place._custodian().drain(gpu_holds.PATIENCE)
+    in_place._process_holds().drain(gpu_holds.LONGEST_WAIT)
 
 
 def pinned(dataset, **options):
@@ -322,7 +322,7 @@ def test_a_batchs_own_method_runs_once_and_its_error_arrives_as_in_torch():
     ]
 
 
-@pytest.mark.parametrize(("module", "limit"), [(gpu_holds, "MOST_PINNED"), (leases, "MOST_LOANS")])
+@pytest.mark.parametrize(("module", "limit"), [(gpu_holds, "MOST_PINNED"), (leases, "MOST_BUFFERS")])
 def test_past_a_limit_on_kept_batches_they_are_copied(monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 5)
     kept = list(pinned(Images(30)))

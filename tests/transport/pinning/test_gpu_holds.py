@@ -97,12 +97,12 @@ def batches_of(dataset, collate_fn=Parcel):
 def device(monkeypatch):
     if torch.cuda.device_count():
         pytest.skip("the real GPU is tested instead")
-    custodian = gpu_holds.GpuHolds(device := SlowDevice())
-    monkeypatch.setattr(InPlacePinner, "if_possible", lambda kind: InPlacePinner(custodian, -1, kind))
+    holds = gpu_holds.GpuHolds(device := SlowDevice())
+    monkeypatch.setattr(InPlacePinner, "if_possible", lambda kind: InPlacePinner(holds, -1, kind))
     yield device
     gc.collect()
     device.run()
-    custodian.drain(0)
+    holds.drain(0)
     assert (device.faults, device.registered) == ([], set())
 
 

@@ -1,1 +1,1 @@
-"""Views of stored incidents."""
+"""Shows stored records in the terminal and as an HTML page."""

@@ -1,4 +1,4 @@
-"""The geometry of the HTML page's two charts. The template draws them."""
+"""Computes the geometry of the HTML page's two charts. The template draws them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MOST_CURVES = 24
 
 @dataclass(frozen=True)
 class Mark:
-    """Something at (x, y) that belongs to a cause, or a label."""
+    """Places a label, or a point or curve that belongs to one group of incidents, at (x, y)."""
 
     x: float
     y: float
@@ -32,6 +32,8 @@ class Mark:
 
 @dataclass(frozen=True)
 class Chart:
+    """Holds the labels of a chart's rows and ticks, and the marks to draw in it."""
+
     height: int
     rows: list[Mark]
     ticks: list[Mark]
@@ -44,7 +46,7 @@ def _ticks(labels: Sequence[str], y: float) -> list[Mark]:
 
 
 def _clock_ticks(first: datetime.datetime, span: datetime.timedelta, y: float) -> list[Mark]:
-    """At whole seconds or minutes, so that each label is true of its place."""
+    """Place the ticks of a time axis at whole seconds or minutes, so that each label is exact."""
     form, unit = ("%b %d %H:%M", 60) if span.days else ("%H:%M:%S", 1)
     seconds, lead = span.total_seconds(), -first.timestamp() % unit
     if not seconds or lead > seconds:
@@ -58,6 +60,7 @@ def _clock_ticks(first: datetime.datetime, span: datetime.timedelta, y: float) -
 
 
 def timeline(causes: Sequence[Sequence[Incident]]) -> Chart | None:
+    """Chart the incidents over time, with a row for each rank and worker."""
     timed = [(when, i, number) for number, cause in enumerate(causes) for i in cause if (when := facts.moment(i))]
     if not timed:
         return None
@@ -68,7 +71,7 @@ def timeline(causes: Sequence[Sequence[Incident]]) -> Chart | None:
 
     order = sorted({row_of(incident) for _, incident, _ in timed})
     heights = {row: 16 + _ROW_HEIGHT * at for at, row in enumerate(order[:_MOST_ROWS])}
-    marks: dict[tuple[int, int, int], Mark] = {}  # One to a spot, however many incidents fall there.
+    marks: dict[tuple[int, int, int], Mark] = {}  # Each spot gets one mark, however many incidents fall there.
     for when, incident, cause in timed:
         if (y := heights.get(row_of(incident))) is not None:
             x = round(LEFT + (RIGHT - LEFT) * ((when - first) / span if span else 0.5))
@@ -89,7 +92,7 @@ def _row_name(rank: int, worker: int) -> str:
 
 
 def memory(causes: Sequence[Sequence[Incident]]) -> Chart | None:
-    """Of the workers that grew largest."""
+    """Chart memory against age for the workers that grew largest."""
     curves = [
         (incident, number) for number, cause in enumerate(causes) for incident in cause if incident.memory_history
     ]

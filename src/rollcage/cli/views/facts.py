@@ -1,4 +1,4 @@
-"""What the terminal and the HTML page both say about an incident."""
+"""Formats the facts about an incident that both the terminal and the HTML page show."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rollcage.records.verdict import Verdict
 
 
 def grouped(incidents: Sequence[Incident], key: Callable[[Incident], Hashable]) -> list[list[Incident]]:
-    """In the order in which each group first came."""
+    """Group incidents by a key. The groups are in the order in which each first occurred."""
     groups: dict[Hashable, list[Incident]] = {}
     for incident in incidents:
         groups.setdefault(key(incident), []).append(incident)
@@ -21,12 +21,13 @@ def grouped(incidents: Sequence[Incident], key: Callable[[Incident], Hashable]) 
 
 
 def verdict_among(incidents: Sequence[Incident]) -> Verdict | None:
-    """The first that names a cause, else the last."""
+    """Return the first verdict that names a cause, or else the last verdict."""
     verdicts = [incident.verdict for incident in incidents if incident.verdict]
     return next((verdict for verdict in verdicts if verdict.confidence), verdicts[-1] if verdicts else None)
 
 
 def moment(incident: Incident) -> datetime.datetime | None:
+    """Return the incident's time in the local time zone, or None if it cannot be parsed."""
     try:
         return datetime.datetime.fromisoformat(incident.time).astimezone()
     except (ValueError, OverflowError):
@@ -38,6 +39,7 @@ def local_time(incident: Incident) -> str:
 
 
 def basics(incident: Incident) -> dict[str, str]:
+    """Return the labels and values of an incident's main facts, leaving out the empty ones."""
     position = [f"{name} {value}" for name in ("epoch", "batch") if (value := getattr(incident, name)) is not None]
     cpu = "" if incident.cpu is None else f", CPU {incident.cpu}"
     facts = {
@@ -63,7 +65,7 @@ def basics(incident: Incident) -> dict[str, str]:
 
 
 def machine(profile: Profile) -> str:
-    """Such as "node3: AMD EPYC, 64 CPUs, 503 GiB, Linux 6.8.0, glibc 2.39, Python 3.12.3, torch 2.5.1"."""
+    """Sum up a machine, as in "node3: AMD EPYC, 64 CPUs, 503 GiB, Linux 6.8.0, Python 3.12.3, torch 2.5.1"."""
     count, memory = profile.cpu.get("count"), profile.memory.get("total_bytes")
     names = {"kernel": "Linux", "glibc": "glibc", "nvidia_driver": "driver", "python": "Python", "torch": "torch"}
     versions = {"torch": profile.packages.get("torch"), **profile.system}
@@ -97,7 +99,7 @@ def is_native(frame: Frame) -> bool:
 
 
 def place(frame: Frame) -> str:
-    """Such as "data.py:31 in __getitem__" or "libcodec.so  decode (codec.c:12)"."""
+    """Format a frame, as in "data.py:31 in __getitem__" or "libcodec.so  decode (codec.c:12)"."""
     if not is_native(frame):
         return messages.frame_line(Frame(frame.function, frame.file, frame.line))
     source = f" ({os.path.basename(frame.file)}:{frame.line})" if frame.file else ""

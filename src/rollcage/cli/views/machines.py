@@ -1,4 +1,4 @@
-"""Profiles and comparisons for a terminal, and the profiles that the HTML page shows."""
+"""Shows profiles and comparisons in a terminal, and chooses the profiles for the HTML page."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MOST_HOSTS = 20
 
 
 def of_incidents(incidents: Sequence[Incident], store: Path) -> list[Profile]:
-    """The latest profile of each host, those with most incidents first."""
+    """Return the latest profile of each host, beginning with the hosts that had the most incidents."""
     hosts = facts.grouped([incident for incident in incidents if incident.profile], lambda incident: incident.host)
     latest = (own[-1].profile for own in sorted(hosts, key=len, reverse=True)[:_MOST_HOSTS])
     return [profile for profile_id in latest if (profile := stored(store, profile_id))]

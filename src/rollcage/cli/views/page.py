@@ -1,4 +1,4 @@
-"""One self-contained HTML page: no script, and nothing fetched."""
+"""Renders incidents as one self-contained HTML page, which runs no script and fetches nothing."""
 
 from __future__ import annotations
 
@@ -21,12 +21,13 @@ _LISTED_PER_CAUSE = 200
 
 
 def _cause(incident: Incident) -> Hashable:
+    """Return the key by which the page groups incidents."""
     frame = incident.python_stack[-1] if incident.python_stack else None
     return messages.manner(incident), incident.library, frame and (frame.file, frame.line)
 
 
 def _as_text(value: object) -> object:
-    """Every value passes through here before it is escaped."""
+    """Make control characters visible. The template passes every value through here before it escapes the value."""
     return re.sub("[^\n]+", lambda line: words.printable(line[0]), value) if type(value) is str else value
 
 
@@ -44,7 +45,7 @@ def render(incidents: Sequence[Incident], with_locals: bool, scans: Sequence[Sca
         with_locals=with_locals,
         timeline=charts.timeline(causes),
         memory=charts.memory(causes),
-        # A repeat has no snapshot, so each cause is shown by an incident that has.
+        # A repeated crash has no snapshot, so each group is shown by an incident that has one.
         example=lambda cause: next((incident for incident in cause if not incident.missing), cause[0]),
         scans=scans,
         leads=crash_patterns.leads(incidents),

@@ -1,4 +1,4 @@
-"""The one summary at the end of `rollcage run`."""
+"""Writes the summary at the end of `rollcage run`, which puts a failed job's first failure first."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from typing import Any, Literal
 from rollcage.records.messages import totals
 from rollcage.records.words import counted, printable, signal_name
 
-_ECHO = re.compile(
+_CONSEQUENCE = re.compile(
     r"(RuntimeError|Dist\w*Error): .*(gloo|NCCL|by peer|Timed out waiting|DataLoader worker \(pid|c10d|TCPStore)"
     r"|(ChildFailed|WorkerGroup|CalledProcess)Error|(Signal|ProcessExited|ProcessRaised)Exception",
     re.DOTALL,
 )
-"""What a process says when it fails only because another has."""
-_LAUNCHERS_PATIENCE = 30.0
-"""Seconds within which a launcher ends the other ranks once one has exited."""
+"""This matches what a process says when it fails only because another process has failed."""
+_LAUNCHER_SECONDS = 30.0
+"""A launcher ends the other ranks within this many seconds once one has exited."""
 _MOST_FOLLOWERS = 8
 _NO_LOADER = (
     "rollcage: no DataLoader was seen in this job, so none was protected. If it has one, check that rollcage is "
@@ -29,25 +29,33 @@ _NO_LOADER = (
 
 @dataclass(frozen=True)
 class _FatalEvent:
-    role: Literal["cause", "vanished", "exit", "aside", "echo"]
-    """An aside is a failure of a process that is neither a rank nor loads data, which the job may tolerate."""
+    """Describes the end of a process, which may be why the job failed."""
+
+    role: Literal["cause", "vanished", "exit", "unrelated", "consequence"]
+    """A "cause" is an incident that ended a rank, a worker or a process that loads data. An "unrelated" one ended
+    some other process, which the job may tolerate. A "consequence" only followed another process's failure. A rank
+    with no incident has either "vanished" or made an orderly "exit"."""
     at: float
     line: str
     text: str
 
 
 def _from_incidents(incidents: Sequence[dict[str, Any]], trainers: set[int]) -> Iterator[_FatalEvent]:
+    """Yield the incidents that ended a process.
+
+    `trainers` are the pids of the command and of processes with loaders.
+    """
     for incident in incidents:
-        unattended = incident["action"] == "died" and incident["worker"] is not None and not incident["own"]
-        if incident["action"] not in ("died", "raised") or unattended:
+        left_to_loader = incident["action"] == "died" and incident["worker"] is not None and not incident["own"]
+        if incident["action"] not in ("died", "raised") or left_to_loader:
             continue
         at, line = datetime.datetime.fromisoformat(incident["time"]).timestamp(), incident["headline"]
-        if incident["worker"] is None and _ECHO.match(incident["message"]):
+        if incident["worker"] is None and _CONSEQUENCE.match(incident["message"]):
             said = re.sub(r"^\[.*?\] *", "", incident["message"].partition(": ")[2]).partition("\n")[0][:80]
-            yield _FatalEvent("echo", at, printable(f"{line}: {said}".rstrip(": ")), incident["text"])
+            yield _FatalEvent("consequence", at, printable(f"{line}: {said}".rstrip(": ")), incident["text"])
         else:
             central = incident["pid"] in trainers or (incident["rank"], incident["worker"]) != (None, None)
-            yield _FatalEvent("cause" if central else "aside", at, line, incident["text"])
+            yield _FatalEvent("cause" if central else "unrelated", at, line, incident["text"])
 
 
 def _from_ends(events: Sequence[dict[str, Any]], incidents: Sequence[dict[str, Any]]) -> Iterator[_FatalEvent]:
@@ -67,30 +75,31 @@ def _from_ends(events: Sequence[dict[str, Any]], incidents: Sequence[dict[str, A
 
 
 def _ordered(found: list[_FatalEvent]) -> list[_FatalEvent]:
-    """The first failure, and then those that came with or after it."""
-    found = sorted(found, key=lambda fatality: fatality.at)
+    """Return the first failure, followed by those that came with it or after it."""
+    found = sorted(found, key=lambda event: event.at)
 
     def of(*roles: str) -> list[_FatalEvent]:
-        return [fatality for fatality in found if fatality.role in roles]
+        return [event for event in found if event.role in roles]
 
-    first = next(iter(of("cause", "vanished") or of("aside")[::-1] or of("echo")), None)
+    first = next(iter(of("cause", "vanished") or of("unrelated")[::-1] or of("consequence")), None)
     if first is None:
         return []
-    if first.role in ("vanished", "echo"):  # Which is also what a rank's early exit does to the others.
-        first = next((end for end in of("exit") if first.at - _LAUNCHERS_PATIENCE < end.at < first.at), first)
-    later = [f for f in found if f is not first and f.role != "exit" and (f.role != "aside" or f.at > first.at)]
+    # A rank that exits early also makes the others vanish or fail, so it comes first.
+    if first.role in ("vanished", "consequence"):
+        first = next((end for end in of("exit") if first.at - _LAUNCHER_SECONDS < end.at < first.at), first)
+    later = [f for f in found if f is not first and f.role != "exit" and (f.role != "unrelated" or f.at > first.at)]
     return [first, *later]
 
 
 def summary(events: Sequence[dict[str, Any]], pid: int, status: int, interrupted: bool) -> Iterator[str]:
-    """`pid` and `status` are the command's."""
+    """Yield the lines of the summary. `pid` and `status` are those of the command that was run."""
     incidents = list({event["id"]: event for event in events if event["event"] == "incident"}.values())
     trainers = {pid, *(event["pid"] for event in events if event["event"] == "loader")}
     found = [*_from_incidents(incidents, trainers), *_from_ends([] if interrupted else events, incidents)]
-    fatalities = _ordered(found) if status else []
-    if fatalities:
+    failures = _ordered(found) if status else []
+    if failures:
         ending = f"died of {signal_name(-status)}" if status < 0 else f"failed with status {status}"
-        first, *followers = fatalities
+        first, *followers = failures
         yield f"rollcage: the job {ending}. The first failure: {first.text}"
         yield from (f"  then  {follower.line}" for follower in followers[:_MOST_FOLLOWERS])
         if len(followers) > _MOST_FOLLOWERS:
@@ -104,11 +113,11 @@ def summary(events: Sequence[dict[str, Any]], pid: int, status: int, interrupted
             times_left_out=sum(event["left_out"] for event in exits),
             stored=any(incident["stored"] for incident in deaths),
         )
-    if not fatalities and (others := [i for i in incidents if i["worker"] is None and i["kind"] == "crash"]):
+    if not failures and (others := [i for i in incidents if i["worker"] is None and i["kind"] == "crash"]):
         crashes = counted(len(others), "other crash", "other crashes")
         yield f"rollcage: the job went on after {crashes}: {others[0]['headline']}"
     drills = {(event["pid"], event["loader"]): event["text"] for event in events if event["event"] == "drill"}
     yield from (f"rollcage: {text}" for text in dict.fromkeys(drills.values()))
-    if not any(event["event"] == "loader" for event in events) and not fatalities and not interrupted:
+    if not any(event["event"] == "loader" for event in events) and not failures and not interrupted:
         reasons = (event["reason"] for event in events if event["event"] == "fallback")
         yield next((f"rollcage: no DataLoader was protected: {reason}" for reason in reasons), _NO_LOADER)

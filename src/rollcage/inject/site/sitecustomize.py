@@ -1,5 +1,5 @@
-# On PYTHONPATH only where rollcage.pth is not in effect, as after `pip install --target`.
-# Any Python that the job starts reads this file, so it keeps to syntax that all of them know.
+# This file is on PYTHONPATH only where rollcage.pth is not in effect, as after `pip install --target`. Any Python that
+# the job starts reads it, so it keeps to syntax that all versions know.
 import os
 import sys
 
@@ -13,7 +13,7 @@ if "ROLLCAGE_RUN" in os.environ:
     else:
         start()
 
-# Now the sitecustomize that this one hides, if there is one.
+# Run the sitecustomize that this one hides, if there is one.
 _this = sys.modules.pop("sitecustomize")
 try:
     __import__("sitecustomize")

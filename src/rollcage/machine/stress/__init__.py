@@ -1,1 +1,1 @@
-"""A test of the hardware: work that checks itself, pinned to each CPU."""
+"""Tests the hardware by running work that checks its own results, pinned to each CPU."""

@@ -1,4 +1,4 @@
-"""One stress process, pinned to a CPU. It notes each step in shared memory, which tells where it died."""
+"""Runs one stress process, pinned to a CPU. It notes each step in shared memory, to show where it died."""
 
 from __future__ import annotations
 
@@ -21,14 +21,18 @@ _NOTE_BYTES = 256
 
 @dataclass(frozen=True)
 class Outcome:
+    """Says how the stress process on one CPU ended."""
+
     cpu: int
     kind: str
     detail: str = ""
 
 
 class StressProcess:
+    """Forks a process that does the stress work on one CPU, and collects its outcome."""
+
     def __init__(self, cpu: int, seconds: float, memory: int, with_numpy: bool) -> None:
-        """Raises OSError. The caller must have no other thread."""
+        """Start the process. The caller must have no other thread, because this forks. Raises OSError."""
         self.cpu = cpu
         self._notes = mmap.mmap(-1, _NOTE_BYTES)
         parent = os.getpid()
@@ -51,7 +55,7 @@ class StressProcess:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-            score.write("1000")  # Should memory run out after all, we go before any job does.
+            score.write("1000")  # If memory runs out after all, the kernel kills this process before any job.
         os.sched_setaffinity(0, {self.cpu})
         steps = {"matrix products": work.matrices()} if with_numpy else {}
         patterns = work.Memory(memory)
@@ -67,7 +71,7 @@ class StressProcess:
         patterns.finish()
 
     def outcome(self) -> Outcome | None:
-        """None while it runs."""
+        """Return how the process ended, or None while it runs."""
         pid, status = os.waitpid(self._pid, os.WNOHANG)
         if not pid:
             return None
@@ -81,7 +85,7 @@ class StressProcess:
         return Outcome(self.cpu, UNABLE, f"it exited with status {code}")
 
     def kill(self) -> None:
-        """Does not wait, as a process on a stuck CPU may never end."""
+        """Kill the process without waiting for it, because a process on a stuck CPU may never end."""
         if self._pid:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGKILL)

@@ -1,4 +1,8 @@
-"""Half the time goes to each CPU in turn, when it runs at its fastest, and half to all at once, when they run hot."""
+"""Runs the stress test on all CPUs, and turns its outcomes into findings.
+
+Half the time goes to each CPU in turn, when it runs at its fastest. The other half goes to all CPUs at once, when they
+run hot.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from rollcage.records.profile import ERROR, WARNING, CheckResult, Profile
 from rollcage.records.words import counted, size
 
 _OVERHEAD = 64 << 20
-"""What a process takes besides its patterns."""
+"""A stress process needs this much memory besides its test patterns."""
 _LEAST_PATTERNS, _MOST_PATTERNS, _PATTERNS_PER_SECOND = 4 << 20, 4 << 30, 32 << 20
 _GRACE_SECONDS = 120
 _PROVES_LITTLE = (
@@ -23,7 +27,7 @@ _PROVES_LITTLE = (
 
 
 def stress(profile: Profile, seconds: float) -> Profile:
-    """The profile with the results. Ctrl-C ends the test, and keeps what is known."""
+    """Run the test, and return the profile with its results. Ctrl-C ends the test and keeps the results so far."""
     cpus, spare = sorted(os.sched_getaffinity(0)), cgroups.spare_bytes()
     budget = (1 << 29 if spare is None else spare) // 2
     if not (at_once := min(len(cpus), budget // (_OVERHEAD + _LEAST_PATTERNS))):
@@ -49,10 +53,13 @@ def stress(profile: Profile, seconds: float) -> Profile:
     summary = (
         f"{passed} of {2 * len(cpus)} runs passed, on {counted(len(cpus), 'CPU')} and up to {size(most)} of memory. "
     )
-    return msgspec.structs.replace(profile, stress=summary + _PROVES_LITTLE).with_results([*judge(outcomes), *gaps])
+    return msgspec.structs.replace(profile, stress=summary + _PROVES_LITTLE).with_results(
+        [*findings_from(outcomes), *gaps]
+    )
 
 
 def _together(cpus: Sequence[int], seconds: float, memory: int, with_numpy: bool) -> Iterator[Outcome]:
+    """Stress these CPUs at the same time, and yield each outcome as it comes."""
     running = []
     try:
         for cpu in cpus:
@@ -60,7 +67,7 @@ def _together(cpus: Sequence[int], seconds: float, memory: int, with_numpy: bool
                 running.append(StressProcess(cpu, seconds, memory, with_numpy))
             except OSError as error:
                 yield Outcome(cpu, UNABLE, f"no process could be started ({error.strerror})")
-        # Counted in our own waits, so that time spent suspended is not held against them.
+        # The limit counts our own waits and not the clock, so that a suspended test does not become overdue.
         for _ in range(int((seconds + _GRACE_SECONDS) / 0.02)):
             for process in list(running):
                 if outcome := process.outcome():
@@ -75,7 +82,8 @@ def _together(cpus: Sequence[int], seconds: float, memory: int, with_numpy: bool
             process.kill()
 
 
-def judge(outcomes: Sequence[Outcome]) -> Iterator[CheckResult | str]:
+def findings_from(outcomes: Sequence[Outcome]) -> Iterator[CheckResult | str]:
+    """Yield a finding for each CPU that failed or whose process was killed, and a sentence for each untested one."""
     faults = [outcome for outcome in outcomes if outcome.kind in (WRONG, CRASHED)]
     failed = sorted({fault.cpu for fault in faults})
     others = {outcome.cpu for outcome in outcomes if outcome.kind == PASSED} - set(failed)

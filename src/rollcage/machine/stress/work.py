@@ -1,4 +1,4 @@
-"""What one stress process does. Every step has an answer that is known in another way."""
+"""Defines the steps of a stress process. Each step checks its answer against one that is known in another way."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ _CHUNK = 1 << 20
 _CHUNKS_PER_STEP = 32
 _SIDE = 256
 _MILLION_A = "cdc76e5c9914fb9281a1c7e284d73e67f1809a48a497200e046d39ccc7112cd0"
-"""The SHA-256 of a million letters a."""
+"""This is the SHA-256 of the letter "a" repeated a million times."""
 
 Step = Callable[[], None]
 
 
 class Wrong(Exception):
-    """An answer was not the known one."""
+    """A step got a wrong answer."""
 
 
 def hashing() -> Step:
@@ -38,7 +38,7 @@ def hashing() -> Step:
 
 
 def matrices() -> Step:
-    """Small whole numbers keep every sum exact in any order, so there is no tolerance to choose."""
+    """Return a step that checks matrix products. Small whole numbers keep every sum exact, so it needs no tolerance."""
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ[name] = "1"
     import numpy as np
@@ -48,7 +48,7 @@ def matrices() -> Step:
     def step() -> None:
         left, right = draws.integers(-100, 100, (2, _SIDE, _SIDE))
         weights = draws.integers(1, 1000, _SIDE)
-        expected = left @ (right @ weights)  # In integers, which do not go through BLAS.
+        expected = left @ (right @ weights)  # Products of integers do not go through BLAS.
         for kind in (np.float32, np.float64) * 4:
             if not np.array_equal((left.astype(kind) @ right.astype(kind)).astype(np.int64) @ weights, expected):
                 raise Wrong("a matrix product came out wrong")
@@ -57,19 +57,25 @@ def matrices() -> Step:
 
 
 class Memory:
-    """Each chunk is read back just before it gets its next pattern, so it has held the last for a whole lap."""
+    """Writes patterns to memory and checks them.
+
+    Each chunk is read back just before it gets its next pattern, so it has held the last one for a whole pass over the
+    memory.
+    """
 
     def __init__(self, size: int) -> None:
         self._chunks = max(1, size // _CHUNK)
-        self._memory = mmap.mmap(-1, self._chunks * _CHUNK)  # Shared, so that a fork does not have to copy its tables.
+        # The mapping is shared, so that a fork does not have to copy its page tables.
+        self._memory = mmap.mmap(-1, self._chunks * _CHUNK)
         self._noise = random.randbytes(2 * _CHUNK)
         self._written = 0
 
     def _pattern(self, turn: int) -> bytes:
-        lap = turn // self._chunks
-        if lap % 2:
-            return b"\x55\xaa\xff\x00"[lap // 2 % 4 :][:1] * _CHUNK
-        start = turn * 4099 % _CHUNK  # Unlike in any other chunk, which shows a write that lands at another address.
+        passes = turn // self._chunks
+        if passes % 2:
+            return b"\x55\xaa\xff\x00"[passes // 2 % 4 :][:1] * _CHUNK
+        # Each chunk gets different bytes, which reveals a write that lands at another address.
+        start = turn * 4099 % _CHUNK
         return self._noise[start : start + _CHUNK]
 
     def _read_back(self, turn: int) -> None:
@@ -91,6 +97,7 @@ class Memory:
 
 
 def forking() -> Step:
+    """Return a step that checks that a forked child sees its parent's memory and cannot change it."""
     data = bytearray(random.randbytes(_CHUNK))
     known = hashlib.sha256(data).digest()
 
@@ -99,12 +106,12 @@ def forking() -> Step:
             status = 2
             try:
                 status = int(hashlib.sha256(data).digest() != known)
-                data.reverse()  # Makes the kernel copy every page.
+                data.reverse()  # This makes the kernel copy every page.
             finally:
                 os._exit(status)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         if status < 0:
-            os.kill(os.getpid(), -status)  # Its end is reported as ours.
+            os.kill(os.getpid(), -status)  # Die of the child's signal, so that the crash is reported for this CPU.
         if status == 1 or hashlib.sha256(data).digest() != known:
             raise Wrong("a forked process and its parent saw different memory")
 

@@ -1,4 +1,4 @@
-"""Copies batches into torch's pinned memory on a thread of its own, where they cannot be pinned in place."""
+"""Copies batches into torch's pinned memory on a separate thread, when they cannot be pinned in place."""
 
 from __future__ import annotations
 
@@ -12,17 +12,22 @@ from rollcage.transport.encoding import ReceivedBatch, unpack
 
 
 def chosen_device(current: int, in_use: list[int]) -> int:
-    """The device whose context to pin with. Any will do, and a program on `cuda:1` may never have made it current."""
+    """Choose the device whose context to pin with.
+
+    Any device will do, and a program that uses `cuda:1` may never have made it the current one.
+    """
     return current if current in in_use or not in_use else in_use[0]
 
 
 class Pinner:
+    """Unpacks batches and pins them on one background thread."""
+
     def __init__(self, device_type: str | None) -> None:
         bind = _torch.bind_thread_to_current_device()
         current = torch.cuda.current_device() if torch.cuda.is_available() else None
 
         def prepare() -> None:
-            torch.set_num_threads(1)  # For this thread alone, as in torch's.
+            torch.set_num_threads(1)  # This affects only this thread, and torch's pinning thread does the same.
             if current is None:
                 bind()
             else:
@@ -31,17 +36,17 @@ class Pinner:
         self._device_type = device_type
         self._thread = ThreadPoolExecutor(1, "rollcage-pin", initializer=prepare)
 
-    def submit(self, delivery: ReceivedBatch) -> Future[Any]:
-        """The pinned batch, or an ExceptionWrapper."""
-        return self._thread.submit(_pin, delivery, self._device_type)
+    def submit(self, received: ReceivedBatch) -> Future[Any]:
+        """Start to pin a batch. The future gives the pinned batch, or an ExceptionWrapper."""
+        return self._thread.submit(_pin, received, self._device_type)
 
     def close(self) -> None:
-        # No waiting: the collector may call this on the pinning thread itself.
+        # This must not wait, because the garbage collector may call it on the pinning thread itself.
         self._thread.shutdown(wait=False, cancel_futures=True)
 
 
-def _pin(delivery: ReceivedBatch, device_type: str | None) -> Any:
+def _pin(received: ReceivedBatch, device_type: str | None) -> Any:
     try:
-        return _torch.pin(unpack(delivery), device_type)
+        return _torch.pin(unpack(received), device_type)
     except Exception:
         return _torch.ExceptionWrapper(where="in pin memory thread")

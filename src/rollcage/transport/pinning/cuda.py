@@ -1,7 +1,7 @@
-"""The few calls to CUDA's driver that pinning in place needs.
+"""Wraps the few calls to CUDA's driver that pinning in place needs.
 
-The driver is called directly because torch exposes no `cuCtxRecordEvent`, and because a call to the runtime
-creates a context on the calling thread's current device and leaves its errors for torch's next check to find.
+The driver is called directly for two reasons. torch exposes no `cuCtxRecordEvent`. And a call to the runtime creates a
+context on the calling thread's current device, and leaves its errors for torch's next check to find.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _SIGNATURES = {
     "cuCtxGetCurrent": [c_void_p],
     "cuCtxPopCurrent_v2": [c_void_p],
     "cuCtxPushCurrent_v2": [c_void_p],
-    "cuCtxRecordEvent": [c_void_p, c_void_p],  # Since CUDA 12.5.
+    "cuCtxRecordEvent": [c_void_p, c_void_p],  # This call exists from CUDA 12.5 on.
     "cuDeviceGet": [c_void_p, c_int],
     "cuDeviceGetCount": [c_void_p],
     "cuDevicePrimaryCtxGetState": [c_int, c_void_p, c_void_p],
@@ -34,7 +34,7 @@ _SIGNATURES = {
 }
 
 Events = list[tuple[int, int]]
-"""Pairs of a context and an event recorded on it."""
+"""Each pair holds a context and an event that was recorded on it."""
 
 
 class Refused(Exception):
@@ -47,7 +47,7 @@ def _check(status: int) -> None:
 
 
 class Driver:
-    """To be made once torch has initialised CUDA, and never to be used in a forked child."""
+    """Calls CUDA's driver. Make it only after torch has initialised CUDA, and never use it in a forked child."""
 
     def __init__(self) -> None:
         try:
@@ -66,7 +66,7 @@ class Driver:
         self._spare_events: defaultdict[int, list[int]] = defaultdict(list)
 
     def _context(self, index: int) -> int:
-        """The device's primary context, which this creates if need be. It is held for good, as torch holds it."""
+        """Return the device's primary context, creating it if need be. It is held for good, as torch holds it."""
         if index not in self._contexts:
             context = c_void_p()
             _check(self._cuda.cuDevicePrimaryCtxRetain(byref(context), self._devices[index]))
@@ -74,7 +74,7 @@ class Driver:
         return self._contexts[index]
 
     def active_devices(self) -> list[int]:
-        """Those that have a primary context already."""
+        """Return the devices that have a primary context already."""
         return [index for index in range(len(self._devices)) if index in self._contexts or self._is_active(index)]
 
     def _is_active(self, index: int) -> bool:
@@ -83,7 +83,7 @@ class Driver:
         return bool(active.value)
 
     def in_private_context(self) -> bool:
-        """Whether this thread works in a context from `cuCtxCreate`. The driver has no list of those."""
+        """Return whether this thread works in a context from `cuCtxCreate`. The driver has no list of those."""
         current = c_void_p()
         _check(self._cuda.cuCtxGetCurrent(byref(current)))
         if current.value is None or current.value in self._contexts.values():
@@ -114,10 +114,10 @@ class Driver:
             _check(status)
 
     def record(self) -> Events:
-        """Events that complete with all the work queued so far, on every stream of every active device.
+        """Record events that complete with all the work queued so far, on every stream of every active device.
 
-        This invalidates any graph capture in progress, in whichever mode. Only one on a blocking stream can be
-        asked about, through the legacy stream; the caller has to rule out the rest.
+        This invalidates any graph capture in progress, in whichever mode. The driver can be asked only about a capture
+        on a blocking stream, through the legacy stream. The caller has to rule out the others.
         """
         contexts = [self._context(index) for index in self.active_devices()]
         for context in contexts:
@@ -129,7 +129,7 @@ class Driver:
         return [(context, self._spare_events[context].pop()) for context in contexts]
 
     def have_completed(self, events: Events) -> bool:
-        """False after an error too, which says nothing of what is still being read."""
+        """Return whether all the events have completed. An error counts as no, since the GPU may still be reading."""
         return not any(self._cuda.cuEventQuery(event) for _, event in events)
 
     def recycle(self, events: Events) -> None:

@@ -1,8 +1,8 @@
-"""Whether torch is capturing a CUDA graph, on any thread.
+"""Tells whether torch is capturing a CUDA graph, on any thread.
 
-An event recorded on a whole context invalidates every capture in it, and the driver cannot be asked whether
-there is one. Asking each of torch's streams was rejected: a capture could begin right after the answer. So
-torch's graphs report here, from the moment of import, as a capture may be older than the first loader.
+An event recorded on a whole context invalidates every capture in it, and the driver cannot be asked whether there is
+one. Asking each of torch's streams was rejected, because a capture could begin right after the answer. So torch's graph
+classes are wrapped to report here. That is done at import, because a capture may begin before the first loader is made.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ def in_progress() -> bool:
 
 
 def watch(graph_class: Any) -> None:
+    """Wrap a graph class's methods so that its captures are noted here."""
     begin, end = graph_class.capture_begin, graph_class.capture_end
 
     @functools.wraps(begin)

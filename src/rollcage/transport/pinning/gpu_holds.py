@@ -24,10 +24,10 @@ from rollcage.transport.memory import Mapping
 from rollcage.transport.pinning import cuda_graphs
 from rollcage.transport.pinning.cuda import Driver, Events, Refused
 
-PATIENCE = 0.25
-"""The longest wait for one fence, in seconds."""
-MOMENT = 0.002
-"""Enough for a fence on an idle GPU."""
+LONGEST_WAIT = 0.25
+"""This is the longest wait for one fence, in seconds."""
+SHORT_WAIT = 0.002
+"""This many seconds are enough for a fence on an idle GPU."""
 MOST_PINNED = 4096
 """Past this many slots the user is keeping the batches, and a slot that is used once is cheaper to copy."""
 
@@ -37,29 +37,31 @@ _MOST_RETIRED, _MOST_RETIRED_BYTES = 256, 128 << 20
 
 
 class Slot(Mapping):
-    """The training process's mapping of a slot. A pinned one goes only after it has been unregistered.
+    """Maps a slot in the training process. A pinned slot is unmapped only after it has been unregistered.
 
-    Otherwise the driver would take the next mapping at that address for this one, and copy the old pages.
+    Otherwise the driver would mistake the next mapping at that address for this one, and copy the old pages.
     """
 
-    custodian: GpuHolds | None = None
-    """Set while it is pinned."""
+    holds: GpuHolds | None = None
+    """This is set while the slot is pinned."""
 
     def discard(self) -> None:
-        if self.custodian is None:
+        if self.holds is None:
             super().discard()
         else:
-            self.custodian.retire(self, self.discard)
+            self.holds.retire(self, self.discard)
 
     def close(self) -> None:
-        if self.custodian is None:
+        if self.holds is None:
             super().close()
         else:
-            self.custodian.retire(self, self.close)
+            self.holds.retire(self, self.close)
 
 
 @dataclass(slots=True)
 class _Fence:
+    """Keeps some leases alive until its events have completed."""
+
     events: Events
     held: list[tuple[object, int]]
     size: int
@@ -67,7 +69,10 @@ class _Fence:
 
 
 class GpuHolds:
-    """One serves the whole process, as slots outlive their loaders."""
+    """Pins slots, and keeps their leases until the GPU has finished reading them.
+
+    One instance serves the whole process, because slots outlive their loaders.
+    """
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
@@ -80,23 +85,24 @@ class GpuHolds:
 
     @property
     def inherited(self) -> bool:
+        """Return whether this process is a fork of the one that pinned the slots."""
         return os.getpid() != self._pid
 
     def pin(self, slot: Slot, device: int) -> bool:
-        """Whether the slot is now pinned. Raises Refused."""
-        if slot.custodian is None and len(self._devices) < MOST_PINNED:
+        """Pin the slot if that is possible now, and return whether it is pinned. Raises Refused."""
+        if slot.holds is None and len(self._devices) < MOST_PINNED:
             with cuda_graphs.lock:
                 if cuda_graphs.in_progress():
                     return False
-                # First, so that an interruption cannot leave it registered without our knowing.
-                self._devices[slot], slot.custodian = device, self
+                # The slot is noted first, so that an interruption cannot leave it registered without our knowing.
+                self._devices[slot], slot.holds = device, self
                 try:
                     self.driver.register(device, slot.address, slot.size)
                 except Refused:
-                    slot.custodian = None
+                    slot.holds = None
                     del self._devices[slot]
                     raise
-        return slot.custodian is not None
+        return slot.holds is not None
 
     def hold(self, lease: object, size: int) -> None:
         """Keep `lease` alive until the GPU has done all that it has been given by now."""
@@ -106,51 +112,55 @@ class GpuHolds:
     def retire(self, slot: Slot, finish: Callable[[], None]) -> None:
         """Have a slot that nothing reads any more unregistered, and then `finish` called."""
         if self.inherited:
-            slot.custodian = None
+            slot.holds = None
             slot.close()
         else:
             self._retired[slot] = finish
 
     def catch_up(self) -> bool:
-        """Let go of what the GPU has finished with. Returns whether there is room to hold another batch."""
+        """Release the slots that the GPU has finished with, and return whether there is room to hold another batch."""
         if self._unfenced or self._fences:
             self._exclusively(self._advance)
-            if self._is_crowded() and not self._wait(self._is_crowded, PATIENCE):
+            if self._holds_too_much() and not self._wait(self._holds_too_much, LONGEST_WAIT):
                 return False
         # Unregistering waits for the GPU to fall idle, so in the middle of an epoch it is done in bulk.
-        if self._retired and self._is_cluttered():
-            self.drain(PATIENCE)
-            return not self._is_cluttered()
+        if self._retired and self._too_many_retired():
+            self.drain(LONGEST_WAIT)
+            return not self._too_many_retired()
         return True
 
-    def drain(self, patience: float) -> None:
-        """Give back all that can be, if the GPU falls idle soon enough. The rest is left for a later call."""
+    def drain(self, seconds: float) -> None:
+        """Release and unregister every slot that can be, if the GPU falls idle in time.
+
+        Leave the rest for a later call.
+        """
         if self.inherited or not (self._unfenced or self._fences or self._retired):
             return
 
-        def fence() -> None:  # Even with nothing to hold, or unregistering could block without a limit.
+        # A fence is needed even with nothing to hold, or unregistering could block without a limit.
+        def fence() -> None:
             self.hold(None, 0)
             self._advance()
 
-        if self._exclusively(fence) and self._wait(lambda: bool(self._fences), patience):
+        if self._exclusively(fence) and self._wait(lambda: bool(self._fences), seconds):
             self._exclusively(self._unregister)
 
-    def _is_crowded(self) -> bool:
+    def _holds_too_much(self) -> bool:
         count = len(self._fences) + len(self._unfenced)
         if not _FEW_FENCES < count <= _MOST_FENCES:
             return count > _MOST_FENCES
         fenced = sum(fence.size for fence in self._fences.copy())
         return fenced + sum(size for _, size in self._unfenced.copy()) > _MOST_FENCED_BYTES
 
-    def _is_cluttered(self) -> bool:
+    def _too_many_retired(self) -> bool:
         retired = list(self._retired)
         return len(retired) > _MOST_RETIRED or sum(slot.size for slot in retired) > _MOST_RETIRED_BYTES
 
-    def _wait(self, must: Callable[[], bool], patience: float) -> bool:
-        """Whether the need to wait has ended. A fence that has used up its patience is not waited for again."""
+    def _wait(self, must: Callable[[], bool], seconds: float) -> bool:
+        """Wait while `must()` is true, and return whether it became false. No fence gets more than `seconds` in all."""
         while must():
             oldest = next(iter(self._fences.copy()), None)
-            if oldest is None or oldest.waited >= patience:
+            if oldest is None or oldest.waited >= seconds:
                 return not must()
             began = time.monotonic()
             time.sleep(_POLL_SECONDS)
@@ -161,7 +171,7 @@ class GpuHolds:
 
     def _exclusively(self, step: Callable[[], None]) -> bool:
         """Take the step if that is safe now, and return whether it was taken."""
-        if cuda_graphs.lock.locked():  # Perhaps by this very thread, if a finaliser has brought us here.
+        if cuda_graphs.lock.locked():  # This very thread may hold the lock, if a finaliser has brought us here.
             return False
         with cuda_graphs.lock:
             if cuda_graphs.in_progress():
@@ -176,7 +186,9 @@ class GpuHolds:
         return True
 
     def _advance(self) -> None:
-        # Listed before recording: a lease that comes later may have work that this fence misses.
+        """Put the newly held leases behind a fence, and release those whose fences have completed."""
+        # The leases are listed before the events are recorded, because a later lease may have work that this fence
+        # misses.
         if held := list(self._unfenced.copy()):
             self._fences.append(_Fence(self.driver.record(), held, sum(size for _, size in held)))
             for _ in range(len(held)):
@@ -190,11 +202,11 @@ class GpuHolds:
         for slot, finish in list(self._retired.items()):
             self.driver.unregister(self._devices[slot], slot.address)
             del self._retired[slot], self._devices[slot]
-            slot.custodian = None
+            slot.holds = None
             finish()
 
     def close(self) -> None:
-        """In a forked child, which has nothing on the GPU and must never call CUDA."""
+        """Drop everything in a forked child, which has nothing on the GPU and must never call CUDA."""
         self._unfenced.clear()
         self._fences.clear()
         while self._retired:
