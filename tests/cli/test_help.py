@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 from rollcage.cli import main
 from rollcage.records.store import Store
+from tests.manual.pages import ROOT
 from tests.records.test_store import incident
 from tests.support import ROLLCAGE, run_rollcage
 
@@ -56,6 +57,7 @@ def test_no_help_imports_anything_heavy():
         assert "msgspec" not in loaded_after()
         for name in {COMMANDS}:
             assert not loaded_after(name) & {{"torch", "numpy", "jinja2", "psutil", "cloudpickle", "pystack"}}, name
+            assert "rich" not in sys.modules, name
         rollcage.Policy(), rollcage.incidents()
         assert "torch" not in sys.modules
     """
@@ -95,3 +97,37 @@ def test_there_is_no_colour_under_no_color_or_in_a_pipe(words, says, store):
     assert says in shown
     assert not re.search(r"\x1b\[[\d;]*m", shown)
     assert "\x1b" not in piped.stdout + piped.stderr
+
+
+def without_styles(shown):
+    return re.sub(r"\x1b\[[\d;]*m", "", shown).replace("\r\n", "\n")
+
+
+@pytest.mark.parametrize("words", [["show"], ["show", "0"]], ids=" ".join)
+def test_a_terminal_gets_the_same_text_as_a_pipe_but_in_colour(words, store):
+    Store(store).save(incident())
+    shown = on_a_terminal(*words, NO_COLOR="", COLUMNS="80")
+    assert "\x1b[1;31m" in shown
+    assert without_styles(shown) == run_rollcage(*words, env={**os.environ, "COLUMNS": "80", "FORCE_COLOR": "1"}).stdout
+
+
+CRASHING_JOB = """if True:
+    import sys
+    {first}
+    from tests.datasets import Augmented
+    assert len(list(DataLoader(Augmented(8, bad=[3]), 4, shuffle=True, num_workers=1))) == 2
+    import rollcage
+    assert [incident.kind for incident in rollcage.incidents()] == ["crash"]
+    assert "rich" not in sys.modules
+"""
+
+
+@pytest.mark.parametrize(
+    ("launcher", "first"),
+    [([*ROLLCAGE, "run", "--"], "from torch.utils.data import DataLoader"), ([], "from rollcage import DataLoader")],
+    ids=["under run", "imported"],
+)
+def test_a_training_process_never_imports_rich(launcher, first):
+    command = [*launcher, sys.executable, "-c", CRASHING_JOB.format(first=first)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -16,7 +16,7 @@ class Environment:
         venv.create(folder, symlinks=True)
         self.python = folder / "bin" / "python"
         self.site = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
-        for name in ("rollcage", "click", "msgspec", "packaging", "psutil", "numpy"):
+        for name in ("rollcage", "click", "msgspec", "packaging", "psutil", "numpy", "rich"):
             source = Path(importlib.util.find_spec(name).origin).parent
             (self.site / name).symlink_to(source)
             if (bundled := source.with_suffix(".libs")).exists():

@@ -8,7 +8,6 @@ import os
 
 import click
 
-from rollcage.cli.streams import columns
 from rollcage.records.profile import NotAProfile
 from rollcage.records.store import default_directory
 from rollcage.records.words import printable
@@ -26,7 +25,7 @@ def compare(bad: tuple[str, ...], good: tuple[str, ...], as_json: bool) -> None:
     \b
     rollcage compare --bad node3.json --good node1.json --good node2.json
     """
-    from rollcage.cli.views import machines
+    from rollcage.cli.views import layout, machines
     from rollcage.machine import comparison, sources
 
     if twice := [name for name in bad if os.path.realpath(name) in map(os.path.realpath, good)]:
@@ -41,4 +40,4 @@ def compare(bad: tuple[str, ...], good: tuple[str, ...], as_json: bool) -> None:
             del difference["weight"]  # The order shows the ranking, and the scale of the weights is free to change.
         click.echo(json.dumps(fields, indent=1))
     else:
-        click.echo("\n".join(machines.comparison(found, columns())))
+        click.echo(layout.render(machines.comparison(found)))

@@ -7,7 +7,6 @@ import sys
 
 import click
 
-from rollcage.cli.streams import columns
 from rollcage.records.incident import Incident
 from rollcage.records.store import Store, default_directory
 
@@ -32,7 +31,7 @@ def doctor(seconds: float | None, as_json: bool) -> None:
     if seconds is not None and not 0 < seconds <= _LONGEST_STRESS:
         raise click.UsageError(f"--stress takes seconds, above 0 and up to 30 days, such as 600; got {seconds:g}.")
     from rollcage.capture import readiness
-    from rollcage.cli.views import machines
+    from rollcage.cli.views import layout, machines
     from rollcage.machine.full_profile import examine
     from rollcage.machine.stress.run import stress
 
@@ -43,7 +42,6 @@ def doctor(seconds: float | None, as_json: bool) -> None:
     if seconds is not None:
         click.echo(f"rollcage: stressing the CPUs for {seconds:g} s. Ctrl-C stops and keeps the results.", err=True)
         profile = stress(profile, seconds)
-    width = columns()
-    click.echo(profile.encode() if as_json else "\n".join(machines.findings(profile, width)))
+    click.echo(profile.encode() if as_json else layout.render(machines.findings(profile)))
     if any(finding.check == "stress" for finding in profile.findings):
         sys.exit(1)

@@ -73,20 +73,26 @@ def _leave(text: str, status: int) -> NoReturn:
 
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[Scan], None]]:
+    """Yield a function that shows the scan's progress: as a bar on a terminal, and otherwise as log lines."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    from rollcage.cli.views import layout
     from rollcage.scanner.scan import LogLines, Pace
 
-    if not sys.stderr.isatty():
+    console = layout.console(stderr=True)
+    if not (sys.stderr.isatty() and console.is_interactive):
         yield LogLines()
         return
-    pace, bars = Pace(), list[Any]()
+    # The scan forks its workers, so rich must start no thread and must leave the standard streams alone.
+    columns = BarColumn(16), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+    bar = Progress(*columns, console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
+    task, pace = bar.add_task("", total=None), Pace()
 
     def draw(found: Scan) -> None:
-        if not bars:
-            endless = None if found.total else iter(int, 1)
-            options: Any = {"show_eta": False, "show_pos": True, "item_show_func": lambda text: text, "width": 16}
-            bars.append(stack.enter_context(click.progressbar(endless, found.total, file=sys.stderr, **options)))
-        bars[0].update(found.scanned - bars[0].pos, pace(found))
-        bars[0].render_progress()
+        bar.update(task, total=found.total, completed=found.scanned, description=pace(found), refresh=True)
+        bar.start()  # The bar appears with the first result, below whatever the user's imports have printed.
 
-    with contextlib.ExitStack() as stack:
+    try:
         yield draw
+    finally:
+        bar.stop()

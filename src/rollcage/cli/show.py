@@ -7,8 +7,6 @@ import json
 
 import click
 
-from rollcage.cli.streams import columns
-from rollcage.cli.views import terminal
 from rollcage.records import quarantine, scan
 from rollcage.records.descriptions import A_SCAN, LoaderDescription
 from rollcage.records.incident import Incident, to_plain
@@ -38,6 +36,8 @@ def show(incident_id: str | None, as_json: bool, html: str | None, with_locals: 
     rollcage show 7f3a
     rollcage show --html report.html
     """
+    from rollcage.cli.views import layout, terminal
+
     if with_locals and html is None:
         raise click.UsageError("--locals goes with --html; the other views always have them.")
     gc.disable()  # With a full store, garbage collections would take a third of the time and find nothing.
@@ -57,7 +57,6 @@ def show(incident_id: str | None, as_json: bool, html: str | None, with_locals: 
             incidents = [find(incidents, incident_id, store.directory)]
         except LookupError as error:
             raise click.ClickException(str(error)) from None
-    width = columns()
     if html is not None:
         _write_page(incidents, scans, html, with_locals)
     if listing is not None:
@@ -71,9 +70,9 @@ def show(incident_id: str | None, as_json: bool, html: str | None, with_locals: 
     elif html is not None:
         click.echo(f"Wrote {counted(len(incidents), 'incident')} to {printable(html)}.")
     elif incident_id is not None:
-        click.echo("\n".join(terminal.details(incidents[0], width)))
+        click.echo("\n".join(terminal.details(incidents[0])))
     elif incidents:
-        click.echo("\n".join(terminal.listing(incidents, width)))
+        click.echo(layout.render(terminal.listing(incidents)))
     else:
         click.echo(f"No incidents in {store.directory}. Run this where the job ran, or set ROLLCAGE_DIR.")
 

@@ -1,17 +1,11 @@
-"""Measures a command's standard output, and keeps it free for the command's result."""
+"""Keeps a command's standard output free for its result."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import sys
 from collections.abc import Iterator
-
-
-def columns() -> int:
-    """Return the terminal's width. A terminal that has not been told its size, as in some containers, reports 0."""
-    return max(20, shutil.get_terminal_size().columns or 80)
 
 
 @contextlib.contextmanager

@@ -7,8 +7,7 @@ import sys
 
 import click
 
-from rollcage.cli.streams import columns, stdout_to_stderr
-from rollcage.cli.views import terminal
+from rollcage.cli.streams import stdout_to_stderr
 from rollcage.records import messages, words
 from rollcage.records.replay import Unreadable
 from rollcage.records.store import NotFound
@@ -32,6 +31,7 @@ def why(target: str, incident: str | None, budget: float, as_json: bool) -> None
     """
     if sys.platform != "linux":
         raise click.ClickException("why needs Linux. Run it on the machine where the job runs.")
+    from rollcage.cli.views import layout, terminal
     from rollcage.dataset.target import TargetError
     from rollcage.loader.why import answer
 
@@ -45,6 +45,6 @@ def why(target: str, incident: str | None, budget: float, as_json: bool) -> None
     else:
         if found.incident is not None:
             click.echo(f"incident {found.incident.id}: {messages.headline(found.incident)}")
-        click.echo("\n".join(terminal.verdict(found.verdict, columns())))
+        click.echo(layout.render(terminal.verdict(found.verdict)))
     if found.interrupted:
         sys.exit(130)

@@ -1,71 +1,54 @@
-"""Shows profiles and comparisons in a terminal, and chooses the profiles for the HTML page."""
+"""Shows a machine's findings, and a comparison of machines, in a terminal."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 
 from rollcage.cli.views import facts
-from rollcage.cli.views.terminal import wrapped
+from rollcage.cli.views.layout import Row, section
 from rollcage.machine.comparison import Comparison
 from rollcage.records import words
-from rollcage.records.incident import Incident
-from rollcage.records.profile import SEVERITIES, Profile, stored
+from rollcage.records.profile import ERROR, SEVERITIES, WARNING, Profile
 
 _MOST_DIFFERENCES = 15
-_MOST_HOSTS = 20
+_SEVERITY_STYLES = {ERROR: "bold red", WARNING: "bold yellow"}
 
 
-def of_incidents(incidents: Sequence[Incident], store: Path) -> list[Profile]:
-    """Return the latest profile of each host, beginning with the hosts that had the most incidents."""
-    hosts = facts.grouped([incident for incident in incidents if incident.profile], lambda incident: incident.host)
-    latest = (own[-1].profile for own in sorted(hosts, key=len, reverse=True)[:_MOST_HOSTS])
-    return [profile for profile_id in latest if (profile := stored(store, profile_id))]
-
-
-def findings(profile: Profile, width: int) -> Iterator[str]:
-    yield from wrapped(facts.machine(profile), width)
+def findings(profile: Profile) -> Iterator[Row]:
+    yield Row(facts.machine(profile), hang=4, style="bold")
     for finding in profile.findings:
-        yield ""
-        yield from wrapped(finding.seen, width, f"{finding.severity:9}", 9)
-        yield from wrapped(finding.fix, width, "  fix    ", 9)
-        if finding.source:
-            yield f"  source {finding.source}"
-    yield from _list("Not checked", profile.not_checked, width)
-    if profile.stress:
-        yield from _list("Stress test", [profile.stress], width)
+        yield Row()
+        yield Row(finding.seen, f"{finding.severity:9}", label_style=_SEVERITY_STYLES.get(finding.severity, "bold"))
+        yield from (Row(finding.fix, "  fix    "), Row(finding.source or "", "  source "))
+    yield from _sentences("Not checked", profile.not_checked)
+    yield from _sentences("Stress test", [profile.stress] if profile.stress else [])
     counts = {name: sum(finding.severity == name for finding in profile.findings) for name in SEVERITIES}
-    yield "\n" + ", ".join(words.counted(count, name) for name, count in counts.items()) + "."
+    yield from (Row(), Row(", ".join(words.counted(count, name) for name, count in counts.items()) + "."))
     if not profile.stress:
-        yield "To test the hardware: rollcage doctor --stress 600"
+        yield Row("To test the hardware: rollcage doctor --stress 600", overflow="keep")
 
 
-def _list(heading: str, sentences: list[str], width: int) -> Iterator[str]:
-    if sentences:
-        yield f"\n{heading}"
-    for sentence in sentences:
-        yield from wrapped(sentence, width, "  ")
-
-
-def comparison(found: Comparison, width: int) -> Iterator[str]:
+def comparison(found: Comparison) -> Iterator[Row]:
     if found.differences:
-        yield "What sets the bad side apart, most telling first. Each is a lead, not a cause."
+        yield Row("What sets the bad side apart, most telling first. Each is a lead, not a cause.")
     else:
-        yield "Nothing in these profiles sets the bad side apart."
-        yield "To test the hardware there: rollcage doctor --stress 600"
+        yield Row("Nothing in these profiles sets the bad side apart.")
+        yield Row("To test the hardware there: rollcage doctor --stress 600", overflow="keep")
     for rank, difference in enumerate(found.differences[:_MOST_DIFFERENCES], 1):
-        yield ""
-        yield from wrapped(difference.what + ", on the crash's stack" * difference.on_stack, width, f"{rank:2}. ")
-        rows = [*_side("bad", difference.bad), *_side("good", difference.good)]
-        for label, text in [*rows, ("note", difference.note), ("fix", difference.fix)]:
-            yield from wrapped(text or "", width, f"    {label:6}", 10)
+        yield Row()
+        yield Row(difference.what + ", on the crash's stack" * difference.on_stack, f"{rank:2}. ", style="bold")
+        for side, colour, values in (("bad", "red", difference.bad), ("good", "green", difference.good)):
+            for value in dict.fromkeys(values.values()):
+                names = ", ".join(name for name in values if values[name] == value)
+                yield Row(f"{value}  ({names})", f"    {side:6}", label_style=colour)
+        yield from (Row(difference.note or "", "    note  "), Row(difference.fix or "", "    fix   "))
     if (more := len(found.differences) - _MOST_DIFFERENCES) > 0:
-        yield f"\nAnd {more:,} more, which --json lists."
+        yield from (Row(), Row(f"And {more:,} more, which --json lists."))
     if found.hidden:
-        yield f"\nHidden: {words.counted(found.hidden, 'difference')} too small to matter, or not between the sides."
-    yield from _list("Not compared", found.not_compared, width)
+        count = words.counted(found.hidden, "difference")
+        yield from (Row(), Row(f"Hidden: {count} too small to matter, or not between the sides."))
+    yield from _sentences("Not compared", found.not_compared)
 
 
-def _side(label: str, values: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    for value in dict.fromkeys(values.values()):
-        yield label, f"{value}  ({', '.join(name for name in values if values[name] == value)})"
+def _sentences(heading: str, sentences: list[str]) -> list[Row]:
+    return section(heading, (Row(sentence, "  ", 4) for sentence in sentences))

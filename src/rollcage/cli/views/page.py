@@ -9,14 +9,16 @@ from pathlib import Path
 
 import jinja2
 
-from rollcage.cli.views import charts, facts, machines
+from rollcage.cli.views import charts, facts
 from rollcage.machine import crash_patterns
 from rollcage.records import messages, scan_messages, words
 from rollcage.records import verdict as verdicts
 from rollcage.records.incident import Incident
+from rollcage.records.profile import Profile, stored
 from rollcage.records.scan import Scan
 
 _MOST_CAUSES = 50
+_MOST_HOSTS = 20
 _LISTED_PER_CAUSE = 200
 
 
@@ -29,6 +31,13 @@ def _cause(incident: Incident) -> Hashable:
 def _as_text(value: object) -> object:
     """Make control characters visible. The template passes every value through here before it escapes the value."""
     return re.sub("[^\n]+", lambda line: words.printable(line[0]), value) if type(value) is str else value
+
+
+def _machines(incidents: Sequence[Incident], store: Path) -> list[Profile]:
+    """Return the latest profile of each host, beginning with the hosts that had the most incidents."""
+    hosts = facts.grouped([incident for incident in incidents if incident.profile], lambda incident: incident.host)
+    latest = (own[-1].profile for own in sorted(hosts, key=len, reverse=True)[:_MOST_HOSTS])
+    return [profile for profile_id in latest if (profile := stored(store, profile_id))]
 
 
 def render(incidents: Sequence[Incident], with_locals: bool, scans: Sequence[Scan], store: Path) -> str:
@@ -49,7 +58,7 @@ def render(incidents: Sequence[Incident], with_locals: bool, scans: Sequence[Sca
         example=lambda cause: next((incident for incident in cause if not incident.missing), cause[0]),
         scans=scans,
         leads=crash_patterns.leads(incidents),
-        machines=machines.of_incidents(incidents, store),
+        machines=_machines(incidents, store),
         charts=charts,
         facts=facts,
         messages=messages,

@@ -1,108 +1,85 @@
-"""Incidents for a terminal or a plain log: no colour, and nothing wider than the terminal but a path."""
+"""Shows incidents and verdicts in a terminal or a plain log."""
 
 from __future__ import annotations
 
 import itertools
-import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from rollcage.cli.views import facts
+from rollcage.cli.views.layout import Row, render, section, table
 from rollcage.machine import crash_patterns
 from rollcage.records import messages, words
-from rollcage.records.incident import Frame, Incident
+from rollcage.records.incident import Frame, Incident, Thread
 from rollcage.records.verdict import Verdict, verdict_rows, verdict_title
 
 _LISTED_PER_GROUP = 20
 _MOST_GROUPS = 200
+_FAILURE = "bold red"
 
 
-def wrapped(text: str, width: int, lead: str = "", hang: int = 4) -> list[str]:
-    """Never inside a word, so that a path can be copied."""
-    return textwrap.wrap(
-        words.printable(text),
-        width,
-        initial_indent=lead,
-        subsequent_indent=" " * hang,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-
-
-def listing(incidents: Sequence[Incident], width: int) -> Iterator[str]:
-    """Repeats of one failure together."""
+def listing(incidents: Sequence[Incident]) -> Iterator[Row]:
+    """List the incidents, with the repeats of one failure together."""
     groups = facts.grouped(incidents, lambda incident: (incident.job, messages.signature(incident)))
     if len(groups) > _MOST_GROUPS:
-        yield f"{len(groups) - _MOST_GROUPS:,} earlier groups are not shown; `rollcage show --json` has all.\n"
+        yield Row(f"{len(groups) - _MOST_GROUPS:,} earlier groups are not shown; `rollcage show --json` has all.")
+        yield Row()
     for group in groups[-_MOST_GROUPS:]:
         first = group[0]
-        count = words.counted(len(group), "incident")
-        yield from wrapped(
-            f"{count} in job {first.job}: {messages.manner(first)} at {first.stage}, {first.action}", width
-        )
-        for line in [*([f"over  {first.loader}"] if first.loader else []), *messages.place_lines(first)]:
-            yield from wrapped(line, width, "  ", 8)
+        what = f"{messages.manner(first)} at {first.stage}, {first.action}"
+        yield Row(f"{words.counted(len(group), 'incident')} in job {first.job}: {what}", hang=4, style=_FAILURE)
+        yield Row(first.loader or "", "  over  ")
+        yield from (Row(line[6:], f"  {line[:6]}") for line in messages.place_lines(first))
         if found := facts.verdict_among(group):
-            yield from wrapped(f"cause {verdict_title(found)}: {found.summary}", width, "  ", 8)
+            yield Row(f"{verdict_title(found)}: {found.summary}", "  cause ")
         for incident in group[:_LISTED_PER_GROUP]:
             about = messages.subject(incident) or messages.who(incident)
-            yield from wrapped(f"{incident.id}  {facts.local_time(incident)}  {about}", width, "  ", 12)
+            label = f"  {words.printable(incident.id)}  "
+            yield Row(f"{facts.local_time(incident)}  {about}", label, label_style="yellow")
         if len(group) > _LISTED_PER_GROUP:
-            yield f"  and {len(group) - _LISTED_PER_GROUP:,} more, which `rollcage show --json` lists"
-        yield ""
+            yield Row(f"and {len(group) - _LISTED_PER_GROUP:,} more, which `rollcage show --json` lists", "  ")
+        yield Row()
     for lead in crash_patterns.leads(incidents):
-        yield from wrapped(lead, width, hang=0)
-        yield ""
-    yield "One in full: rollcage show ID    A page to share: rollcage show --html FILE"
+        yield from (Row(lead), Row())
+    yield Row("One in full: rollcage show ID    A page to share: rollcage show --html FILE", overflow="keep")
 
 
-def details(incident: Incident, width: int) -> Iterator[str]:
-    yield from wrapped(messages.headline(incident), width)
-    for sentence in incident.explanation:
-        yield from wrapped(sentence, width, "  ", 2)
-    if incident.verdict is not None:
-        same = incident.verdict.same_as
-        yield "\nVerdict" + (f", from the trials for incident {words.printable(same)}" if same else "")
-        yield from verdict(incident.verdict, width)
-    yield ""
-    yield from _table(facts.basics(incident), width)
-    if stack := facts.stack(incident):
-        yield "\nStack, innermost last"
-        yield from _stack(stack, width)
-    if incident.message:
-        yield "\nException" if incident.kind == "exception" else "\nLast words"
-        for line in incident.message.splitlines():
-            yield from wrapped(line, width, "  ")
-    if incident.threads:
-        yield "\nOther threads"
-    for _, alike in itertools.groupby(incident.threads, key=lambda thread: thread.stack):
+def details(incident: Incident, width: int = 0) -> list[str]:
+    """Return the lines that show one incident in full. `width` defaults to the terminal's."""
+    rows = [Row(messages.headline(incident), hang=4, style=_FAILURE)]
+    rows += [Row(sentence, "  ") for sentence in incident.explanation]
+    if found := incident.verdict:
+        source = f", from the trials for incident {found.same_as}" if found.same_as else ""
+        rows += section(f"Verdict{source}", verdict(found))
+    rows += [Row(), *table(facts.basics(incident))]
+    rows += section("Stack, innermost last", _stack(facts.stack(incident), "  "))
+    said = [Row(line, "  ", 4) for line in incident.message.splitlines()]
+    rows += section("Exception" if incident.kind == "exception" else "End of standard error", said)
+    rows += section("Other threads", _threads(incident.threads))
+    rows += section("Memory and limits", table(facts.resources(incident)))
+    rows += section("Environment", table(incident.environment))
+    return render(rows, width).split("\n")
+
+
+def verdict(found: Verdict) -> list[Row]:
+    styles = {"cause": "bold", "fix": "green"}
+    return [Row(text, f"  {label:7}", 11, styles.get(label, "")) for label, text in verdict_rows(found)]
+
+
+def _threads(threads: Sequence[Thread]) -> Iterator[Row]:
+    for _, alike in itertools.groupby(threads, key=lambda thread: thread.stack):
         first, *rest = alike
         title = [first.name or "thread", str(first.id or ""), "(holds the GIL)" * first.holds_gil]
-        yield from wrapped(" ".join(filter(None, title)) + f" and {len(rest)} like it" * bool(rest), width, "  ")
-        yield from (f"  {line}" for line in _stack(first.stack[-4:], width - 2))
-    for heading, rows in (("Memory and limits", facts.resources(incident)), ("Environment", incident.environment)):
-        if rows:
-            yield f"\n{heading}"
-            yield from _table(rows, width)
+        yield Row(" ".join(filter(None, title)) + f" and {len(rest)} like it" * bool(rest), "  ", 4)
+        yield from _stack(first.stack[-4:], "    ")
 
 
-def verdict(found: Verdict, width: int) -> Iterator[str]:
-    for label, text in verdict_rows(found):
-        yield from wrapped(text, width, f"  {label:7}", 11)
-
-
-def _table(rows: Mapping[str, str], width: int) -> Iterator[str]:
-    column = max(map(len, rows)) + 2
-    for name, value in rows.items():
-        lead = f"  {words.printable(name):{column}}"
-        yield from wrapped(value, width, lead, len(lead))
-
-
-def _stack(frames: Sequence[Frame], width: int) -> Iterator[str]:
+def _stack(frames: Sequence[Frame], indent: str) -> Iterator[Row]:
+    below = indent + " " * 7
     for frame, repeats in itertools.groupby(frames):
-        times = sum(1 for _ in repeats)
-        lead = "  C  " if facts.is_native(frame) else "  py "
-        yield from wrapped(facts.place(frame) + f", {times} times" * (times > 1), width, lead, 9)
-        for line in filter(None, [frame.source, *(f"| {n} = {v}" for n, v in (frame.locals or {}).items())]):
-            text = " " * 9 + words.printable(line)
-            # Code is cut short; a value may be the path that the reader came for.
-            yield text if len(text) <= width or line is not frame.source else text[: width - 3] + "..."
+        times, native = sum(1 for _ in repeats), facts.is_native(frame)
+        place = facts.place(frame) + f", {times} times" * (times > 1)
+        style = "bold" if not native and messages.is_users(frame) else ""
+        yield Row(place, indent + ("C  " if native else "py "), len(below), style)
+        yield Row(frame.source or "", below, overflow="cut")
+        # A value is never cut, because it may be the path that the reader is looking for.
+        yield from (Row(f"| {name} = {value}", below, overflow="keep") for name, value in (frame.locals or {}).items())
