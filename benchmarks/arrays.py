@@ -1,8 +1,8 @@
-"""The workloads' data as NumPy arrays.
+"""Makes the workloads' data as NumPy arrays.
 
-Nothing here imports torch: Grain spawns its workers and moves only NumPy arrays through shared memory, so it
-would pay for torch in start-up time and memory and gain nothing. Decoders are imported by the datasets that use
-them, for the same reason.
+Nothing here imports torch. Grain spawns its workers and moves only NumPy arrays through shared memory, so it would pay
+for torch in start-up time and memory and gain nothing. For the same reason, decoders are imported by the datasets that
+use them.
 """
 
 import io
@@ -19,7 +19,7 @@ CLIPS, CLIP_FRAMES = 8, 16
 
 
 class Rows:
-    """Samples that cost next to nothing to make, so that moving the batches is the limit."""
+    """Gives samples that cost next to nothing to make, so that moving the batches is the limit."""
 
     def __init__(self, make: Callable[[], object], length: int = ENDLESS) -> None:
         self.samples = [make() for _ in range(64)]
@@ -71,7 +71,7 @@ class ClipArrays:
         import av
 
         with av.open(self.paths[index % CLIPS]) as file:
-            file.streams.video[0].thread_count = 1  # Or two workers would use every core of a large machine.
+            file.streams.video[0].thread_count = 1  # Otherwise two workers would use every core of a large machine.
             scaler = av.video.reformatter.VideoReformatter()
             frames = list(file.decode(video=0))[::2]
             small = [scaler.reformat(frame, 112, 112, "rgb24", threads=1).to_ndarray() for frame in frames]
@@ -83,7 +83,7 @@ def _clip_paths() -> list[str]:
 
 
 def write_clips() -> None:
-    """H.264 files of 320x240 in the temporary folder: a pan across a pattern, so that there is motion to decode."""
+    """Write 320x240 H.264 files to the temporary folder. Each pans across a pattern, so there is motion to decode."""
     import av
 
     for number, path in enumerate(_clip_paths()):

@@ -1,4 +1,4 @@
-"""The throughput figures as an SVG: a panel per workload, a bar per loader, in multiples of torch's rate."""
+"""Draws the throughput as an SVG, with a panel per workload and a bar per loader, in multiples of torch's rate."""
 
 import math
 import statistics

@@ -1,4 +1,4 @@
-"""What the training loop does with a batch."""
+"""Stands in for the training loop, which reads each batch."""
 
 import re
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import torch
 
 
 def consume(batch: Any) -> None:
-    """Reads one value from every page, so that no loader gains from memory that is never touched."""
+    """Read one value from every page, so that no loader gains from memory that is never touched."""
     if type(batch) is int:
         return
     if isinstance(batch, torch.Tensor):

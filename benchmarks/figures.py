@@ -1,4 +1,4 @@
-"""What a round is asked to do, what it finds, and how spreads and tables are written."""
+"""Defines the request and the result of one benchmark round, and formats figures and tables."""
 
 import math
 import statistics
@@ -14,22 +14,22 @@ class Request(msgspec.Struct, frozen=True):
     memory: bool
     kill: bool
     patience: float
-    """Seconds that a loader has to recover from the kill."""
+    """A loader has this many seconds to recover from the kill."""
 
 
 class Round(msgspec.Struct, frozen=True, omit_defaults=True):
     rate: float | None = None
-    """Batches per second."""
+    """This is in batches per second."""
     cpu: float | None = None
-    """Seconds per batch, over all threads of the training process."""
+    """This is in seconds per batch, over all threads of the training process."""
     first: float | None = None
     memory: float | None = None
-    """Bytes."""
+    """This is in bytes."""
     recovery: float | None = None
     no_recovery: str | None = None
-    """What happened instead."""
+    """If the loader did not recover, this says what happened instead."""
     problem: str | None = None
-    """Why figures are missing: a few words for the table, then a colon and the details."""
+    """This says why figures are missing: a few words for the table, then a colon and the details."""
 
     @property
     def failed(self) -> bool:
@@ -37,7 +37,7 @@ class Round(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 Results = dict[str, dict[str, list[Round]]]
-"""By workload, then by loader."""
+"""The rounds are keyed by workload, and then by loader."""
 
 
 def values(rounds: Sequence[Round], field: str) -> list[float]:
@@ -45,12 +45,12 @@ def values(rounds: Sequence[Round], field: str) -> list[float]:
 
 
 def ratios(ours: Sequence[Round], theirs: Sequence[Round]) -> list[float]:
-    """Within each round, so that a drift in the machine's speed cancels."""
+    """Return the ratio of the rates within each round, so that a drift in the machine's speed cancels."""
     return [one.rate / other.rate for one, other in zip(ours, theirs, strict=False) if one.rate and other.rate]
 
 
 def number(value: float) -> str:
-    """To three significant digits, or to the unit."""
+    """Format a number to three significant digits, or to the unit if it has more."""
     places = max(0, 2 - math.floor(math.log10(value))) if value > 0 else 0
     return f"{value:,.{places}f}"
 

@@ -1,8 +1,8 @@
-"""Batches per second delivered to the GPU with `pin_memory=True`: rollcage, torch, and the bare pinned copy.
+"""Measures the batches per second that reach the GPU with `pin_memory=True`, for rollcage, torch and the limit.
 
-Rounds alternate. Each starts new workers, lets them warm up, and then counts batches for a fixed time. Every tensor
-is sent with `non_blocking=True`, and the clock stops only once the GPU has it all. The limit sends batches that are
-pinned already, with no loader.
+Rounds alternate. Each starts new workers, lets them warm up, and then counts batches for a fixed time. Every tensor is
+sent with `non_blocking=True`, and the clock stops only once the GPU has it all. The limit sends batches that are pinned
+already, with no loader.
 """
 
 import argparse
@@ -32,7 +32,7 @@ class Round(NamedTuple):
 
 
 class Rows(Dataset):
-    """Samples that cost next to nothing to make, so that moving the batches is the limit."""
+    """Gives samples that cost next to nothing to make, so that moving the batches is the limit."""
 
     def __init__(self, make: Callable[[], object]) -> None:
         self.samples = [make() for _ in range(64)]

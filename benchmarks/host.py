@@ -1,4 +1,4 @@
-"""A process that imports one library once, and forks a new training process for each round.
+"""Imports one loader's library once, and forks a new training process for each round.
 
 Requests come in on stdin and rounds go out on stdout, as lines of JSON. A fork per round costs no import, leaves
 nothing behind for the next, and can be killed when it hangs. Spawned workers import this file again, so torch is
@@ -31,7 +31,7 @@ def _train(loader: str, request: Request, channel: Connection) -> NoReturn:
     def report(message: Round | str) -> None:
         channel.send(message)
         if message == "weighed":
-            channel.recv()  # The host may be in the middle of a sample, which would slow the recovery.
+            channel.recv()  # The host may be in the middle of measuring the memory, which would slow the recovery.
 
     try:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -98,7 +98,8 @@ def main(loader: str) -> None:
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # Whatever a library prints must not be taken for a reply.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the round in progress is ended too.
+    # Exit in an orderly way, so that the round in progress is ended too.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
 
     import measure  # noqa: F401  Before the fork, so that no round pays for it.
     import torch

@@ -1,4 +1,4 @@
-"""One round of one loader, as the training process: start, count batches, hold still to be weighed, lose a worker."""
+"""Runs one round of one loader: it counts batches, pauses while its memory is measured, and kills a worker."""
 
 import itertools
 import time
@@ -16,14 +16,15 @@ _WARM_SECONDS = 0.15
 _WEIGH_SECONDS = 0.15
 _AFTER_KILL_SECONDS = 0.2
 _AHEAD = 4
-"""Batches per worker that outlast a prefetch queue of the usual depth."""
+"""This many batches per worker are more than a prefetch queue of the usual depth holds."""
 
 _kept: list[Iterator[Any]] = []
-"""So that no loader is shut down in mid-epoch, which takes some a minute. The host kills what is left."""
+"""Iterators are kept so that none is shut down in mid-epoch, which takes some loaders a minute. The host kills what
+is left."""
 
 
 def count(batches: Iterator[Any], stride: int, seconds: float) -> tuple[float, float]:
-    """Wall and CPU seconds per batch, over at least one whole stride."""
+    """Return the wall and CPU seconds per batch, measured over at least one whole stride."""
     taken, began, cpu = 0, time.perf_counter(), time.process_time()
     while not taken or time.perf_counter() - began < seconds:
         take(batches, stride)
@@ -32,7 +33,7 @@ def count(batches: Iterator[Any], stride: int, seconds: float) -> tuple[float, f
 
 
 def _recover(batches: Iterator[Any], workers: int) -> Round:
-    """The longest wait for a batch after a SIGKILL, once there is a new worker and the queue has turned over."""
+    """Kill a worker, and measure the longest wait for a batch until there is a new one and the queue has refilled."""
     before = tree.workers()
     if not before:
         return Round(no_recovery="no worker to kill")
@@ -56,12 +57,15 @@ def _recover(batches: Iterator[Any], workers: int) -> Round:
 
 
 def _stride(workload: Workload, workers: int) -> int:
-    """Workers finish in step, so a part of a turn would skew the count, as would a part of a short epoch."""
+    """Return how many batches to count at a time.
+
+    Workers finish in step, so a part of a turn would skew the count, as would a part of a short epoch.
+    """
     return workload.epoch_batches or workers * (1 if workload.batch_size else 50)
 
 
 def run(loader: str, request: Request, report: Callable[[Round | str], None]) -> None:
-    """Reports figures as it gets them, so that a hang loses no earlier ones, and each phase that the host acts on."""
+    """Run the round, reporting each phase that the host acts on, and each figure at once so that a hang loses none."""
     workload, setup, workers = WORKLOADS[request.workload], SETUPS[loader], request.workers
     torch.manual_seed(0)
     if loader == LIMIT:
@@ -96,7 +100,7 @@ def run(loader: str, request: Request, report: Callable[[Round | str], None]) ->
         report("weigh")
         if not workload.epoch_batches:
             count(batches, stride, _WEIGH_SECONDS)
-        # As during a slow training step: every queue fills, and that is when most loaders peak.
+        # Pause as a slow training step does. Every queue then fills, which is when most loaders use the most memory.
         time.sleep(_WEIGH_SECONDS if workload.epoch_batches else max(_WEIGH_SECONDS, _AHEAD * workers * wall))
         report("weighed")
     if request.kill and not setup.has_processes:

@@ -1,4 +1,4 @@
-"""What rollcage costs besides loading: a process's start, the help, a bad sample, and listing a full store."""
+"""Measures what rollcage costs besides loading: a process's start, the help, a bad sample, and listing a full store."""
 
 import ctypes
 import logging

@@ -1,9 +1,8 @@
-"""Whether the cost per batch stays flat as the dataset and the number of workers grow, beside torch's.
+"""Measures whether the cost per batch stays flat as the dataset and the number of workers grow, beside torch's.
 
 Batches are small and shuffled, so that the loader's own bookkeeping is most of the cost. Workers persist, and each
-epoch's first batch is left out: it pays for the shuffle, which is the sampler's and grows with the dataset.
-
-A last table says how many other batches one slow sample holds up with `in_order=False`.
+epoch's first batch is left out, because it pays for the shuffle, which is the sampler's and grows with the dataset. A
+last table says how many other batches one slow sample holds up with `in_order=False`.
 """
 
 import argparse
@@ -21,9 +20,9 @@ import rollcage
 
 LOADERS = {"rollcage": rollcage.DataLoader, "torch": torch.utils.data.DataLoader}
 BATCH_SIZE = 4
-"""So that even the smallest dataset has many more batches than are prefetched."""
+"""Batches are small so that even the smallest dataset has many more of them than are prefetched."""
 SLOW_EPOCH = 100
-"""Batches: few enough that all the others are done long before the slow one."""
+"""The epoch has few enough batches that all the others are done long before the slow one."""
 SERIES = {
     "Samples": {samples: (samples, 2) for samples in (10**3, 10**5, 10**7)},
     "Workers": {workers: (10**5, workers) for workers in (2, 8, 32, 64)},
@@ -31,7 +30,7 @@ SERIES = {
 
 
 def cost(kind: type[torch.utils.data.DataLoader], samples: int, workers: int, seconds: float) -> tuple[float, float]:
-    """Main-process CPU seconds and wall seconds per batch."""
+    """Return the main process's CPU seconds and the wall seconds per batch."""
     dataset = Rows(lambda: torch.randn(128), samples)
     loader = kind(dataset, BATCH_SIZE, shuffle=True, num_workers=workers, persistent_workers=True)
     count, cpu, wall, warm_up = 0, 0.0, 0.0, 4 * workers
@@ -59,7 +58,7 @@ class OneSlow(Rows):
 
 
 def held_up(kind: type[torch.utils.data.DataLoader], workers: int, seconds: float) -> int:
-    """The batches that arrive only once the slow sample has loaded, not counting its own."""
+    """Count the batches that arrive only once the slow sample has loaded, apart from its own."""
     dataset = OneSlow(BATCH_SIZE * SLOW_EPOCH // 4, seconds)
     loader = kind(dataset, BATCH_SIZE, num_workers=workers, in_order=False)
     arrivals = [dataset.slow in keys.tolist() for _, keys in loader]

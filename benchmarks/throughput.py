@@ -23,11 +23,11 @@ from workloads import WORKLOADS
 
 _OUT = Path(__file__).parents[1] / "build" / "benchmark"
 _PROBED_ROUNDS = 3
-"""Memory and recovery are measured in this many rounds only, to save time."""
+"""Memory and recovery are measured in only this many rounds, to save time."""
 
 
 class Host:
-    """Our end of `host.py`."""
+    """Starts a `host.py` process for one loader, and sends it requests."""
 
     def __init__(self, loader: str, scratch: str, verbose: bool) -> None:
         self._log = Path(scratch, f"{loader}.log")
@@ -118,7 +118,7 @@ def write(results: Results, options: argparse.Namespace) -> None:
     if BASELINE in options.loaders:
         picture.write_text(chart.svg(results, options.workers))
     else:
-        picture.unlink(missing_ok=True)  # An earlier run's would pass for this one's.
+        picture.unlink(missing_ok=True)  # An earlier run's chart would be mistaken for this one's.
         print(f"No chart: it is in multiples of {BASELINE}'s rate, so add that to --loaders.", file=sys.stderr)
     print(f"Written to {options.out}", file=sys.stderr)
 
@@ -127,7 +127,7 @@ def main() -> None:
     options, began = parse(), time.monotonic()
     results: Results = {}
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        tempfile.tempdir = scratch  # Where the workloads write their files, and the hosts look for them.
+        tempfile.tempdir = scratch  # The workloads write their files here, and the hosts look for them here.
         hosts = {
             loader: stack.enter_context(contextlib.closing(Host(loader, scratch, options.verbose)))
             for loader in options.loaders

@@ -1,4 +1,4 @@
-"""The processes of one round, seen from outside: their memory, a worker to kill, and their end."""
+"""Looks at one round's processes from outside, to measure their memory, choose a worker to kill, and end them."""
 
 import contextlib
 import os
@@ -20,11 +20,11 @@ def shared_memory() -> int:
 
 
 def memory(root: psutil.Process, shared_before: int) -> int:
-    """The PSS of a round that this process forked, with three corrections.
+    """Return the PSS of a round that this process forked, with three corrections.
 
-    Pages that the round still shares with this process count in full, as they would had it been started afresh.
-    Mapped files do not count: they are the libraries, and their share depends on who else has them mapped.
-    Shared memory that nobody maps, such as a batch on its way, is in no PSS but is in the machine's total.
+    Pages that the round still shares with this process count in full, as they would had it been started afresh. Mapped
+    files do not count, because they are the libraries, and their share depends on who else has them mapped. Shared
+    memory that nobody maps, such as a batch on its way, is in no PSS but is in the machine's total.
     """
     rollups = [_fields(f"/proc/{process.pid}/smaps_rollup") for process in (root, *root.children(recursive=True))]
     private, mapped = (sum(rollup.get(name, 0) for rollup in rollups) for name in ("Pss_Anon", "Pss_Shmem"))
@@ -46,7 +46,7 @@ def _is_running(process: psutil.Process) -> bool:
 
 
 def workers() -> list[psutil.Process]:
-    """This process's descendants that have no children, the busiest first, which puts idle helpers last."""
+    """Return this process's descendants that have no children. The busiest come first, so idle helpers come last."""
     found, parents = {}, set()
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
@@ -57,7 +57,7 @@ def workers() -> list[psutil.Process]:
 
 
 def end_descendants(seconds: float = 5) -> None:
-    """Kills what is left of a round. This process must be a subreaper, so that it also finds the orphans."""
+    """Kill what is left of a round. This process must be a subreaper, so that it also finds the orphans."""
     deadline = time.monotonic() + seconds
     while (left := psutil.Process().children(recursive=True)) and time.monotonic() < deadline + 1:
         for process in left:

@@ -1,4 +1,4 @@
-"""The datasets that the benchmarks load."""
+"""Defines the datasets that the benchmarks load."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +15,7 @@ EPOCH_BATCHES = 16
 
 
 class Numbers(IterableDataset):
-    """Python integers. A tensor would flatter us: torch's loader gives each one a shared-memory file."""
+    """Yields Python integers. Tensors would favour rollcage, as torch's loader gives each a shared-memory file."""
 
     def __iter__(self) -> Iterator[int]:
         worker = get_worker_info()
@@ -51,23 +51,23 @@ class Workload:
     dataset: Callable[[], Any]
     batch_size: int | None
     target: float
-    """The least multiple of torch's batches per second that we promise."""
+    """rollcage aims for at least this multiple of torch's batches per second."""
     layout: str
-    """What every loader must deliver, as `consumer.layout` writes it. `*` is any length."""
+    """Every loader must deliver batches of this layout, as `consumer.layout` writes it. `*` is any length."""
     must_lead: bool = True
-    """Whether we also promise to be ahead of every peer."""
+    """This is true if rollcage also aims to be ahead of every other loader."""
     collate: Callable[[list[Any]], Any] | None = None
     epoch_batches: int | None = None
-    """Set where epochs are short, and starting and stopping workers is the thing measured."""
+    """This is set if epochs are short, so that starting and stopping workers is what is measured."""
     prepare: Callable[[], None] | None = None
-    """Writes the files that the dataset reads."""
+    """This writes the files that the dataset reads."""
     array_dataset: Callable[[], Any] | None = None
-    """The same samples without torch, where they are not `Rows`."""
+    """This gives the same samples without torch, if they are not `Rows`."""
     array_collate: Callable[[Sequence[Any]], Any] | None = None
-    """The same as `collate` without torch, where that is more than stacking."""
+    """This does what `collate` does without torch, if that is more than stacking."""
 
     def load(self, dataset: Any, keys: Sequence[int]) -> Any:
-        """One batch, as a worker of torch's would make it."""
+        """Make one batch, as a worker of torch's would."""
         return (self.collate or default_collate)([dataset[key] for key in keys])
 
 

@@ -31,7 +31,7 @@ def write_files(folder: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         np.save(path, words)
         if number in DAMAGED:
-            with path.open("r+b") as file:  # As a bad disk or an interrupted copy would.
+            with path.open("r+b") as file:  # Damage it as a bad disk or an interrupted copy would.
                 file.seek(-64, 2)
                 file.write(b"\x6b" * 16)
 

@@ -1,7 +1,7 @@
-"""How each loader is set up: one module per library, so that a process imports only the one it measures.
+"""Sets up each loader. Each library has its own module, so that a process imports only the one it measures.
 
-A set-up takes a workload and a number of workers, builds the dataset, and returns a function that starts an epoch.
-Only that function is timed.
+A set-up takes a workload and a number of workers, builds the dataset, and returns a function that starts an epoch. Only
+that function is timed.
 """
 
 import importlib
@@ -17,7 +17,7 @@ class Setup:
     module: str
     function: str
     package: str
-    """The distribution whose version is reported."""
+    """The report gives this distribution's version."""
     has_processes: bool = True
 
     def load(self) -> Callable[..., Any]:

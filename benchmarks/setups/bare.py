@@ -1,4 +1,4 @@
-"""The limit: forked processes make the batches and drop them. Nothing is sent and nothing is read."""
+"""Measures the limit, in forked processes that make the batches and drop them. Nothing is sent and nothing is read."""
 
 import ctypes
 import itertools

@@ -1,6 +1,6 @@
-"""Grain's Dataset API, on threads and in processes.
+"""Sets up Grain's Dataset API, on threads and in processes.
 
-Grain is built for NumPy: it stacks arrays straight into shared memory. So it gets the samples as arrays, and the
+Grain is built for NumPy, and stacks arrays straight into shared memory. So it gets the samples as arrays, and the
 training process wraps each batch as tensors, which copies nothing.
 """
 
@@ -16,7 +16,7 @@ from workloads import Workload
 from setups import Epoch
 
 _SHARED_FROM = 1 << 20
-"""`min_shm_size`: smaller arrays are cheaper to pickle than to give a shared-memory file."""
+"""This is Grain's `min_shm_size`. Smaller arrays are cheaper to pickle than to give a shared-memory file."""
 
 flags.FLAGS.mark_as_parsed()  # Grain reads absl's flags, which only `absl.app.run` would parse.
 

@@ -1,4 +1,4 @@
-"""Our loader with the default policy, so with recovery and crash capture on."""
+"""Sets up rollcage's loader with the default policy, so with recovery and crash capture on."""
 
 from workloads import Workload
 

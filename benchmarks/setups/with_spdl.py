@@ -1,6 +1,6 @@
-"""SPDL in the three forms of its page "Execution Models: MT, MTP, and MP".
+"""Sets up SPDL in the three forms of its page "Execution Models: MT, MTP, and MP".
 
-Each task is a whole batch, as on that page: a task per sample would spend its time in the event loop. That page's
+Each task is a whole batch, as on that page, since a task per sample would spend its time in the event loop. That page's
 continuous source is left out, because it is SPDL's form of persistent workers, which short-epochs does without.
 """
 
@@ -63,7 +63,8 @@ def subprocess(workload: Workload, workers: int) -> Epoch:
     size = _size(workload.load(dataset, range(workload.batch_size))) if workload.batch_size else 0
 
     def epoch() -> Iterator[Any]:
-        # A segment for each batch in the queue, the one being written and the one being read; room for alignment.
+        # The arena has a segment for each batch in the queue, for the one being written and for the one being read,
+        # with room for alignment.
         arena = SharedMemorySegmentPool(size + (1 << 16), _SINK + 2) if size >= _ARENA_FROM else None
         config = _threaded(workload, dataset, workers).get_config()
         yield from run_pipeline_in_subprocess(

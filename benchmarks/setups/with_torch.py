@@ -1,4 +1,4 @@
-"""torch's loader with its defaults, and any subclass of it."""
+"""Sets up torch's loader, or any subclass of it, with its defaults."""
 
 from collections.abc import Callable
 

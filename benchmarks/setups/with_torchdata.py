@@ -1,4 +1,4 @@
-"""torchdata's StatefulDataLoader, which its docs present as a drop-in replacement for torch's."""
+"""Sets up torchdata's StatefulDataLoader, which its docs present as a drop-in replacement for torch's."""
 
 from functools import partial
 

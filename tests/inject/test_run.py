@@ -54,7 +54,7 @@ def test_where_no_loader_can_be_protected_the_summary_says_why():
 
 def test_a_loader_with_its_own_iterator_is_left_alone_with_one_notice_and_watched(store):
     job = run_job("own_iterators.py")
-    assert job.stdout == "Subclass SurvivingIterator\nOwnIterator Theirs\nOwnLoop generator\n"
+    assert job.stdout == "Subclass MultiprocessIterator\nOwnIterator Theirs\nOwnLoop generator\n"
     for name in ("OwnIterator", "OwnLoop"):
         assert job.stderr.count(f"rollcage: {name} has an iterator of its own") == 1
     assert "Subclass has" not in job.stderr

@@ -85,7 +85,7 @@ def test_kept_batch_survives_slot_reuse_and_its_loader(name, collate):
     gc.collect()
     assert {index: values(alias) for index, alias in kept.items()} == {index: [index] for index in range(0, 90, 9)}
     kept.clear()
-    list(rollcage.DataLoader(Images(1), num_workers=1))  # Sweeps up after share_memory_.
+    list(rollcage.DataLoader(Images(1), num_workers=1))  # This frees the slots that share_memory_ left.
 
 
 @pytest.mark.parametrize("alias", [lambda a: a, lambda a: a[0][3:], memoryview, torch.from_numpy])

@@ -71,7 +71,7 @@ class SlowDevice:
         return False
 
 
-class Parcel:
+class SelfPinning:
     """Arrives as its tensor, even where torch has no pinned memory to copy it to."""
 
     def __init__(self, samples):
@@ -88,7 +88,7 @@ class Pinning(MultiprocessIterator):
     _pin_memory = property(lambda self: True, lambda self, value: None)
 
 
-def batches_of(dataset, collate_fn=Parcel):
+def batches_of(dataset, collate_fn=SelfPinning):
     loader = rollcage.DataLoader(dataset, num_workers=1, collate_fn=collate_fn)
     return Pinning(loader, rollcage.Policy(), loader._rollcage)
 
@@ -192,7 +192,9 @@ def test_slots_given_up_are_not_unregistered_under_a_busy_device(device, monkeyp
 
 
 def test_a_pinned_tensor_shares_no_memory_with_the_one_it_was_made_from(device):
-    ((pinned, other),) = batches_of(Images(1), lambda samples: [Parcel(samples), SimpleNamespace(tensor=samples[0])])
+    ((pinned, other),) = batches_of(
+        Images(1), lambda samples: [SelfPinning(samples), SimpleNamespace(tensor=samples[0])]
+    )
     assert pinned.data_ptr() in device.registered
     assert (pinned.add_(1).unique().tolist(), other.tensor.unique().tolist()) == ([1], [0])
 
