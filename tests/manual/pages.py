@@ -16,7 +16,7 @@ from data.clips import dataset
 loader = torch.utils.data.DataLoader(dataset, 50, shuffle=True, num_workers=2)
 path, epochs, train, device = pathlib.Path("checkpoint.pt"), 1, len, "cpu"
 """
-"""The names that the Python examples take for granted."""
+"""These are the names that the Python examples take for granted."""
 
 ADAPTED = {
     r"\b7f3a\b": "$(basename $(ls .rollcage/incidents/*.json | head -1) .json | rev | cut -c-8 | rev)",
@@ -25,7 +25,7 @@ ADAPTED = {
     r"/shared/rollcage": "shared",
     r"(?m)^(rollcage scan .*)": r"\1 || test $? = 1",
 }
-"""All that is changed in an example: an incident's id, a long wait, absolute folders, and the status for findings."""
+"""Only these are changed in an example: an incident's id, a long wait, absolute folders, and a scan's status."""
 
 
 class Block(NamedTuple):
@@ -42,12 +42,23 @@ def prose_of(page):
     return _FENCE.sub("", text_of(page))
 
 
-def blocks(page):
-    return [Block(page, *found) for found in _FENCE.findall(text_of(page))]
+def parts(page):
+    """Return the places whose examples run together: the page, or each section of a page with unrelated ones."""
+    headings = re.findall(r"(?m)^## (.*)", text_of(page))
+    return [f"{page}#{heading}" for heading in headings] if page == "docs/frameworks.md" else [page]
+
+
+def blocks(place):
+    """Return the code blocks of a page, or of the section that follows a `#` in `place`."""
+    page, _, heading = place.partition("#")
+    text = text_of(page)
+    if heading:
+        text = text.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    return [Block(page, *found) for found in _FENCE.findall(text)]
 
 
 def commands(block, checks=""):
-    """Shell commands that do what the block says. `checks` is Python that follows a Python example."""
+    """Return shell commands that do what the block says. `checks` is Python that follows a Python example."""
     text = block.text
     for pattern, replacement in ADAPTED.items():
         text = re.sub(pattern, replacement, text)
@@ -65,7 +76,7 @@ def shape(text):
 
 
 def missing_from(output, shown):
-    """The first part of what a page shows that the real output lacks, if any. `...` stands for anything."""
+    """Return the first part of what a page shows that the real output lacks, if any. `...` stands for anything."""
     rest = shape(output)
     for part in filter(None, map(shape, shown.split("..."))):
         if part not in rest:

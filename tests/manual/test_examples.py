@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.manual.pages import PAGES, ROOT, blocks, commands, missing_from
+from tests.manual.pages import PAGES, ROOT, blocks, commands, missing_from, parts
 from tests.support import can_mount
 
 TRAINED = "trained on 1200 clips"
@@ -36,7 +36,7 @@ def framework(name, file="train.py"):
 
 SETTINGS = {
     "README.md": Setting(prints=(f"{TRAINED} ... {TRAINED}",)),
-    "docs/accelerate.md": Setting(
+    "docs/frameworks.md#Accelerate and the Hugging Face Trainer": Setting(
         framework("accelerate") + framework("trainer", "train_with_trainer.py"),
         prints=("DONE 32 ... 1 worker death ... DONE 32 ... 1 worker death",),
         network=True,
@@ -44,14 +44,14 @@ SETTINGS = {
     "docs/api.md": Setting(),
     "docs/capture.md": Setting(),
     "docs/commands.md": Setting(prints=("Commands: ... rollcage, version",)),
-    "docs/containers.md": Setting(after="ls incidents/incidents/*.json", prints=(TRAINED,)),
+    "docs/frameworks.md#Containers": Setting(after="ls incidents/incidents/*.json", prints=(TRAINED,)),
     "docs/doctor.md": Setting("rollcage doctor --json | tee node1.json > node2.json; ulimit -n 256"),
     "docs/errors.md": Setting(prints=(TRAINED,)),
     "docs/formats.md": Setting("rollcage scan train.py:dataset --out bad.csv || cat bad.csv"),
     "docs/gpu.md": Setting(checks={"pin_memory": "assert loader.statistics().batches == 19"}),
     "docs/incidents.md": Setting(CRASH, "grep 0412.mp4 report.html bad.csv", prints=("report.html: ... bad.csv:",)),
-    "docs/jupyter.md": Setting(),
-    "docs/lightning.md": Setting(
+    "docs/frameworks.md#Jupyter": Setting(),
+    "docs/frameworks.md#Lightning": Setting(
         framework("lightning"),
         checks={
             "on_save_checkpoint": "import resuming; resuming.on_two_ranks(on_save_checkpoint)",
@@ -60,7 +60,7 @@ SETTINGS = {
         prints=("DONE 16",),
         network=True,
     ),
-    "docs/ray.md": Setting(
+    "docs/frameworks.md#Ray Train": Setting(
         framework("ray_train"),
         "ls shared/incidents/*-experiment_7-*.json",
         checks={"ray.init": "assert ray.get(ray.remote(lambda: len(list(loader))).remote()) == 24"},
@@ -81,7 +81,7 @@ SETTINGS = {
         checks={"scan": "assert result.bad_samples == loader.bad_samples == [412, 977]"},
         prints=(f"in quarantine ... samples 412, 977 ... {TRAINED}",),
     ),
-    "docs/torchrun.md": Setting(prints=("trained on 600 clips ... trained on 600 clips",), network=True),
+    "docs/frameworks.md#torchrun": Setting(prints=("trained on 600 clips ... trained on 600 clips",), network=True),
     "docs/why.md": Setting(CRASH, checks={"why": "assert verdict.cause == 'bad-sample'"}),
 }
 QUICK = {"README.md", "docs/api.md", "docs/commands.md", "docs/gpu.md", "docs/resume.md"}
@@ -100,7 +100,8 @@ def own_blocks(page):
 
 def test_no_example_goes_untested():
     assert {block.language for page in PAGES for block in blocks(page)} <= {"sh", "python", "diff", "text", "diagram"}
-    assert {page for page in PAGES if own_blocks(page)} == SETTINGS.keys()
+    assert {part for page in PAGES for part in parts(page) if own_blocks(part)} == SETTINGS.keys()
+    assert all(blocks(page) == [block for part in parts(page) for block in blocks(part)] for page in PAGES)
     for test in ELSEWHERE.values():
         file, name = test.split("::")
         assert f"\ndef {name}(" in (ROOT / file).read_text()
