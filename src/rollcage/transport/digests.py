@@ -189,8 +189,9 @@ def _placeholder(module: str, name: str) -> type[_Object]:
 
 
 class _Reader(pickle.Unpickler):
-    parts: list[int]
     """Reads a pickle with placeholders in place of its classes and functions."""
+
+    parts: list[int]
 
     def find_class(self, module: str, name: str) -> Any:
         if name == "_part" and module == "rollcage.transport.encoding":
