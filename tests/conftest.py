@@ -100,10 +100,10 @@ def no_snapshots(monkeypatch):
 
 @pytest.fixture(scope="session")
 def native(tmp_path_factory):
-    """A folder with libvictim.so and the no_ptrace launcher."""
+    """A folder with libcrashes.so and the no_ptrace launcher."""
     folder, sources = tmp_path_factory.mktemp("native"), Path(__file__).with_name("native")
-    library = ["-shared", "-fPIC", "-g", "-O0", "-w", "-fno-stack-protector", "-o", folder / "libvictim.so"]
-    subprocess.run(["g++", *library, sources / "victim.cpp", "-pthread"], check=True)
+    library = ["-shared", "-fPIC", "-g", "-O0", "-w", "-fno-stack-protector", "-o", folder / "libcrashes.so"]
+    subprocess.run(["g++", *library, sources / "crashes.cpp", "-pthread"], check=True)
     subprocess.run(["gcc", "-o", folder / "no_ptrace", sources / "no_ptrace.c"], check=True)
     return folder
 

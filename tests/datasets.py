@@ -167,14 +167,14 @@ class FailsToSend:
 
 
 class Staged(Augmented):
-    """Calls `fault(worker id)` at one stage, in the third batch of each of `victims`. Batches are of 2."""
+    """Calls `fault(worker id)` at one stage, in the third batch of each of `targets`. Batches are of 2."""
 
-    def __init__(self, stage, fault, victims, folder):
+    def __init__(self, stage, fault, targets, folder):
         super().__init__(size=40)
-        self.stage, self.passing, self.victims, self.folder = stage, fault, victims, Path(folder)
+        self.stage, self.passing, self.targets, self.folder = stage, fault, targets, Path(folder)
 
     def reach(self, stage):
-        if stage == self.stage and (worker := get_worker_info().id) in self.victims:
+        if stage == self.stage and (worker := get_worker_info().id) in self.targets:
             self.passing(worker)
 
     def init(self, worker):

@@ -63,7 +63,7 @@ def built(tmp_path_factory):
 def test_the_source_distribution_has_the_manual_and_the_tests_and_nothing_built(built):
     with tarfile.open(next(built.glob("*.tar.gz"))) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
-    assert names >= {"Makefile", "constraints.txt", "docs/report.png", "examples/demo.py", "tests/native/victim.cpp"}
+    assert names >= {"Makefile", "constraints.txt", "docs/report.png", "examples/demo.py", "tests/native/crashes.cpp"}
     assert not [name for name in names if name.endswith((".so", ".pyc"))]
 
 

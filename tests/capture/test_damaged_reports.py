@@ -27,7 +27,7 @@ def real_report(native, tmp_path):
     start += "del sys.argv[0]; runpy.run_path(sys.argv[0])"
     with open(tmp_path / "status_page", "w+b", buffering=0) as status_page:
         status_page.write(bytes(4096))
-        subprocess.run([sys.executable, "-c", start, PROGRAMS / "victim.py", native, "null_read"], stdout=status_page)
+        subprocess.run([sys.executable, "-c", start, PROGRAMS / "crashes.py", native, "null_read"], stdout=status_page)
     written = (tmp_path / "status_page").read_bytes()[4096:]
     assert evidence.gather(Report(written), whole_stack=False).python_stack[-1].locals
     return written

@@ -31,7 +31,7 @@ DEATHS = [
     ("overflow", [], "SIGSEGV", "overflow", "a stack overflow", ""),
     ("overflow", ["thread"], "SIGSEGV", "overflow", "a stack overflow", ""),
     ("smashed_stack", [], "SIGSEGV", "smashed_stack", "", ""),
-    ("illegal", [], TRAP, "illegal", "libvictim.so at offset", ""),
+    ("illegal", [], TRAP, "illegal", "libcrashes.so at offset", ""),
     ("just_abort", [], "SIGABRT", "just_abort", "", ""),
     ("failed_assert", [], "SIGABRT", "failed_assert", "", "1 + 1 == 3"),
     ("double_free", [], "SIGABRT", "double_free", "", "double free"),
@@ -41,39 +41,39 @@ DEATHS = [
 
 @pytest.mark.parametrize(("function", "ways", "name", "culprit", "region", "message"), DEATHS, ids=str)
 def test_any_crash_is_captured(function, ways, name, culprit, region, message, native, store):
-    job = run_job("victim.py", native, function, *ways)
+    job = run_job("crashes.py", native, function, *ways)
     (incident,) = stored(store)
     assert job.returncode == -signal.Signals[name]
     assert (incident.kind, incident.signal, incident.stage, incident.action) == ("crash", name, "main", "died")
-    assert (incident.library, incident.library_function) == (str(native / "libvictim.so"), culprit)
+    assert (incident.library, incident.library_function) == (str(native / "libcrashes.so"), culprit)
     assert region in (incident.fault_region or "")
     assert message in incident.message
     assert incident.python_stack[-1].source == "getattr(library, function)()"
-    assert incident.python_stack[-1].locals == {"path": f'"{PROGRAMS}/victim.py"', "api_key": "(hidden)"}
+    assert incident.python_stack[-1].locals == {"path": f'"{PROGRAMS}/crashes.py"', "api_key": "(hidden)"}
     assert any("bystander" in functions(thread.stack) for thread in incident.threads)
     assert incident.resources["resident_bytes"] > 1 << 20
-    assert f"crashed ({name})\n  in    libvictim.so  {culprit.partition('(')[0]}\n  from  victim.py:" in job.stderr
+    assert f"crashed ({name})\n  in    libcrashes.so  {culprit.partition('(')[0]}\n  from  crashes.py:" in job.stderr
     assert ("Fatal Python error" in job.stderr) == ("faulthandler" in ways)
 
 
 def test_python_and_native_frames_are_merged_in_order(native, store):
-    run_job("victim.py", native, "null_read")
+    run_job("crashes.py", native, "null_read")
     (incident,) = stored(store)
     wanted = ["<module>", "through_native_code", "call_back", "<lambda>", "decode", "null_read"]
     assert [name for name in functions(incident.stack) if name in wanted] == wanted
-    assert (Path(incident.stack[-1].file).name, incident.stack[-1].line) == ("victim.cpp", 11)
+    assert (Path(incident.stack[-1].file).name, incident.stack[-1].line) == ("crashes.cpp", 11)
     assert not any("PyEval" in name for name in functions(incident.stack))
 
 
 def test_a_handler_that_was_there_first_still_gets_its_turn(native, store):
-    job = run_job("victim.py", native, "null_read", env={**os.environ, "PYTHONFAULTHANDLER": "1"})
+    job = run_job("crashes.py", native, "null_read", env={**os.environ, "PYTHONFAULTHANDLER": "1"})
     assert (job.returncode, len(stored(store))) == (-signal.SIGSEGV, 1)
     assert "Fatal Python error: Segmentation fault" in job.stderr
 
 
 @pytest.mark.parametrize("ways", [[], ["undumpable"]], ids=["memory readable", "nothing readable"])
 def test_with_ptrace_forbidden_the_stacks_and_the_library_remain(ways, native, store):
-    job = run_job("victim.py", native, "double_free", *ways, prefix=[native / "no_ptrace"])
+    job = run_job("crashes.py", native, "double_free", *ways, prefix=[native / "no_ptrace"])
     (incident,) = stored(store)
     assert job.returncode == -signal.SIGABRT
     assert "ptrace is not allowed" in incident.missing
@@ -84,7 +84,7 @@ def test_with_ptrace_forbidden_the_stacks_and_the_library_remain(ways, native, s
 
 
 def test_a_launchers_sigterm_does_not_cut_the_capture_short(native, store):
-    command = [*ROLLCAGE, "run", sys.executable, PROGRAMS / "victim.py", native, "null_read"]
+    command = [*ROLLCAGE, "run", sys.executable, PROGRAMS / "crashes.py", native, "null_read"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True) as job:
         assert eventually(lambda: any(child.children() for child in psutil.Process(job.pid).children()))
         os.killpg(job.pid, signal.SIGTERM)
@@ -106,7 +106,7 @@ def test_a_containers_first_process_ends_after_its_crash_though_it_is_immune_to_
 
 
 def test_a_timers_signal_is_not_put_down_to_another_process(native, store):
-    subprocess.run([sys.executable, "-c", ARMED + f"ctypes.CDLL('{native}/libvictim.so').watchdog()"])
+    subprocess.run([sys.executable, "-c", ARMED + f"ctypes.CDLL('{native}/libcrashes.so').watchdog()"])
     assert [(incident.signal, incident.sender) for incident in stored(store)] == [("SIGABRT", None)]
 
 
@@ -162,7 +162,7 @@ NO_KERNEL_CORES = ["sh", "-c", 'ulimit -c 0 && exec "$@"', "-"]
 @needs_gdb
 @pytest.mark.parametrize("prefix", [[], NO_KERNEL_CORES], ids=["as the machine allows", "from the held process"])
 def test_the_printed_gdb_command_opens_a_core_of_the_crash(prefix, native, store, tmp_path):
-    job = run_job("victim.py", native, "null_read", flags=["--core"], prefix=prefix, cwd=tmp_path)
+    job = run_job("crashes.py", native, "null_read", flags=["--core"], prefix=prefix, cwd=tmp_path)
     command = next(line for line in job.stderr.splitlines() if line.startswith("  core  gdb ")).removeprefix("  core  ")
     backtrace = subprocess.run(f"{command} -batch -ex bt", shell=True, capture_output=True, text=True).stdout
     assert job.returncode == -signal.SIGSEGV
@@ -236,7 +236,7 @@ def test_a_core_is_kept_in_the_store_though_the_folder_was_deleted_during_the_jo
 
 
 def test_no_core_is_promised_of_a_process_that_is_not_dumpable(native, store):
-    run_job("victim.py", native, "null_read", "undumpable", flags=["--core"])
+    run_job("crashes.py", native, "null_read", "undumpable", flags=["--core"])
     (incident,) = stored(store)
     assert incident.core is None or glob.glob(incident.core)
 

@@ -49,7 +49,7 @@ def load(fault, bad=(5,), **options):
     ],
 )
 def test_a_workers_crash_has_its_library_its_stacks_and_its_sample(function, in_thread, culprit, method, native):
-    library = str(native / "libvictim.so")
+    library = str(native / "libcrashes.so")
     (incident,) = load(functools.partial(call, library, function, in_thread), multiprocessing_context=method)
     assert (incident.library, incident.library_function, incident.bad_samples) == (library, culprit, [5])
     assert functions(incident.stack)[-1] == culprit
@@ -59,7 +59,7 @@ def test_a_workers_crash_has_its_library_its_stacks_and_its_sample(function, in_
 
 
 def test_an_uncaught_exceptions_text_is_in_the_incidents_message(native):
-    (incident,) = load(functools.partial(call, str(native / "libvictim.so"), "uncaught"))
+    (incident,) = load(functools.partial(call, str(native / "libcrashes.so"), "uncaught"))
     assert "no such codec" in incident.message
 
 
@@ -71,7 +71,7 @@ def test_a_bus_error_names_the_mapped_file():
 def test_a_hung_worker_is_snapshotted_before_it_is_replaced(native, tmp_path):
     def hang_beside_a_jvm():
         signal.signal(signal.SIGRTMAX - 2, lambda *_: None)  # As one does once it has a file or socket channel.
-        call(str(native / "libvictim.so"), "deadlock")
+        call(str(native / "libcrashes.so"), "deadlock")
 
     (incident,) = load(Passing(hang_beside_a_jvm, tmp_path), hang_timeout=0.5)
     assert (incident.kind, incident.library_function) == ("hang", "deadlock")
@@ -79,13 +79,13 @@ def test_a_hung_worker_is_snapshotted_before_it_is_replaced(native, tmp_path):
 
 
 def test_a_worker_held_for_its_snapshot_is_not_taken_for_hung(native, tmp_path):
-    fault = Passing(functools.partial(call, str(native / "libvictim.so"), "null_read"), tmp_path)
+    fault = Passing(functools.partial(call, str(native / "libcrashes.so"), "null_read"), tmp_path)
     # On a busy machine, other samples may pass so short a limit too.
     assert ("crash", None) in [(incident.kind, incident.missing) for incident in load(fault, hang_timeout=0.1)]
 
 
 def test_a_repeat_skips_the_snapshot_and_still_has_both_stacks(native):
-    first, repeat = load(functools.partial(call, str(native / "libvictim.so"), "null_read"), bad=(5, 10))
+    first, repeat = load(functools.partial(call, str(native / "libcrashes.so"), "null_read"), bad=(5, 10))
     assert (first.missing, "repeats another incident" in repeat.missing) == (None, True)
     assert functions(repeat.native_stack)[-5:] == functions(first.native_stack)[-5:]
     assert functions(repeat.python_stack) == functions(first.python_stack)

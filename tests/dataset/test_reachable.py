@@ -15,7 +15,7 @@ from tests.generators import KINDS, Noise
 def test_each_kind_is_found_in_each_place_under_a_name_that_does_not_change(place):
     first, second = (reachable.find(dataset=Noise([(kind, place) for kind in KINDS])) for _ in range(2))
     assert {type(one) for one in first.generators.values()} == {type(make(0)) for make in KINDS.values()}
-    assert (list(first.generators), first.gap) == (list(second.generators), None)
+    assert (list(first.generators), first.incomplete_because) == (list(second.generators), None)
 
 
 def test_the_global_generators_and_those_without_a_state_are_not_private():
@@ -53,5 +53,5 @@ def test_none_of_the_users_code_is_run():
 
 def test_a_search_that_ends_early_says_where():
     found = reachable.find(dataset=[random.Random(number) for number in range(reachable.MOST_GENERATORS + 1)])
-    assert found.gap == "there are more than 1,000 of them, such as dataset[1000]"
+    assert found.incomplete_because == "there are more than 1,000 of them, such as dataset[1000]"
     assert found.generators == {}

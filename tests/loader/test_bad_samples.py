@@ -17,7 +17,7 @@ from tests.support import START_METHODS, generator_states, keys_in, seed_everyth
 REPLACE, SKIP = Policy(on_bad_sample="replace"), Policy(on_bad_sample="skip")
 
 
-def convicted():
+def blamed():
     return [key for incident in rollcage.incidents() for key in incident.bad_samples]
 
 
@@ -48,10 +48,10 @@ def test_a_bad_sample_is_replaced_and_every_other_row_is_untouched(fault):
 
 
 @pytest.mark.parametrize("method", START_METHODS[1:])
-def test_a_bad_sample_is_convicted_under_every_start_method(method):
+def test_a_bad_sample_is_blamed_under_every_start_method(method):
     loader = DataLoader(Augmented(8, [5]), 4, num_workers=1, multiprocessing_context=method, policy=SKIP)
     assert keys_in(loader) == [[0, 1, 2, 3], [4, 6, 7]]
-    assert convicted() == [5]
+    assert blamed() == [5]
 
 
 def test_by_default_an_unshuffled_loader_stops_at_the_bad_batch_and_never_shifts_a_row():
@@ -90,7 +90,7 @@ KEYS = {
 
 @pytest.mark.parametrize("batch_size", [None, 2])
 @pytest.mark.parametrize("name", KEYS)
-def test_a_key_of_any_type_is_convicted_once_over_repeats_and_epochs(name, batch_size):
+def test_a_key_of_any_type_is_blamed_once_over_repeats_and_epochs(name, batch_size):
     wrap, unwrap = KEYS[name]
 
     class Keyed(Augmented):
@@ -101,7 +101,7 @@ def test_a_key_of_any_type_is_convicted_once_over_repeats_and_epochs(name, batch
     loader = DataLoader(Keyed(bad=[3]), batch_size, sampler=list(map(wrap, order)), num_workers=1, policy=SKIP)
     for _ in range(2):
         assert [n for batch in loader for n in torch.as_tensor(batch).view(-1).tolist()] == [n for n in order if n != 3]
-    assert list(map(unwrap, loader.bad_samples)) == list(map(unwrap, convicted())) == [3]
+    assert list(map(unwrap, loader.bad_samples)) == list(map(unwrap, blamed())) == [3]
     assert len(rollcage.incidents()) == 1
 
 
@@ -118,13 +118,13 @@ def test_an_amended_task_keeps_the_samplers_container(container):
 
 @pytest.mark.parametrize("bad", [[0], [0, 1], [0, 1, 2, 3], [5, 6], [3, 4, 11]])
 @pytest.mark.parametrize("batch_size", [1, 4])
-def test_neighbouring_and_first_samples_are_convicted_and_no_stand_in_is(bad, batch_size, no_pauses):
+def test_neighbouring_and_first_samples_are_blamed_and_no_stand_in_is(bad, batch_size, no_pauses):
     loader = DataLoader(Augmented(16, bad), batch_size, num_workers=2, prefetch_factor=4, policy=REPLACE)
     keys = [key for batch in keys_in(loader) for key in batch]
     assert [key for row, key in enumerate(keys) if row not in bad] == [key for key in range(16) if key not in bad]
     assert len(keys) == 16
     assert not set(keys) & set(bad)
-    assert sorted(convicted()) == bad
+    assert sorted(blamed()) == bad
 
 
 def test_a_stand_in_that_the_batch_dies_with_is_taken_from_the_last_good_batch():
@@ -135,7 +135,7 @@ def test_a_stand_in_that_the_batch_dies_with_is_taken_from_the_last_good_batch()
 
     loader = DataLoader(Augmented(8, [6]), 4, num_workers=1, collate_fn=hates_repeats, policy=REPLACE)
     assert keys_in(loader) == [[0, 1, 2, 3], [4, 5, 0, 7]]
-    assert convicted() == [6]
+    assert blamed() == [6]
 
 
 def needs_full_batches(samples):
@@ -174,7 +174,7 @@ def test_the_last_of_a_bad_combination_is_left_out_of_that_batch_alone():
         Augmented(), batch_sampler=tasks, num_workers=1, collate_fn=FailsToCollate([4, 6]), policy=REPLACE
     )
     assert keys_in(loader) == [[0, 1, 2, 3], [4, 5, 5, 7], [6, 8, 9, 10]]
-    assert (convicted(), loader.bad_samples) == ([6], [])
+    assert (blamed(), loader.bad_samples) == ([6], [])
     assert "in a batch with 4" in rollcage.incidents()[0].explanation[0]
 
 
@@ -197,16 +197,16 @@ class Mixup(stock.Dataset):
 
 
 @pytest.mark.parametrize("batch_size", [1, 4])
-def test_a_sample_that_draws_a_damaged_partner_is_redrawn_and_not_convicted(batch_size, tmp_path, caplog, no_pauses):
+def test_a_sample_that_draws_a_damaged_partner_is_redrawn_and_not_blamed(batch_size, tmp_path, caplog, no_pauses):
     seed_everything(0)
     loader = DataLoader(Mixup(tmp_path), batch_size, num_workers=2, policy=SKIP)
     for _ in range(4):
         assert [key for batch in keys_in(loader) for key in batch] == [key for key in range(40) if key != 7]
-    assert convicted() == [7]
+    assert blamed() == [7]
     assert f"With those draws it reaches '{tmp_path}/7.bin'" in caplog.text
 
 
-def test_an_outage_behind_a_cache_convicts_no_one(tmp_path):
+def test_an_outage_behind_a_cache_gets_no_sample_blamed(tmp_path):
     class Cached(Augmented):
         def __getitem__(self, index):
             if index >= 9 and not (tmp_path / "over").exists():
@@ -215,7 +215,7 @@ def test_an_outage_behind_a_cache_convicts_no_one(tmp_path):
 
     policy = Policy(on_bad_sample="skip", on_incident=lambda _: (tmp_path / "over").touch())
     assert keys_in(DataLoader(Cached(), 4, num_workers=1, policy=policy))[2] == [8, 9, 10, 11]
-    assert convicted() == []
+    assert blamed() == []
 
 
 def test_trials_and_replacements_do_not_disturb_a_file_that_the_dataset_holds_open(tmp_path):
@@ -244,7 +244,7 @@ def test_a_task_that_is_not_a_list_counts_as_one_sample():
 
     loader = DataLoader(Sliced(bad=[3]), batch_sampler=[slice(n, n + 2) for n in (0, 2, 4)], num_workers=1, policy=SKIP)
     assert keys_in(loader) == keys_in(loader) == [[0, 1], [4, 5]]
-    assert convicted() == [slice(2, 4)]
+    assert blamed() == [slice(2, 4)]
 
 
 def test_an_error_in_a_batch_that_was_prefetched_and_abandoned_is_raised_at_the_next_epoch():
@@ -274,14 +274,14 @@ def test_a_listed_exception_names_the_file_that_raised_it(workers, tmp_path):
     assert rollcage.incidents()[0].sample_name == f"path='{tmp_path}/7.npy'"
 
 
-def test_a_sample_that_passes_one_of_its_trials_is_not_convicted(tmp_path):
+def test_a_sample_that_passes_one_of_its_trials_is_not_blamed(tmp_path):
     loader = DataLoader(Augmented(8, [5], Passing(segfault, tmp_path, times=3)), 4, num_workers=1, policy=SKIP)
     assert keys_in(loader) == [[0, 1, 2, 3], [4, 5, 6, 7]]
-    assert convicted() == []
+    assert blamed() == []
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-def test_a_later_epoch_acquits_a_sample_that_has_been_repaired(persistent, tmp_path):
+def test_a_later_epoch_clears_a_sample_that_has_been_repaired(persistent, tmp_path):
     dataset = Augmented(8, [5], lambda: (tmp_path / "repaired").exists() or segfault())
     loader = DataLoader(dataset, 4, num_workers=2, persistent_workers=persistent, policy=SKIP)
     assert keys_in(loader) == keys_in(loader) == [[0, 1, 2, 3], [4, 6, 7]]
@@ -315,7 +315,7 @@ class TestSkipExceptions:
         loader = self.loader(kind(12, [4, 5, 11], unreadable), workers)
         for _ in range(2):
             assert keys_in(loader) == [[0, 1, 2, 3], [6, 7, 6, 7], [8, 9, 10, 8]]
-        assert sorted(convicted()) == sorted(loader.bad_samples) == [4, 5, 11]
+        assert sorted(blamed()) == sorted(loader.bad_samples) == [4, 5, 11]
         assert {(i.kind, i.message) for i in rollcage.incidents()} == {("exception", "OSError: truncated image")}
         assert (loader.statistics().restarts, loader.statistics().samples_left_out) == (0, 6)
 
@@ -331,7 +331,7 @@ class TestSkipExceptions:
     def test_one_that_no_sample_causes_propagates(self, workers):
         with pytest.raises(OSError, match="truncated image"):
             list(self.loader(Augmented(8), workers, collate_fn=FailsToCollate([], unreadable)))
-        assert convicted() == []
+        assert blamed() == []
 
     def test_another_type_propagates(self, workers):
         with pytest.raises(ZeroDivisionError):

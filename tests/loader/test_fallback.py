@@ -36,7 +36,7 @@ def test_a_changed_torch_gets_its_own_iterator_and_one_warning(change, named, pl
 
 
 def test_elsewhere_than_linux_every_name_imports_and_says_what_it_cannot_do():
-    result = run_program("elsewhere.py")
+    result = run_program("non_linux.py")
     assert result.returncode == 0, result.stderr
     batches, *refusals = result.stdout.splitlines()
     assert batches == "[0, 1, 2]"

@@ -93,8 +93,8 @@ def test_wiped_breadcrumbs_do_not_hide_that_a_stream_has_lost_a_sample(tmp_path)
             list(rollcage.DataLoader(Tap(read_end, Passing(scribbling("zeros", sigkill), tmp_path)), 2, num_workers=1))
 
 
-def line_of(batches):
-    return [template._process.pid for template in list(batches._dispatcher._pool._launcher._line)]
+def templates_of(batches):
+    return [template._process.pid for template in list(batches._dispatcher._pool._launcher._templates)]
 
 
 def test_a_spare_takes_over_from_each_template_that_is_killed(monkeypatch):
@@ -103,15 +103,15 @@ def test_a_spare_takes_over_from_each_template_that_is_killed(monkeypatch):
     seed_everything(0)
     batches, seen = iter(rollcage.DataLoader(dataset := Augmented(), num_workers=1)), []
     dataset.offset = 1000
-    for victim in (0, 1, 0, 0):  # The one in use, or the spare.
+    for target in (0, 1, 0, 0):  # The one in use, or the spare.
         seen += [frozen(next(batches)) for _ in range(4)]
-        assert eventually(lambda: len(line_of(batches)) == 2)
-        in_use, spare = map(psutil.Process, line_of(batches))
+        assert eventually(lambda: len(templates_of(batches)) == 2)
+        in_use, spare = map(psutil.Process, templates_of(batches))
         # It has none of the two for each worker, or they would add up.
         assert eventually(lambda in_use=in_use, spare=spare: spare.num_fds() == in_use.num_fds() - 2)
-        os.kill(pid := line_of(batches)[victim], signal.SIGKILL)
+        os.kill(pid := templates_of(batches)[target], signal.SIGKILL)
         os.kill(processes_of(batches)[0].pid, signal.SIGSEGV)
-        assert eventually(lambda pid=pid: pid not in line_of(batches))
+        assert eventually(lambda pid=pid: pid not in templates_of(batches))
     assert [*seen, *map(frozen, batches)] == expected
     assert [(incident.kind, incident.signal) for incident in rollcage.incidents()] == [("crash", "SIGSEGV")] * 4
 
@@ -173,7 +173,7 @@ def test_the_signal_that_asks_for_a_report_ends_a_worker_when_the_users_own_code
 
 @pytest.mark.parametrize("case", ["files opened at fork", "killed as it launches"])
 def test_the_spare_takes_over_cleanly(case, tmp_path):
-    result = run_program("takeovers.py", case, cwd=tmp_path)
+    result = run_program("template_deaths.py", case, cwd=tmp_path)
     assert result.stdout == "True ['killed']\n", result.stderr
 
 
@@ -181,9 +181,9 @@ def test_a_worker_whose_status_went_with_its_template_is_not_said_to_have_been_k
     monkeypatch.setattr("rollcage.supervisor.fork_launcher.SPARE_AFTER_SECONDS", 0)
     dataset = Augmented(8, [6], Passing(hard_exit, tmp_path))
     batches = iter(rollcage.DataLoader(dataset, num_workers=1, policy=Policy(investigate="always")))
-    assert eventually(lambda: len(line_of(batches)) == 2)
-    os.kill(pid := line_of(batches)[0], signal.SIGKILL)
-    assert eventually(lambda: pid not in line_of(batches))
+    assert eventually(lambda: len(templates_of(batches)) == 2)
+    os.kill(pid := templates_of(batches)[0], signal.SIGKILL)
+    assert eventually(lambda: pid not in templates_of(batches))
     assert len(list(batches)) == 8
     assert "worker 0 ended (status unknown) on sample 6" in caplog.text
     assert "external-kill" not in caplog.text.replace("Not external-kill", "")

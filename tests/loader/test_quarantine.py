@@ -121,7 +121,7 @@ def test_a_file_that_is_mapped_late_or_a_cache_that_fills_does_not_lift_the_quar
     assert 3 not in delivered(dataset, path)
 
 
-def test_what_training_convicts_is_exported_and_then_never_loaded(tmp_path):
+def test_what_training_blames_is_exported_and_then_never_loaded(tmp_path):
     dataset = make_files(tmp_path / "data", 12, crash=[7])
     list(DataLoader(dataset, 4, shuffle=True, num_workers=1))
     assert "Wrote 1 entry" in run_rollcage("show", "--quarantine", tmp_path / "bad.csv").stdout

@@ -50,10 +50,10 @@ from tests.support import (
 
 STAGES = ["init", "fetch", "collate", "send", "idle"]
 TABLE = [
-    (fault, stage, victims, kind, "fork")
+    (fault, stage, targets, kind, "fork")
     for fault in FAULTS
     for stage in STAGES
-    for victims, kind in [([1], Staged), ([0, 1], Staged), ([0, 1], StagedStream)]
+    for targets, kind in [([1], Staged), ([0, 1], Staged), ([0, 1], StagedStream)]
 ]
 TABLE += [(fault, stage, [0, 1], Staged, "forkserver") for fault in FAULTS for stage in STAGES]
 TABLE += [("segfault", "fetch", [1], Staged, "spawn"), ("sigkill", "idle", [0, 1], StagedStream, "spawn")]
@@ -64,14 +64,14 @@ def wait_until_idle(worker, serial):
 
 
 @pytest.mark.parametrize(
-    ("fault", "stage", "victims", "kind", "method"), TABLE, ids=lambda value: getattr(value, "__name__", str(value))
+    ("fault", "stage", "targets", "kind", "method"), TABLE, ids=lambda value: getattr(value, "__name__", str(value))
 )
-def test_any_fault_at_any_stage_leaves_the_stream_as_it_was(fault, stage, victims, kind, method, tmp_path):
+def test_any_fault_at_any_stage_leaves_the_stream_as_it_was(fault, stage, targets, kind, method, tmp_path):
     strike, expected_kind, expected_signal = FAULTS[fault]
     calm = kind(None, None, [], tmp_path)
     (expected,) = epochs(stock.DataLoader(calm, 2, num_workers=2, collate_fn=calm.collate, worker_init_fn=calm.init))
 
-    dataset = kind(stage, Passing(strike, tmp_path), victims, tmp_path)
+    dataset = kind(stage, Passing(strike, tmp_path), targets, tmp_path)
     loader = rollcage.DataLoader(
         dataset,
         2,
@@ -86,18 +86,18 @@ def test_any_fault_at_any_stage_leaves_the_stream_as_it_was(fault, stage, victim
     dataset.offset = 1000  # The training process moves on; no worker may see it.
     seen = [frozen(next(batches)) for _ in range(2)]
     if stage == "idle":
-        for victim in victims:
-            worker = processes_of(batches)[victim]
-            wait_until_idle(worker, serial=5 + victim)
+        for target in targets:
+            worker = processes_of(batches)[target]
+            wait_until_idle(worker, serial=5 + target)
             # Again and again: Python puts off a handler whose signal comes just before a system call.
-            while not eventually((tmp_path / f"{victim}-0").exists, 0.05):
+            while not eventually((tmp_path / f"{target}-0").exists, 0.05):
                 os.kill(worker.pid, signal.SIGUSR1)
     seen += map(frozen, batches)
 
     assert seen == expected
     found = sorted((i.worker, i.kind, i.signal, i.stage, i.action, i.bad_samples) for i in rollcage.incidents())
-    assert found == [(victim, expected_kind, expected_signal, stage, "retried", []) for victim in victims]
-    assert loader.statistics().restarts == len(victims)
+    assert found == [(target, expected_kind, expected_signal, stage, "retried", []) for target in targets]
+    assert loader.statistics().restarts == len(targets)
     assert loader.bad_samples == []
 
 
@@ -335,7 +335,7 @@ def test_when_everything_fails_no_sample_is_blamed(where, no_pauses):
     assert (str(copy), copy.incident) == (str(raised.value), raised.value.incident)
 
 
-def test_a_short_outage_passes_and_convicts_no_one(tmp_path):
+def test_a_short_outage_passes_and_no_sample_is_blamed(tmp_path):
     outage = tmp_path / "outage"
 
     class Flaky(Augmented):
@@ -355,7 +355,7 @@ def test_a_short_outage_passes_and_convicts_no_one(tmp_path):
     assert [incident.action for incident in rollcage.incidents()] == ["retried"] * 2
 
 
-def test_random_crashes_convict_no_one(no_pauses):
+def test_random_crashes_get_no_sample_blamed(no_pauses):
     def one_in_fifty():
         if int.from_bytes(os.urandom(4), "big") % 50 == 0:
             segfault()
@@ -379,7 +379,7 @@ def test_an_iterator_that_gave_up_never_looks_finished_and_the_loader_starts_afr
     assert keys_in(loader) == [[key] for key in range(8)]
 
 
-def test_an_incident_has_the_stack_the_last_words_and_a_warning_about_the_heap(tmp_path, capfd):
+def test_an_incident_has_the_stack_the_end_of_standard_error_and_a_warning_about_the_heap(tmp_path, capfd):
     list(rollcage.DataLoader(Augmented(16, [9], Passing(double_free, tmp_path)), 2, num_workers=2))
     (incident,) = rollcage.incidents()
     assert (incident.signal, incident.samples, incident.batch, incident.epoch) == ("SIGABRT", [9], 4, 0)

@@ -20,7 +20,7 @@ from tests.support import can_mount, run_rollcage
 def healthy(tmp_path_factory, native):
     folder = tmp_path_factory.mktemp("healthy")
     environment = Environment(folder / "env")
-    environment.install("codec", "1.0", native / "libvictim.so")
+    environment.install("codec", "1.0", native / "libcrashes.so")
     environment.install("plain", "1.0")
     return environment, folder / "good.json", environment.profile(folder / "good.json")
 
@@ -51,13 +51,13 @@ def test_a_small_dev_shm_is_found_and_ranked_first(healthy, tmp_path):
 
 def test_an_altered_library_is_a_damaged_install_and_ranked_first(healthy, native, tmp_path):
     environment = Environment(tmp_path / "env")
-    with open(environment.install("codec", "1.0", native / "libvictim.so") / "libvictim.so", "r+b") as library:
+    with open(environment.install("codec", "1.0", native / "libcrashes.so") / "libcrashes.so", "r+b") as library:
         library.seek(4000)
         library.write(b"bitrot")
     environment.install("plain", "2.0")
-    assert "codec/libvictim.so" in concerns(environment.profile(tmp_path / "bad.json"))["damaged-install"]["seen"]
+    assert "codec/libcrashes.so" in concerns(environment.profile(tmp_path / "bad.json"))["damaged-install"]["seen"]
     first, second = differences(tmp_path / "bad.json", healthy[1])
-    assert (first["what"], second["what"]) == ("library codec/libvictim.so", "package plain")
+    assert (first["what"], second["what"]) == ("library codec/libcrashes.so", "package plain")
     assert first["note"].startswith("A damaged install")
     assert first["fix"].endswith(" codec==1.0")
 
@@ -67,19 +67,21 @@ def test_a_sound_environment_has_no_warning_and_its_profile_no_secret(healthy, t
     profile = environment.profile(tmp_path / "again.json", env=os.environ | {"HF_TOKEN": "hf_secret"})
     assert "hf_secret" not in json.dumps(profile)
     assert not concerns(profile).keys() & {"damaged-install", "mismatched-build", "several-copies", "known-library"}
-    assert profile["libraries"]["codec/libvictim.so"]["intact"] is True
+    assert profile["libraries"]["codec/libcrashes.so"]["intact"] is True
     assert differences(tmp_path / "again.json", good) == []
 
 
 def test_builds_for_another_numpy_and_second_copies_are_found(native, tmp_path):
     environment = Environment(tmp_path / "env")
     (environment.site / "numpy-2.1.0.dist-info").mkdir()
-    environment.install("old", "1.0", native / "libvictim.so", requires=["numpy<2", "torch==1; extra == 'x'"])
+    environment.install("old", "1.0", native / "libcrashes.so", requires=["numpy<2", "torch==1; extra == 'x'"])
     environment.install("pure", "1.0", requires=["numpy<2"])
     for name in ("one", "two"):
-        environment.install(name, "1.0", Path(shutil.copy(native / "libvictim.so", tmp_path / f"libavcodec-{name}.so")))
-    patched = environment.install("patched", "1.0", native / "libvictim.so", installer="conda")
-    (patched / "libvictim.so").write_bytes(b"")
+        environment.install(
+            name, "1.0", Path(shutil.copy(native / "libcrashes.so", tmp_path / f"libavcodec-{name}.so"))
+        )
+    patched = environment.install("patched", "1.0", native / "libcrashes.so", installer="conda")
+    (patched / "libcrashes.so").write_bytes(b"")
     profile = environment.profile(tmp_path / "profile.json")
     seen = [(finding["severity"], finding["seen"]) for finding in profile["findings"]]
     assert [(severity, text[:4]) for severity, text in seen if "asks for" in text] == [("warning", "old ")]

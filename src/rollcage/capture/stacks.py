@@ -47,7 +47,9 @@ def trimmed(frames: Iterable[Frame], whole: bool) -> list[Frame]:
 
 
 def _is_worker_code(level: Frame) -> bool:
-    return (level.file or "").startswith((PACKAGE + "worker/", PACKAGE + "supervisor/"))
+    # A loader without workers calls `fetch_samples` too, and such a loader may be part of a worker's dataset.
+    in_package = (level.file or "").startswith((PACKAGE + "worker/", PACKAGE + "supervisor/"))
+    return in_package and level.function != "fetch_samples"
 
 
 def of_traceback(traceback: TracebackType | None) -> list[Frame]:

@@ -51,14 +51,14 @@ class _LimitReached(Exception):
 
 
 def find(**roots: Any) -> Reachable:
-    """Search from these named objects. If the search is incomplete, the result's `gap` says why."""
+    """Search from these named objects. If the search is incomplete, the result's `incomplete_because` says why."""
     search = _Search()
     try:
         search.run(roots)
     except _LimitReached as limit:
-        search.found.gap = str(limit)
+        search.found.incomplete_because = str(limit)
     except Exception as error:  # Another thread may be changing what is searched.
-        search.found.gap = f"the search for them failed with {error!r}"
+        search.found.incomplete_because = f"the search for them failed with {error!r}"
     return search.found
 
 

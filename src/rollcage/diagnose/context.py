@@ -184,7 +184,7 @@ class FailureContext:
         return f"`{command}`" + ("" if self.target else ", where NAME is the loader or a function that returns it")
 
 
-def stack_of(incident: Incident) -> tuple[object, ...]:
+def group_key(incident: Incident) -> tuple[object, ...]:
     """Return a key that is equal for incidents that one verdict can cover.
 
     It leaves out the library's path, because each rank may have its own copy.

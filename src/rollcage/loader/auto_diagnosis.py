@@ -14,7 +14,7 @@ import msgspec
 from torch.utils.data import default_collate, default_convert
 
 from rollcage.diagnose import replay_files
-from rollcage.diagnose.context import FailureContext, stack_of
+from rollcage.diagnose.context import FailureContext, group_key
 from rollcage.diagnose.investigation import BUDGET, UNKNOWN, investigate, restated
 from rollcage.diagnose.runner import TrialRunner
 from rollcage.loader.record import LoaderRecord
@@ -79,7 +79,7 @@ class AutoDiagnosis:
     def verdict(self, context: FailureContext, deadline: float | None) -> Verdict | None:
         """Count a death, store its replay file, and return its cause if that is known or a search is due."""
         incident, record, blamed = context.incident, self.record, context.blamed
-        group = record.group_of(key := (stack_of(incident), min(2, len(blamed))))
+        group = record.group_of(key := (group_key(incident), min(2, len(blamed))))
         context = dataclasses.replace(context, similar=group.latest, deaths=group.deaths + 1)
         group.add(incident)
         record.count_death(context, is_unexplained_crash=not blamed and incident.kind == "crash")
@@ -148,6 +148,6 @@ def _solved_on_another_rank(own: Incident) -> Incident | None:
     for other in reversed(Store(default_directory()).load(_INCIDENTS_OF_OTHER_RANKS)[0]):
         verdict = other.verdict
         is_general = verdict and verdict.confidence and not verdict.culprits and verdict.same_as is None
-        if is_general and (other.host, other.job, stack_of(other)) == (own.host, own.job, stack_of(own)):
+        if is_general and (other.host, other.job, group_key(other)) == (own.host, own.job, group_key(own)):
             return other
     return None

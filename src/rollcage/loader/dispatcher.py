@@ -243,7 +243,7 @@ class Dispatcher:
         return next((task for task in self.queue if task.is_finished), None)
 
     def _wait(self) -> Task:
-        began = heard = time.monotonic()
+        began = last_news = time.monotonic()
         self._set_deadline(began)
         recovering = False
         # With a pinner the next task may always be finished, so that recovery would never get its turn below.
@@ -256,11 +256,11 @@ class Dispatcher:
                 recovering = recovering or any(worker.tasks for worker in self._stalled)
                 limit, acted = self._recover()
                 if acted:  # torch's timeout is on waiting for workers, not on our trials and pauses.
-                    heard = time.monotonic()
+                    last_news = time.monotonic()
                 if self._finished() is not None:
                     continue
             if self._timeout:
-                left = heard + self._timeout - time.monotonic()
+                left = last_news + self._timeout - time.monotonic()
                 if left <= 0 and not self._collect(0):
                     self.poller.is_waiting = True  # Like an exception during the wait, this one loses nothing.
                     raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
@@ -269,7 +269,7 @@ class Dispatcher:
                 self._relieve_slow_workers()
                 limit = assignment.SLOW_SECONDS if limit is None else min(limit, assignment.SLOW_SECONDS)
             if self._collect(limit) and self._timeout:
-                heard = time.monotonic()
+                last_news = time.monotonic()
         if recovering:
             log.add_losses(seconds=time.monotonic() - began)
         return task

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, defau
 from rollcage.dataset import labels, random_state
 from rollcage.dataset.target import TargetError, resolve
 from rollcage.diagnose import replay_files
-from rollcage.diagnose.context import FailureContext, stack_of
+from rollcage.diagnose.context import FailureContext, group_key
 from rollcage.diagnose.investigation import BUDGET, UNKNOWN, investigate
 from rollcage.diagnose.runner import TrialRunner
 from rollcage.loader.iterator import MultiprocessIterator
@@ -114,7 +114,7 @@ def _from_incident(incident: Incident) -> Replay:
 def _with_similar(context: FailureContext, known: list[Incident]) -> FailureContext:
     own = context.incident
     alike = [
-        i for i in known if (i.job, i.rank, stack_of(i)) == (own.job, own.rank, stack_of(own)) and i.time < own.time
+        i for i in known if (i.job, i.rank, group_key(i)) == (own.job, own.rank, group_key(own)) and i.time < own.time
     ]
     return dataclasses.replace(context, similar=alike, deaths=len(alike) + 1)
 

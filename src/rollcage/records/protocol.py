@@ -40,7 +40,7 @@ class Reachable:
     generators: dict[str, Any] = field(default_factory=dict)
     """Each has a name such as "Generator at dataset.transform.rng", which is the same in every process of a program."""
     descriptors: set[int] = field(default_factory=set)
-    gap: str | None = None
+    incomplete_because: str | None = None
     """This says why the search ended early, if it did."""
 
 

@@ -22,7 +22,7 @@ class ForkLauncher:
 
     def __init__(self, config: WorkerConfig) -> None:
         self._lock = threading.RLock()
-        self._line = [retry_start(lambda: Template.take(config))]
+        self._templates = [retry_start(lambda: Template.take(config))]
         """The first template is the one in use, and the second is the spare."""
         self._former: list[Template] = []
         """These templates are no longer used. They stay open, because closing one would kill its workers."""
@@ -31,12 +31,12 @@ class ForkLauncher:
 
     def launch(self, descriptors: Descriptors, identity: ProcessIdentity) -> int:
         with self._lock:
-            if not self._line:
+            if not self._templates:
                 raise TemplateLost
             try:
-                self._parents[pid := self._line[0].launch(descriptors, identity)] = self._line[0]
+                self._parents[pid := self._templates[0].launch(descriptors, identity)] = self._templates[0]
             except TemplateLost:
-                self._former.append(self._line.pop(0))
+                self._former.append(self._templates.pop(0))
                 raise TemplateReplaced from None
             return pid
 
@@ -49,23 +49,23 @@ class ForkLauncher:
         """Replace the template with a new fork of the training process as it is now."""
         template = Template.take(config)
         with self._lock:
-            self._former, self._line = self._former + self._line, [template]
+            self._former, self._templates = self._former + self._templates, [template]
 
     def maintain(self) -> None:
         """Forget the templates that have died, and make a spare when one is due."""
         with self._lock:
-            for templates in (self._line, self._former):
+            for templates in (self._templates, self._former):
                 for dead in [template for template in templates if template.has_died()]:
                     templates.remove(dead)
                     dead.close()
-            if len(self._line) == 1 and time.monotonic() >= self._spare_due:
+            if len(self._templates) == 1 and time.monotonic() >= self._spare_due:
                 try:
-                    self._line.append(self._line[0].copy())
+                    self._templates.append(self._templates[0].copy())
                 except (OSError, TemplateLost):
                     self._spare_due = time.monotonic() + SPARE_AFTER_SECONDS
 
     def close(self) -> None:
         with self._lock, contextlib.ExitStack() as stack:  # The newest is closed first, so that its parent reaps it.
-            for template in self._former + self._line:
+            for template in self._former + self._templates:
                 stack.callback(template.close)
-            self._former, self._line = [], []
+            self._former, self._templates = [], []

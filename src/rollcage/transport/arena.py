@@ -82,7 +82,7 @@ class Arena:
     def finish_batch(self) -> bool:
         """Free the slots that were taken and not lent, and give up those that have long been idle.
 
-        Return whether `news` has anything for the training process.
+        Return whether `pending_updates` has anything for the training process.
         """
         if self._file is None:
             return bool(self._dropped)
@@ -98,7 +98,7 @@ class Arena:
             oldest.discard()
         return bool(self._dropped) or not self._announced
 
-    def news(self) -> tuple[tuple[int, ...], list[int]]:
+    def pending_updates(self) -> tuple[tuple[int, ...], list[int]]:
         """Return what the training process has yet to learn: the descriptor of a new file, and the slots given up."""
         dropped, self._dropped = self._dropped, []
         if self._file is None or self._announced:

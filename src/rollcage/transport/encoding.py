@@ -239,7 +239,7 @@ def place(source: int | bytes, size: int, slot: Mapping, start: int = 0) -> Plac
     return slot.offset, slot.size, start, size
 
 
-def claim(blocks: list[bytes | Placed], leases: Leases | None) -> list[bytes | Leased]:
+def lease_blocks(blocks: list[bytes | Placed], leases: Leases | None) -> list[bytes | Leased]:
     """Lease the slots that a message refers to. They stay valid even if their worker now dies."""
     taken: dict[int, Lease] = {}
     claimed: list[bytes | Leased] = []

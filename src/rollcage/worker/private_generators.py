@@ -96,7 +96,7 @@ class PrivateGenerators:
         self._last_number = _SET_UP
         self._turns = itertools.count()
         self._states: PrivateStates | None = None
-        self.gap = held.gap
+        self.gap = held.incomplete_because
         """This says why some generator's state may not be carried over, if there is a reason."""
         if not new_generators.watch():
             self.gap = "this Python does not let rollcage notice those that a worker makes"

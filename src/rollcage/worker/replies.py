@@ -45,7 +45,7 @@ class ReplyWriter:
             arena.lend(slot)
         descriptors: tuple[int, ...] = ()
         if arena.finish_batch() or placed:
-            descriptors, dropped = arena.news()
+            descriptors, dropped = arena.pending_updates()
             message = pickle.dumps((placed or message, len(descriptors), dropped), 4)
         stage, status[STAGE] = status[STAGE], BLOCKED
         self._channel.send(message, descriptors)
@@ -80,7 +80,7 @@ class ReplyReader:
         if not (BATCH <= kind <= FIRST_SAMPLE and serial >= 0 and digest >= 0 and seconds >= 0):
             raise Garbled
         if kind == BATCH and body[2]:
-            fields = kind, serial, (body[0], body[1], encoding.claim(body[2], self.leases)), *fields[3:]
+            fields = kind, serial, (body[0], body[1], encoding.lease_blocks(body[2], self.leases)), *fields[3:]
         return _new_tuple(Reply, fields)
 
     def _unwrap(self, block: Any, new_file: int, dropped: list[int]) -> Any:
@@ -91,7 +91,7 @@ class ReplyReader:
             self.close()
             self.leases = Leases(self._channel.files.popleft())
         if not isinstance(block, bytes):
-            (block,) = encoding.claim([block], self.leases)
+            (block,) = encoding.lease_blocks([block], self.leases)
         return pickle.loads(encoding.read(block))
 
     def close(self) -> None:

@@ -34,13 +34,18 @@ def hostile(number, **fields):
 
 
 def test_both_terminal_views_of_a_real_crash_fit_80_columns(native, store):
-    run_job("victim.py", native, "null_read")
+    run_job("crashes.py", native, "null_read")
     (crash,), _ = Store(store).load()
     assert run_rollcage("show", env={**os.environ, "COLUMNS": "1"}).stderr == ""
     details = run_rollcage("show", crash.id, env={**os.environ, "COLUMNS": "80"}).stdout
     lines = details.splitlines() + run_rollcage("show", env={**os.environ, "COLUMNS": "80"}).stdout.splitlines()
     assert [line for line in lines if len(line) > 80 and "/" not in line] == []
-    for expected in ("  C  libvictim.so  codec::read_header (victim.cpp:11)", "| path = ", "Other threads", "resident"):
+    for expected in (
+        "  C  libcrashes.so  codec::read_header (crashes.cpp:11)",
+        "| path = ",
+        "Other threads",
+        "resident",
+    ):
         assert expected in details
 
 

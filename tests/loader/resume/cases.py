@@ -207,7 +207,7 @@ DATA = {
     "datapipe": lambda folder: {"dataset": sharded_pipe()},
     "skipped": lambda folder: {"dataset": Augmented(20, [3, 4, 5, 13], unreadable), "policy": SKIPS},
     "borrowed": lambda folder: {"dataset": Augmented(7, [2, 5], unreadable), "policy": REPLACES, "batch_size": 1},
-    "convicted": lambda folder: {"dataset": Augmented(20, [11], sigkill), "shuffle": True},
+    "blamed": lambda folder: {"dataset": Augmented(20, [11], sigkill), "shuffle": True},
     "stream-death": lambda folder: {"dataset": Counted(Augmented(22, [7], Passing(sigkill, folder)))},
 }
 MODES = {"none": {}, "two": {"num_workers": 2}, "persistent": {"num_workers": 2, "persistent_workers": True}}

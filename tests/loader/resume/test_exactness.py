@@ -12,10 +12,10 @@ from tests.datasets import Augmented, Passing, segfault, sigkill, unreadable
 from tests.loader.resume.cases import DATA, MODES, Counted, Noted, Unrepeatable, build, seeded, train
 from tests.support import frozen, keys_in, run_program, seed_everything
 
-NEED_WORKERS = {"convicted", "stream-death", "counting-stream"}
+NEED_WORKERS = {"blamed", "stream-death", "counting-stream"}
 WITH_WORKERS = {
     "two": "shuffled torchdata-distributed incomplete-state datapipe stream-death",
-    "persistent": "distributed counting-stream skips-once skipped convicted",
+    "persistent": "distributed counting-stream skips-once skipped blamed",
 }
 CASES = [f"{data}:none" for data in DATA if data not in NEED_WORKERS]
 CASES += [f"{data}:{mode}" for mode, names in WITH_WORKERS.items() for data in names.split()]
@@ -147,7 +147,7 @@ def test_a_worker_that_dies_after_the_resume_is_replaced_exactly(stream, tmp_pat
     assert loader.statistics().restarts == 1
 
 
-def test_a_convicted_sample_kills_no_worker_after_the_resume():
+def test_a_blamed_sample_kills_no_worker_after_the_resume():
     def make():
         policy = rollcage.Policy(on_bad_sample="replace")
         sampler = [*range(12), *range(12), *range(12)]
@@ -223,9 +223,10 @@ def test_workers_that_are_not_forked_resume_too():
     assert resumed(make(), state) == rest
 
 
-@pytest.mark.parametrize("case", ["convicted:two", "stateful-stream:persistent", "torchdata-distributed:none"])
+@pytest.mark.parametrize("case", ["blamed:two", "stateful-stream:persistent", "torchdata-distributed:none"])
 def test_the_saved_sample_of_format_1_still_resumes(case):
-    sample = torch.load(SAMPLE, weights_only=True)[case]
+    name_when_saved = {"blamed:two": "convicted:two"}.get(case, case)
+    sample = torch.load(SAMPLE, weights_only=True)[name_when_saved]
     loader = build(rollcage.StatefulDataLoader, case, None)
     loader.load_state_dict(sample["state"])
     batches = list(loader)

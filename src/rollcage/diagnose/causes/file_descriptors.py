@@ -31,7 +31,7 @@ def decide(runner: TrialRunner) -> Verdict | str:
     limit, leak = held.get("open_files_limit", 1024), 0.0
     evidence = [f"It had {held['open_files']:,} open."] if _is_at_limit(context) else []
     if refusal := _REFUSED.search(context.last_error):
-        evidence.append(f"Its last words say {refusal[0]!r}.")
+        evidence.append(f"Its last error says {refusal[0]!r}.")
     # Only the count at a crash can be trusted, because an exception closes files as it propagates.
     count = held.get("open_files") if context.incident.kind == "crash" else None
     with runner.if_possible():

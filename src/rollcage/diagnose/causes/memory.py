@@ -61,7 +61,7 @@ def decide(runner: TrialRunner) -> Verdict | str:
     if counted := incident.kind == "killed" and bool(incident.resources.get("recent_oom_kills")):
         evidence.append("The cgroup's count of out-of-memory kills went up at the time.")
     if incident.kind != "killed" and (refusal := _REFUSED.search(runner.context.last_error)):
-        evidence.append(f"Its last words say {refusal[0]!r}.")
+        evidence.append(f"Its last error says {refusal[0]!r}.")
     certain, growth = bool(evidence), _Growth()
     try:
         if blamed := experiments.blame_in_flight(runner).blamed:

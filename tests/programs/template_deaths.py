@@ -1,4 +1,4 @@
-"""Loses a template and a worker, with fork handlers of the user's in place: takeovers.py CASE"""
+"""Loses a template and a worker, with fork handlers of the user's in place: template_deaths.py CASE"""
 
 import os
 import signal
@@ -31,11 +31,11 @@ Path("data").write_bytes(bytes(range(20)))
 fork_launcher.SPARE_AFTER_SECONDS, dataset = 0, Bytes()
 os.register_at_fork(after_in_child=dataset.reopen, after_in_parent=die_after_forking)
 batches = iter(rollcage.DataLoader(dataset, None, num_workers=1, timeout=60))
-line = batches._dispatcher._pool._launcher._line
-assert eventually(lambda: len(line) == 2)
+templates = batches._dispatcher._pool._launcher._templates
+assert eventually(lambda: len(templates) == 2)
 if sys.argv[1] == "killed as it launches":
     Path("doomed").touch()
 else:
-    os.kill(line[0]._process.pid, signal.SIGKILL)
+    os.kill(templates[0]._process.pid, signal.SIGKILL)
 os.kill(processes_of(batches)[0].pid, signal.SIGKILL)
 print(list(batches) == list(range(20)), [incident.kind for incident in rollcage.incidents()])

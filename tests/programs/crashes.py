@@ -1,4 +1,4 @@
-"""Dies in one of libvictim's functions, without torch: victim.py FOLDER FUNCTION [WAY...]"""
+"""Dies in one of libcrashes's functions, without torch: crashes.py FOLDER FUNCTION [WAY...]"""
 
 import ctypes
 import faulthandler
@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 folder, function, *ways = sys.argv[1:]
-library = ctypes.CDLL(f"{folder}/libvictim.so")
+library = ctypes.CDLL(f"{folder}/libcrashes.so")
 
 
 def decode(path, api_key):
