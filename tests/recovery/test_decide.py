@@ -200,10 +200,10 @@ def test_the_manual_has_every_rule_with_the_actions_that_the_table_above_shows()
 
 def test_a_blamed_sample_is_replaced_remembered_and_counted():
     decision, _ = decided(died(), **ONE_BAD)
-    (report,), changes = decision.reports, decision.bad_samples
+    (notice,), changes = decision.notices, decision.bad_samples
     assert decision.edit.loaded_keys == [10, 10, 12, 13]
-    assert (report.action, report.bad_samples, report.stand_ins) == ("replaced", [11], [10])
-    assert (report.sample_name, report.for_quarantine) == ("path='a.jpg'", [(11, "path='a.jpg'")])
+    assert (notice.action, notice.bad_samples, notice.stand_ins) == ("replaced", [11], [10])
+    assert (notice.sample_name, notice.for_quarantine) == ("path='a.jpg'", [(11, "path='a.jpg'")])
     assert (changes.excluded, changes.counted, changes.new) == ([11], [11], [(11, "listed", False)])
     assert (changes.unexplained_deaths, decision.attempts.count) == (0, 0)
 
@@ -233,7 +233,7 @@ def test_an_exception_that_an_earlier_epoch_reported_is_left_out_in_silence():
     epoch.of_loader.forget([11])
     decision, _ = decided(facts(Raised(ERROR), bad_samples=epoch))
     epoch.apply(decision.bad_samples, ERROR, None)
-    assert (decision.reports, decision.edit.bad, list(epoch.of_loader.known)) == ((), {1}, [11])
+    assert (decision.notices, decision.edit.bad, list(epoch.of_loader.known)) == ((), {1}, [11])
 
 
 def test_a_sample_that_fails_only_with_others_is_left_out_of_that_batch_alone():
@@ -252,7 +252,7 @@ def test_the_pauses_grow_and_add_up_to_a_minute():
 
 
 def test_the_search_is_told_that_the_job_is_about_to_stop():
-    actions = [decided(died(IDLE, count=count))[1][0].report.action for count in (4, 5)]
+    actions = [decided(died(IDLE, count=count))[1][0].notice.action for count in (4, 5)]
     assert actions == ["retried", "raised"]
 
 
@@ -284,9 +284,9 @@ def test_no_trial_reads_a_stream_that_it_might_use_up(given, may_run_trials):
 @pytest.mark.parametrize(("made", "found", "warns"), [(3, None, True), (0, None, False), (3, "its own", False)])
 def test_damage_to_the_heap_brings_one_warning_about_the_batches_delivered(made, found, warns):
     given = died(changed(IDLE, message="free(): invalid pointer"), made=made, made_since=(1, 40))
-    (report,) = decided(given, verdict=verdict("flaky", warning=found))[0].reports
-    assert isinstance(report, Publish)
-    assert ("3 batches, from batch 40 of epoch 1" in report.explanation[0]) == warns
+    (notice,) = decided(given, verdict=verdict("flaky", warning=found))[0].notices
+    assert isinstance(notice, Publish)
+    assert ("3 batches, from batch 40 of epoch 1" in notice.explanation[0]) == warns
 
 
 @pytest.mark.parametrize(
@@ -305,7 +305,7 @@ def test_a_new_process_makes_its_generators_again_unless_that_has_gone_wrong(giv
 
 
 def test_other_seeds_are_never_accepted_in_silence():
-    assert [type(report) for report in decided(facts(Diverged()))[0].reports] == [NoteInexact]
+    assert [type(notice) for notice in decided(facts(Diverged()))[0].notices] == [NoteInexact]
 
 
 def test_a_restarted_stream_begins_at_its_start_and_a_death_forgets_the_plans():

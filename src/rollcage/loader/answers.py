@@ -47,6 +47,8 @@ _SEARCHING = "look for the cause"
 
 
 class Answerer:
+    """Runs the trials and searches that the rules ask for, in the pool of one iterator."""
+
     def __init__(
         self,
         pool: Pool,
@@ -108,7 +110,7 @@ class Answerer:
     def _investigate(self, question: Investigate, worker: Worker, deadline: float | None) -> Verdict | None:
         with log.guarded(_SEARCHING):
             if (context := self._contexts.get(worker)) is not None:
-                incident = self._reporter.completed(context.incident, question.report)
+                incident = self._reporter.completed(context.incident, question.notice)
                 context = dataclasses.replace(
                     context, incident=incident, blame_result=question.blame, no_trials=question.no_trials
                 )

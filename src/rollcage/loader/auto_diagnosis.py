@@ -38,6 +38,8 @@ _INCIDENTS_OF_OTHER_RANKS = 50
 
 @dataclasses.dataclass
 class AutoDiagnosis:
+    """Finds the causes of one iterator's deaths."""
+
     pool: Pool
     config: WorkerConfig
     policy: Policy

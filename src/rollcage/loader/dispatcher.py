@@ -206,7 +206,7 @@ class Dispatcher:
         self.queue.append(task)
         if worker.add(task):
             self._processes.send(worker, task)
-        elif worker.tasks:
+        elif not task.is_finished:
             self._stalled.add(worker)
 
     def _relieve_slow_workers(self) -> None:

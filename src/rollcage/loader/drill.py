@@ -22,6 +22,8 @@ _WHY_DIFFERENT = (
 
 
 class Drill:
+    """Kills one worker's process, holds back the batches that it had made, and compares them with the redone ones."""
+
     def __init__(self, record: LoaderRecord, dataset: Any, head_start: int) -> None:
         record.set_drilled(True)
         self._record = record

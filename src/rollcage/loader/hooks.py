@@ -25,7 +25,7 @@ from rollcage.records.policy import Policy
 
 
 @dataclass
-class _Entry:
+class _Known:
     """What is known of a loader of torch's. It is kept outside, so that the loader's pickle needs no rollcage."""
 
     record: LoaderRecord
@@ -34,7 +34,7 @@ class _Entry:
     """Whether it is one of our loaders, or was rebuilt from one."""
 
 
-_entries: dict[int, _Entry] = {}
+_known: dict[int, _Known] = {}
 _hooked = False
 _every_loader = False
 
@@ -50,41 +50,41 @@ def hook_torch(every_loader: bool = False) -> None:
         _torch.hook_loaders(_on_built, _choose_iterator, _on_iterator, _on_torch_worker)
 
 
-def _entry_of(loader: Any) -> _Entry | None:
+def _known_of(loader: Any) -> _Known | None:
     if isinstance(record := vars(loader).get("_rollcage"), LoaderRecord):
-        return _Entry(record, loader.policy, adopted=True)
-    return _entries.get(id(loader))
+        return _Known(record, loader.policy, adopted=True)
+    return _known.get(id(loader))
 
 
-def _remember(loader: Any, entry: _Entry) -> _Entry:
-    _entries[id(loader)] = entry
-    weakref.finalize(loader, _entries.pop, id(loader), None).atexit = False
-    return entry
+def _remember(loader: Any, known: _Known) -> _Known:
+    _known[id(loader)] = known
+    weakref.finalize(loader, _known.pop, id(loader), None).atexit = False
+    return known
 
 
-def _protects(entry: _Entry | None) -> bool:
-    return bool(entry and entry.adopted) or (_every_loader and not settings.of_job().watch_only)
+def _protects(known: _Known | None) -> bool:
+    return bool(known and known.adopted) or (_every_loader and not settings.of_job().watch_only)
 
 
 @_torch.uncompiled
 def _on_built(loader: Any) -> None:
-    if id(loader) in _entries or _is_ours(type(loader)):
+    if id(loader) in _known or _is_ours(type(loader)):
         return
     with log.guarded("look at a new DataLoader"):
         original = _rebuilt_from(loader)
         if original is None and not _every_loader:
             return
-        entry = _remember(loader, original or _Entry(LoaderRecord(callers_line())))
+        known = _remember(loader, original or _Known(LoaderRecord(callers_line())))
         if _never_calls_torchs_iterator(type(loader)):
-            _leave_alone(loader, entry)
+            _leave_alone(loader, known)
 
 
 def _is_ours(kind: type) -> bool:
     return any(base.__module__ == "rollcage.loader.dataloader" for base in kind.__mro__)
 
 
-def _rebuilt_from(loader: Any) -> _Entry | None:
-    """Return the entry of our loader over the same dataset, if the library that builds `loader` has one in hand."""
+def _rebuilt_from(loader: Any) -> _Known | None:
+    """Return what is known of our loader over the same dataset, if the library that builds `loader` holds one."""
     datasets = {id(loader.dataset), id(getattr(loader.dataset, "__dict__", {}).get("dataset"))}
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not messages.is_users(Frame("", frame.f_code.co_filename)):
@@ -93,9 +93,9 @@ def _rebuilt_from(loader: Any) -> _Entry | None:
             if type(value).__module__ == "accelerate.data_loader":
                 value = getattr(value, "__dict__", {}).get("base_dataloader")
             if value is not loader and issubclass(type(value), _torch.StockLoader):
-                entry = _entry_of(value)
-                if entry is not None and entry.adopted and id(value.dataset) in datasets:
-                    return entry
+                known = _known_of(value)
+                if known is not None and known.adopted and id(value.dataset) in datasets:
+                    return known
         frame = frame.f_back
     return None
 
@@ -110,11 +110,11 @@ def _never_calls_torchs_iterator(kind: type) -> bool:
 
 @_torch.uncompiled
 def _choose_iterator(loader: Any) -> Any:
-    entry = _entry_of(loader)
-    if not _protects(entry) or fallback.applies(loader):
+    known = _known_of(loader)
+    if not _protects(known) or fallback.applies(loader):
         return None
-    entry = entry or _remember(loader, _Entry(LoaderRecord(callers_line())))
-    return make_iterator(loader, entry.policy, entry.record)
+    known = known or _remember(loader, _Known(LoaderRecord(callers_line())))
+    return make_iterator(loader, known.policy, known.record)
 
 
 @_torch.uncompiled
@@ -132,18 +132,18 @@ def make_iterator(loader: Any, policy: Policy | None, record: LoaderRecord) -> A
 def _on_iterator(iterator: Any, loader: Any) -> None:
     if not type(iterator).__module__.startswith("rollcage."):
         with log.guarded("watch a DataLoader"):
-            if (entry := _entry_of(loader)) is not None or _every_loader:
-                _leave_alone(loader, entry or _Entry(LoaderRecord(callers_line())))
+            if (known := _known_of(loader)) is not None or _every_loader:
+                _leave_alone(loader, known or _Known(LoaderRecord(callers_line())))
 
 
-def _leave_alone(loader: Any, entry: _Entry) -> None:
+def _leave_alone(loader: Any, known: _Known) -> None:
     from rollcage.capture import context
     from rollcage.loader.epoch import report_loader
 
     rank = _torch.rank()
-    context.watch_this_process(rank=rank, loader=entry.record.describe(loader.dataset))
+    context.watch_this_process(rank=rank, loader=known.record.describe(loader.dataset))
     report_loader(rank)
-    if _protects(entry) and not rank and not fallback.reason(loader):
+    if _protects(known) and not rank and not fallback.reason(loader):
         name = type(loader).__name__
         text = f"{name} has an iterator of its own, so it is left alone: a crash in it is reported, but not survived."
         log.say_once(f"own iterator of {name}", text)

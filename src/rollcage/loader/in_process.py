@@ -42,6 +42,8 @@ _TASKS_AHEAD = 3
 
 
 class InProcessIterator(_torch.InProcessIterator):
+    """Loads each batch in the training process, inside `next()`."""
+
     def __init__(self, loader: DataLoader[Any], policy: Policy, record: LoaderRecord) -> None:
         super().__init__(loader)
         self._policy = policy
@@ -168,13 +170,13 @@ class InProcessIterator(_torch.InProcessIterator):
             name = self._name(result.blamed[-1], error) if result.blamed else SampleName()
             facts = facts.with_answers(blame=(result, name))
         failure, stop = event.failure if isinstance(event, Raised) else None, None
-        for report in step.reports:
-            if isinstance(report, Refuse):
-                stop = WorkerError(report.text)
-            elif isinstance(report, Publish) and failure is not None:
+        for notice in step.notices:
+            if isinstance(notice, Refuse):
+                stop = WorkerError(notice.text)
+            elif isinstance(notice, Publish) and failure is not None:
                 suspects = [facts.edit.keys[position] for position in facts.edit.suspects(failure.position)]
                 stop = self._reporter.publish(
-                    self._reporter.draft(failure, None, self._epoch.tasks - 1, suspects), report
+                    self._reporter.draft(failure, None, self._epoch.tasks - 1, suspects), notice
                 )
         self._epoch.bad_samples.apply(step.bad_samples, failure, stop.incident if stop else None)
         if stop is not None and step.action in (Action.STOP, Action.FAIL_TASK):

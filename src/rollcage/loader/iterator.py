@@ -35,6 +35,8 @@ _NOTHING, _BATCH, _ERROR = range(3)
 
 
 class MultiprocessIterator(_torch.WorkerIterator):
+    """Takes keys from the sampler for the dispatcher, and hands the batches to the training loop."""
+
     _dispatcher: Dispatcher | None = None
     _in_hand = _NOTHING
     _origin: Any = None

@@ -11,6 +11,8 @@ from rollcage.supervisor.process import WorkerProcess
 
 
 class Processes:
+    """Links the workers of one iterator to their present processes."""
+
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self.poller = Poller()

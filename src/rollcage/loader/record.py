@@ -30,7 +30,7 @@ _PLAIN_FIELDS = (
 
 @dataclass
 class LoaderRecord:
-    """Only its own methods assign its fields."""
+    """The totals, the bad samples and the verdicts of one loader. Only its own methods assign its fields."""
 
     built_at: str
     description: str | None = None

@@ -6,6 +6,7 @@ decision. No rule stands here. Only the dispatcher calls this module, which neve
 
 from __future__ import annotations
 
+import dataclasses
 import pickle
 import time
 from typing import Any
@@ -25,7 +26,7 @@ from rollcage.records.protocol import Resume, WorkerConfig
 from rollcage.recovery.batch_edit import BatchEdit
 from rollcage.recovery.blame import Keys
 from rollcage.recovery.decide import decide
-from rollcage.recovery.decisions import Action, Decision, NoteInexact, Publish, Refuse, Report, Revise, Warn
+from rollcage.recovery.decisions import Action, Decision, NoteInexact, Notice, Publish, Refuse, Revise, Warn
 from rollcage.recovery.events import (
     Closing,
     Died,
@@ -48,6 +49,8 @@ _BATCHES_AT_HAND = 3
 
 
 class Recovery:
+    """Handles the events of one iterator's workers."""
+
     def __init__(
         self,
         processes: Processes,
@@ -84,7 +87,7 @@ class Recovery:
             incident = self._reporter.draft_for(worker, event.failure)
         else:
             if isinstance(event, Died):  # This comes before the process is closed and the task is edited.
-                incident = self._reporter.notice(worker, process)
+                incident = self._reporter.draft_of_death(worker, process)
                 self._answerer.note_death(worker, process, event.failure, incident)
             self._processes.close(worker, GRACE_SECONDS if isinstance(event, OverMemory) else 0.0)
         self._handle(facts, worker, task, incident)
@@ -131,11 +134,11 @@ class Recovery:
 
     def close(self) -> None:
         """Report the deaths that the training loop never came to, and the end of the drill."""
-        for worker, process in self._processes.by_worker.items():
+        for worker, process in list(self._processes.by_worker.items()):
             if process.has_failed() and process.failure is not None:
                 facts = self._facts(Closing(process.failure), worker, None)
-                if isinstance(step := decide(facts), Decision) and step.reports:
-                    self._handle(facts, worker, None, self._reporter.notice(worker, process))
+                if isinstance(step := decide(facts), Decision) and step.notices:
+                    self._handle(facts, worker, None, self._reporter.draft_of_death(worker, process))
         if self.drill is not None:
             self.drill.finish(None)
 
@@ -143,22 +146,15 @@ class Recovery:
 
     def _facts(self, event: Event, worker: Worker, task: Task | None, **of_worker: bool) -> Facts:
         workers = [worker, *(other for other in self._workers if other is not worker)]
-        has_keys = task is not None and task.number is not None and not self._config.iterable
         of_task, of_loader, later = TaskFacts(), dict[str, Any](), list[Any]()
         if task is not None:
-            edit = task.edit or (BatchEdit.of(self._keys(task.payload)) if has_keys else None)
-            of_task = TaskFacts(serial=task.serial, starts_epoch=task.number is None, edit=edit, attempts=task.attempts)
-        if has_keys and isinstance(event, Died | Raised | Sending):
-            loaded = [other.last_good for other in workers[:_BATCHES_AT_HAND] if other.last_good]
-            coming = [
-                one.payload for other in workers for one in other.tasks if one is not task and one.number is not None
-            ]
-            of_loader = self.epoch.sampling() | {
-                "loaded_batches": list(map(self._keys, loaded)),
-                "coming_batches": list(map(self._keys, coming[-_BATCHES_AT_HAND:])),
-            }
-            if not isinstance(event, Sending):
-                later = [key for payload in worker.batch_payloads()[1:] for key in self._keys(payload)]
+            of_task = TaskFacts(serial=task.serial, starts_epoch=task.number is None, attempts=task.attempts)
+            # Reading keys runs the user's code, so it is done only for the events that can be about samples.
+            if task.number is not None and not self._config.iterable and isinstance(event, Died | Raised | Sending):
+                of_task = dataclasses.replace(of_task, edit=task.edit or BatchEdit.of(self._keys(task.payload)))
+                of_loader = self.epoch.sampling() | self._batches_at_hand(workers, task)
+                if not isinstance(event, Sending):
+                    later = [key for payload in worker.batch_payloads()[1:] for key in self._keys(payload)]
         return Facts(
             event=event,
             policy=self._policy,
@@ -185,6 +181,14 @@ class Recovery:
             ),
         )
 
+    def _batches_at_hand(self, workers: list[Worker], task: Task) -> dict[str, list[Keys]]:
+        loaded = [worker.last_good for worker in workers[:_BATCHES_AT_HAND] if worker.last_good]
+        coming = [one for worker in workers for one in worker.tasks if one is not task and one.number is not None]
+        return {
+            "loaded_batches": list(map(self._keys, loaded)),
+            "coming_batches": [self._keys(one.payload) for one in coming[-_BATCHES_AT_HAND:]],
+        }
+
     def _keys(self, payload: bytes) -> Keys:
         return keys_in(pickle.loads(payload), self._config.batched)
 
@@ -206,8 +210,8 @@ class Recovery:
             if step.edit is not None and step.edit is not facts.task.edit:
                 self.edit(worker, task, step.edit)
         error = None
-        for report in step.reports:
-            error = self._report(report, worker, incident) or error
+        for notice in step.notices:
+            error = self._give(notice, worker, incident) or error
         failure = facts.event.failure if isinstance(facts.event, Died | Raised) else None
         self.epoch.bad_samples.apply(step.bad_samples, failure, error.incident if error else None)
         self._act(step, worker, task, error)
@@ -222,37 +226,37 @@ class Recovery:
         else:
             worker.settle(task)
 
-    def _report(self, report: Report, worker: Worker, incident: Incident | None) -> WorkerError | None:
-        """Tell the user. Returns the error that goes with the report, in case the action is to raise."""
-        match report:
+    def _give(self, notice: Notice, worker: Worker, incident: Incident | None) -> WorkerError | None:
+        """Tell the user. Returns the error that goes with the notice, in case the action is to raise."""
+        match notice:
             case Publish():
                 assert incident is not None
-                error = self._reporter.publish(incident, report)
+                error = self._reporter.publish(incident, notice)
                 if incident.kind != "exception":
                     worker.note_incident(error.incident)
                 return error
             case Revise(incident=Incident() as earlier):
-                return self._reporter.revise(earlier, report)
+                return self._reporter.revise(earlier, notice)
             case Revise():
-                return self._revise_last_death(worker, report)
+                return self._revise_last_death(worker, notice)
             case Refuse():
-                return WorkerError(report.text)
+                return WorkerError(notice.text)
             case NoteInexact():
-                self._reporter.note_inexact(worker, report.reason)
+                self._reporter.note_inexact(worker, notice.reason)
             case Warn():
-                if report.topic is None or log.first_time(report.topic):
-                    log.say(report.text)
+                if notice.topic is None or log.first_time(notice.topic):
+                    log.say(notice.text)
         return None
 
-    def _revise_last_death(self, worker: Worker, report: Revise) -> WorkerError:
+    def _revise_last_death(self, worker: Worker, notice: Revise) -> WorkerError:
         if (incident := worker.open_incident) is None:
             log.say(
-                text := "\n  ".join([f"worker {worker.id} had not died, but was to be replaced", *report.explanation])
+                text := "\n  ".join([f"worker {worker.id} had not died, but was to be replaced", *notice.explanation])
             )
             return WorkerError(text)
-        if incident.verdict is None and report.action == "raised":
+        if incident.verdict is None and notice.action == "raised":
             incident = self._answerer.with_last_verdict(worker, incident)
-        error = self._reporter.revise(incident, report)
+        error = self._reporter.revise(incident, notice)
         worker.note_incident(error.incident)
         return error
 

@@ -31,6 +31,8 @@ _NOT_YET = "The training loop has not asked for its batch since; it is replaced 
 
 
 class Reporter:
+    """Makes, stores and logs the incidents of one iterator."""
+
     def __init__(self, record: LoaderRecord, policy: Policy, dataset: Any, iterable: bool, batched: bool) -> None:
         log.begin()
         self.epoch = 0
@@ -63,7 +65,7 @@ class Reporter:
             return keys if failure.position is None else [keys[failure.position]]
         return []
 
-    def notice(self, worker: Worker, process: WorkerProcess) -> Incident:
+    def draft_of_death(self, worker: Worker, process: WorkerProcess) -> Incident:
         """Return the draft for a dead process. Whichever thread comes first makes and stores it."""
         assert process.failure is not None
         with self._lock:
@@ -76,7 +78,7 @@ class Reporter:
         """Store a death while the training loop is busy elsewhere, and log it if that lasts."""
         if process.failure is None or process.failure.may_be_shutdown:
             return
-        incident = self.notice(worker, process)
+        incident = self.draft_of_death(worker, process)
         if time.monotonic() - process.failed_at > _UNATTENDED_SECONDS and process not in self._announced:
             self._announced.add(process)
             log.say(messages.describe(msgspec.structs.replace(incident, explanation=[_NOT_YET]), stored=False))
@@ -98,29 +100,29 @@ class Reporter:
             worker.note_incident(incident)
             log.keep(incident)
 
-    def completed(self, draft: Incident, report: Publish) -> Incident:
+    def completed(self, draft: Incident, notice: Publish) -> Incident:
         """Return the draft with what was decided."""
         entries = []
         with log.guarded("note a sample for the quarantine"):
             cause = messages.cause(draft)
-            entries = [list(labels.entry_for(self._dataset, key, name, cause)) for key, name in report.for_quarantine]
+            entries = [list(labels.entry_for(self._dataset, key, name, cause)) for key, name in notice.for_quarantine]
         return msgspec.structs.replace(
             draft,
-            action=report.action,
-            explanation=list(report.explanation),
-            bad_samples=list(report.bad_samples),
-            stand_ins=list(report.stand_ins),
-            sample_name=report.sample_name,
-            verdict=report.verdict,
+            action=notice.action,
+            explanation=list(notice.explanation),
+            bad_samples=list(notice.bad_samples),
+            stand_ins=list(notice.stand_ins),
+            sample_name=notice.sample_name,
+            verdict=notice.verdict,
             quarantine=entries,
         )
 
-    def publish(self, draft: Incident, report: Publish) -> WorkerError:
+    def publish(self, draft: Incident, notice: Publish) -> WorkerError:
         """Store and log the incident in its final form. Returns the error to raise, if that is the action."""
-        final = self.completed(draft, report)
+        final = self.completed(draft, notice)
         return WorkerError(log.publish(final, self._policy.on_incident), final)
 
-    def revise(self, incident: Incident, report: Revise) -> WorkerError:
+    def revise(self, incident: Incident, notice: Revise) -> WorkerError:
         """Store and log a published incident again. Returns the error to raise, if that is the action."""
-        final = msgspec.structs.replace(incident, action=report.action, explanation=list(report.explanation))
+        final = msgspec.structs.replace(incident, action=notice.action, explanation=list(notice.explanation))
         return WorkerError(log.revise(final), final)

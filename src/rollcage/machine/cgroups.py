@@ -9,7 +9,7 @@ import re
 from pathlib import Path, PurePosixPath
 
 from rollcage.machine.kernel import number, text
-from rollcage.records.profile import Facts
+from rollcage.records.profile import Readings
 
 _UNLIMITED = 1 << 62
 """Any limit from here on means none. Where v2 writes "max", v1 writes a number near 2**63."""
@@ -56,9 +56,9 @@ def _cpus(folder: Path) -> float | None:
     return round(int(found[1]) / int(found[2]), 2) if found else None
 
 
-def quotas(process: Path = Path("/proc/self")) -> Facts:
+def quotas(process: Path = Path("/proc/self")) -> Readings:
     """Return the lowest limits on memory, CPUs and processes among our cgroup and its ancestors."""
-    found: Facts = {}
+    found: Readings = {}
     for name, controller, read in (
         ("cgroup_memory_bytes", "memory", _memory_limit),
         ("cgroup_cpus", "cpu", _cpus),

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from rollcage.machine import known
 from rollcage.machine.kernel import text
-from rollcage.records.profile import ERROR, NOTE, WARNING, CheckResult, Facts, Profile
+from rollcage.records.profile import ERROR, NOTE, WARNING, CheckResult, Profile, Readings
 from rollcage.records.words import counted, size
 
 Results = Iterator[CheckResult | str]
@@ -31,7 +31,7 @@ def of(profile: Profile) -> Results:
     yield from known.faults(profile)
 
 
-def amount(facts: Facts, name: str) -> float:
+def amount(facts: Readings, name: str) -> float:
     """Return a numeric fact, or infinity if there is no limit or none is known."""
     value = facts.get(name)
     return value if isinstance(value, int | float) else float("inf")

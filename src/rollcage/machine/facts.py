@@ -14,7 +14,7 @@ from pathlib import Path
 
 from rollcage.machine import cgroups, installed
 from rollcage.machine.kernel import number, text
-from rollcage.records.profile import Facts, Profile
+from rollcage.records.profile import Profile, Readings
 
 VARIABLES = (
     *("LD_PRELOAD", "LD_LIBRARY_PATH", "GLIBC_TUNABLES", "MALLOC_ARENA_MAX", "MALLOC_CHECK_", "PYTHONMALLOC"),
@@ -58,12 +58,12 @@ def read() -> Profile:
     )
 
 
-def _known(facts: Facts) -> Facts:
+def _known(facts: Readings) -> Readings:
     return {name: value for name, value in facts.items() if value not in (None, "")}
 
 
-def _cpu() -> Facts:
-    found: Facts = {}
+def _cpu() -> Readings:
+    found: Readings = {}
     with contextlib.suppress(OSError), open("/proc/cpuinfo", errors="replace") as file:
         for line in file:  # Only the first CPU's entry is read, because the kernel may ask each CPU for its frequency.
             name, colon, value = line.partition(":")
@@ -74,7 +74,7 @@ def _cpu() -> Facts:
     return _known(found | {"count": os.cpu_count(), "allowed": len(os.sched_getaffinity(0))})
 
 
-def _system() -> Facts:
+def _system() -> Readings:
     def matched(pattern: str, path: str) -> str | None:
         found = re.search(pattern, text(path), re.MULTILINE)
         return found[1] if found else None
@@ -96,9 +96,9 @@ def _system() -> Facts:
     )
 
 
-def _limits() -> Facts:
+def _limits() -> Readings:
     soft = {name: resource.getrlimit(which)[0] for name, which in _LIMITS.items()}
-    found: Facts = {name: None if limit == resource.RLIM_INFINITY else limit for name, limit in soft.items()}
+    found: Readings = {name: None if limit == resource.RLIM_INFINITY else limit for name, limit in soft.items()}
     with contextlib.suppress(OSError):
         found["dev_shm_bytes"] = shutil.disk_usage("/dev/shm").total or None  # A tmpfs of size 0 has no limit.
     return found | _known({"mappings": number(text("/proc/sys/vm/max_map_count"))}) | cgroups.quotas()

@@ -20,7 +20,7 @@ SEVERITIES = ERROR, WARNING, NOTE = "error", "warning", "note"
 _REMEDY = "Make one with `rollcage doctor --json > FILE`."
 
 Value = str | int | float | None
-Facts = dict[str, Value]
+Readings = dict[str, Value]
 """A value of None means that a limit is not set. A fact that could not be read is left out."""
 
 
@@ -53,10 +53,10 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     findings: list[CheckResult] = []
     not_checked: list[str] = []
     stress: str | None = None
-    cpu: Facts
-    memory: Facts
-    system: Facts
-    limits: Facts
+    cpu: Readings
+    memory: Readings
+    system: Readings
+    limits: Readings
     counters: dict[str, int] = {}
     environment: dict[str, str] = {}
     packages: dict[str, str] = {}

@@ -18,6 +18,8 @@ from rollcage.records.quarantine import key_cell
 
 @dataclass(frozen=True)
 class KnownBadSample:
+    """A sample that was blamed, with the failure and the incident that it was blamed for."""
+
     key: Any
     failure: Failure
     incident: Incident
@@ -37,6 +39,8 @@ class NewBadSample(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class BadSampleChanges:
+    """What one decision changes in the records of bad samples."""
+
     excluded: Sequence[Any] = ()
     """These keys are bad for the rest of the epoch."""
     counted: Sequence[Any] = ()

@@ -10,6 +10,8 @@ from rollcage.records.keys import identity
 
 
 class Row(NamedTuple):
+    """One sample that is loaded for a batch."""
+
     key: Any
     position: int
     """The row's place in the batch that the sampler made."""

@@ -96,22 +96,22 @@ def _after_death(facts: Facts, event: Died) -> Question | Decision:
     has_matched = restarts.replay_has_matched or (restarts.is_replaying and failure.stage != "init")
     facts = facts.with_restarts(plans=(), from_saved_state=False, replay_has_matched=has_matched)
     if event.in_drill:
-        report = Publish("retried", ["That was the drill. A new worker redoes its batches."])
-        return _completed(facts, facts.decision(Rule.DRILL, Action.RESTART, report), failure, None)
+        notice = Publish("retried", ["That was the drill. A new worker redoes its batches."])
+        return _completed(facts, facts.decision(Rule.DRILL, Action.RESTART, notice), failure, None)
     if not facts.task.attempts.everything_fails:
         facts = facts.with_attempts(blame=None)
     if not isinstance(step := _first_matching_rule(facts, failure), Decision):
         return step
     verdict = None if step.rule is Rule.NEVER_BOOTED else facts.answers.verdict
     if isinstance(verdict, NoAnswer):
-        return retries.investigation(facts.with_attempts(blame=step.attempts.blame), _report_of(step))
+        return retries.investigation(facts.with_attempts(blame=step.attempts.blame), _notice_of(step))
     return _completed(facts, replace(step, attempts=replace(step.attempts, last_death=failure)), failure, verdict)
 
 
 def _first_matching_rule(facts: Facts, failure: Failure) -> Question | Decision:
     if facts.task.serial is None:
-        report = Publish("retried", ["It had no batch in hand, and is replaced when it is needed."])
-        return facts.decision(Rule.NO_TASK, Action.RESTART, report)
+        notice = Publish("retried", ["It had no batch in hand, and is replaced when it is needed."])
+        return facts.decision(Rule.NO_TASK, Action.RESTART, notice)
     # Once a batch has come, in any epoch, the script and the dataset's class are known to be in order.
     if failure.booting and failure.kind == "exit" and not (facts.loader.batches or facts.loader.has_made_a_batch):
         return facts.decision(Rule.NEVER_BOOTED, Action.STOP, Publish("raised", _NEVER_BOOTED))
@@ -123,27 +123,27 @@ def _first_matching_rule(facts: Facts, failure: Failure) -> Question | Decision:
 def _on_closing(facts: Facts, failure: Failure) -> Decision:
     if failure.may_be_shutdown:
         return facts.decision(Rule.NOT_YET, Action.WAIT)
-    report = Publish("died", ["The iterator was closed before it needed this worker again."])
-    return _completed(facts, facts.decision(Rule.UNHANDLED_DEATH, Action.WAIT, report), failure, None)
+    notice = Publish("died", ["The iterator was closed before it needed this worker again."])
+    return _completed(facts, facts.decision(Rule.UNHANDLED_DEATH, Action.WAIT, notice), failure, None)
 
 
-def _report_of(decision: Decision) -> Publish:
-    """Return the one report that every decision about a death has."""
-    (report,) = decision.reports
-    assert isinstance(report, Publish)
-    return report
+def _notice_of(decision: Decision) -> Publish:
+    """Return the one notice that every decision about a death has."""
+    (notice,) = decision.notices
+    assert isinstance(notice, Publish)
+    return notice
 
 
 def _completed(facts: Facts, decision: Decision, failure: Failure, verdict: Verdict | None) -> Decision:
-    """Add the verdict to the report of a death, and a warning if batches that were delivered may be damaged."""
-    report, worker = _report_of(decision), facts.worker
-    lines = list(report.explanation)
+    """Add the verdict to the notice of a death, and a warning if batches that were delivered may be damaged."""
+    notice, worker = _notice_of(decision), facts.worker
+    lines = list(notice.explanation)
     has_warning = verdict is not None and verdict.warning is not None
     if worker.made and failure.kind == "crash" and suggests_heap_damage(failure.message) and not has_warning:
         epoch, first = worker.made_since
         made = f"{words.counted(worker.made, 'batch', 'batches')}, from batch {first} of epoch {epoch} on"
         lines.insert(0, f"Its heap was damaged, perhaps earlier: it had made {made}, which may be affected.")
-    return replace(decision, reports=(replace(report, explanation=lines, verdict=verdict),))
+    return replace(decision, notices=(replace(notice, explanation=lines, verdict=verdict),))
 
 
 def _launch_from_saved_state(facts: Facts) -> Decision:

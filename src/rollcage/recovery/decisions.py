@@ -51,6 +51,8 @@ class Rule(enum.Enum):
 
 
 class Action(enum.Enum):
+    """What becomes of the worker's process, or of a task that is about to be sent."""
+
     WAIT = "Leave the worker as it is."
     SEND = "Let the task go to the process as it is now."
     CHECK_AGAIN = "Decide again whether to send the task, which may have changed."
@@ -160,14 +162,17 @@ class NoteInexact:
     reason: str
 
 
-Report = Publish | Revise | Refuse | Warn | NoteInexact
+Notice = Publish | Revise | Refuse | Warn | NoteInexact
+"""Something that a decision tells the user."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decision:
+    """What to do about one event."""
+
     rule: Rule
     action: Action
-    reports: tuple[Report, ...] = ()
+    notices: tuple[Notice, ...] = ()
     pause: float = 0.0
     """The seconds to wait after a RESTART."""
     resume: Resume | None = None

@@ -10,7 +10,7 @@ from rollcage.records.policy import Policy
 from rollcage.recovery.bad_samples import EpochBadSamples
 from rollcage.recovery.batch_edit import BatchEdit
 from rollcage.recovery.blame import Keys
-from rollcage.recovery.decisions import Action, Attempts, Decision, Report, Restarts, Rule
+from rollcage.recovery.decisions import Action, Attempts, Decision, Notice, Restarts, Rule
 from rollcage.recovery.events import Event
 from rollcage.recovery.history import History, MapHistory
 from rollcage.recovery.questions import Answers
@@ -24,12 +24,14 @@ class TaskFacts:
     """It is None if the worker has no task."""
     starts_epoch: bool = False
     edit: BatchEdit | None = None
-    """The task's keys and rows. It is None for a stream, and for a task that starts an epoch."""
+    """The task's keys and rows. It is None for a stream, the start of an epoch, and events not about samples."""
     attempts: Attempts = field(default_factory=Attempts)
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerFacts:
+    """The worker that the event is about."""
+
     id: int = 0
     history: History = field(default_factory=MapHistory)
     restarts: Restarts = field(default_factory=Restarts)
@@ -48,6 +50,8 @@ class WorkerFacts:
 
 @dataclass(frozen=True, kw_only=True)
 class LoaderFacts:
+    """The loader, its epoch, and what its other workers have done."""
+
     bad_samples: EpochBadSamples
     epoch: int = 0
     shuffles: bool = False
@@ -76,6 +80,8 @@ class LoaderFacts:
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
+    """The whole input of `decide`."""
+
     event: Event
     policy: Policy
     task: TaskFacts
@@ -106,11 +112,11 @@ class Facts:
     def with_answers(self, **answers: Any) -> Facts:
         return replace(self, answers=replace(self.answers, **answers))
 
-    def decision(self, rule: Rule, action: Action, *reports: Report, **fields: Any) -> Decision:
+    def decision(self, rule: Rule, action: Action, *notices: Notice, **fields: Any) -> Decision:
         return Decision(
             rule=rule,
             action=action,
-            reports=reports,
+            notices=notices,
             attempts=self.task.attempts,
             edit=self.task.edit,
             restarts=self.worker.restarts,

@@ -29,7 +29,7 @@ _IN_COLLATION = "The damage may lie in data that collate_fn holds, which this sa
 
 
 @dataclass(frozen=True)
-class _Outcome:
+class _Effect:
     """What comes of trying to go on without some samples."""
 
     facts: Facts
@@ -42,7 +42,7 @@ class _Outcome:
     def is_refused(self) -> bool:
         return self.action == "raised"
 
-    def refused(self, *explanation: str) -> _Outcome:
+    def refused(self, *explanation: str) -> _Effect:
         return replace(self, action="raised", explanation=explanation)
 
 
@@ -59,11 +59,11 @@ def before_sending(facts: Facts) -> Recheck | Decision:
         if not is_bad:
             return facts.decision(Rule.CLEARED, Action.CHECK_AGAIN, bad_samples=BadSampleChanges(cleared=[key]))
         if positions := edit.positions_of(key) - edit.bad:
-            outcome = _without(facts, min(positions), alone=True)
-            if outcome.is_refused:
-                report = Revise("raised", outcome.explanation, known.incident)
-                return facts.decision(Rule.KNOWN_BAD, Action.FAIL_TASK, report, bad_samples=outcome.changes)
-            return outcome.facts.decision(Rule.KNOWN_BAD, Action.CHECK_AGAIN, bad_samples=outcome.changes)
+            effect = _without(facts, min(positions), alone=True)
+            if effect.is_refused:
+                notice = Revise("raised", effect.explanation, known.incident)
+                return facts.decision(Rule.KNOWN_BAD, Action.FAIL_TASK, notice, bad_samples=effect.changes)
+            return effect.facts.decision(Rule.KNOWN_BAD, Action.CHECK_AGAIN, bad_samples=effect.changes)
     return facts.decision(Rule.SEND, Action.SEND)
 
 
@@ -71,11 +71,11 @@ def _without_quarantined(facts: Facts) -> Decision:
     """Leave out the samples that are in quarantine. They use up none of the budget."""
     edit, in_quarantine = facts.edit, facts.loader.bad_samples.of_loader.in_quarantine
     positions = [position for position, key in enumerate(edit.keys) if in_quarantine(key)]
-    outcome = _rearranged(_counted(facts.with_edit(edit.with_bad(positions)), [], alone=True))
-    if outcome.is_refused:
+    effect = _rearranged(_counted(facts.with_edit(edit.with_bad(positions)), [], alone=True))
+    if effect.is_refused:
         held = words.printable(f"the quarantine has {words.samples([edit.keys[position] for position in positions])}")
-        return facts.decision(Rule.QUARANTINED, Action.FAIL_TASK, Refuse("\n  ".join([held, *outcome.explanation])))
-    return outcome.facts.decision(Rule.QUARANTINED, Action.CHECK_AGAIN)
+        return facts.decision(Rule.QUARANTINED, Action.FAIL_TASK, Refuse("\n  ".join([held, *effect.explanation])))
+    return effect.facts.decision(Rule.QUARANTINED, Action.CHECK_AGAIN)
 
 
 def _is_still_bad(facts: Facts, known: KnownBadSample) -> bool | Recheck:
@@ -94,24 +94,24 @@ def after_blame(
     """Redo the task without the sample at this position, which has just been blamed, or else stop."""
     key, epoch = facts.edit.keys[position], facts.loader.bad_samples
     is_new, was_reported = identity(key) not in epoch.excluded, identity(key) in epoch.of_loader.reported
-    outcome = _without(facts, position, result.alone)
+    effect = _without(facts, position, result.alone)
     has_raised = isinstance(facts.event, Raised)
-    if has_raised and not outcome.is_refused and (was_reported or not is_new):
-        changes = replace(outcome.changes, raised_again=[key] if was_reported else [])
-        return outcome.facts.decision(rule, Action.REDO, bad_samples=changes)
+    if has_raised and not effect.is_refused and (was_reported or not is_new):
+        changes = replace(effect.changes, raised_again=[key] if was_reported else [])
+        return effect.facts.decision(rule, Action.REDO, bad_samples=changes)
     is_remembered = is_new and result.alone
-    report = Publish(
-        outcome.action,
-        [result.text, *[_IN_COLLATION] * (failure.stage == "collate" and result.alone), *outcome.explanation],
+    notice = Publish(
+        effect.action,
+        [result.text, *[_IN_COLLATION] * (failure.stage == "collate" and result.alone), *effect.explanation],
         bad_samples=[key] if is_new else [],
-        stand_ins=[row.key for row in outcome.facts.edit.rows if row.stand_in and row.position == position],
+        stand_ins=[row.key for row in effect.facts.edit.rows if row.stand_in and row.position == position],
         sample_name=name.text,
         for_quarantine=[(key, name.text)] if is_remembered else [],
     )
-    changes = replace(outcome.changes, new=[NewBadSample(key, name.listed)] if is_remembered else [])
-    if outcome.is_refused:
-        return facts.decision(rule, Action.STOP, report, bad_samples=changes)
-    return outcome.facts.decision(rule, Action.REDO if has_raised else Action.RESTART, report, bad_samples=changes)
+    changes = replace(effect.changes, new=[NewBadSample(key, name.listed)] if is_remembered else [])
+    if effect.is_refused:
+        return facts.decision(rule, Action.STOP, notice, bad_samples=changes)
+    return effect.facts.decision(rule, Action.REDO if has_raised else Action.RESTART, notice, bad_samples=changes)
 
 
 def after_delayed_damage(facts: Facts, culprits: Keys, sample_name: str | None) -> LookUpNames | Decision:
@@ -122,23 +122,23 @@ def after_delayed_damage(facts: Facts, culprits: Keys, sample_name: str | None) 
     new = [key for key in culprits if identity(key) not in facts.loader.bad_samples.of_loader.known]
     if isinstance(names := facts.answers.names, NoAnswer):
         return LookUpNames(new)
-    outcome = _counted(facts, culprits, alone=True)
+    effect = _counted(facts, culprits, alone=True)
     goes_on = f"Keeps {words.samples(culprits)} out from now on. A new worker redoes the batch; training goes on."
-    report = Publish(
-        outcome.action,
-        outcome.explanation or [goes_on],
+    notice = Publish(
+        effect.action,
+        effect.explanation or [goes_on],
         bad_samples=new,
         sample_name=sample_name,
         for_quarantine=[(key, None) for key in new],
     )
-    changes = replace(outcome.changes, new=[NewBadSample(*pair, delayed=True) for pair in zip(new, names, strict=True)])
-    action = Action.STOP if outcome.is_refused else Action.RESTART
-    return facts.decision(Rule.DELAYED_DAMAGE, action, report, bad_samples=changes)
+    changes = replace(effect.changes, new=[NewBadSample(*pair, delayed=True) for pair in zip(new, names, strict=True)])
+    action = Action.STOP if effect.is_refused else Action.RESTART
+    return facts.decision(Rule.DELAYED_DAMAGE, action, notice, bad_samples=changes)
 
 
 def with_other_stand_ins(facts: Facts) -> Facts:
     """Take the task's stand-ins from another batch, if there is one."""
-    return _rearranged(_Outcome(facts.with_edit(facts.edit.distrusting_stand_ins()), BadSampleChanges())).facts
+    return _rearranged(_Effect(facts.with_edit(facts.edit.distrusting_stand_ins()), BadSampleChanges())).facts
 
 
 def other_batches(facts: Facts) -> list[Keys]:
@@ -169,47 +169,47 @@ def _total(facts: Facts, keys: Sequence[Any]) -> int:
     return len(counted) + len(set(map(identity, keys)) - counted)
 
 
-def _without(facts: Facts, position: int, alone: bool) -> _Outcome:
+def _without(facts: Facts, position: int, alone: bool) -> _Effect:
     """Leave one sample out. If it fails `alone`, it goes from every row and for the whole epoch."""
     key = facts.edit.keys[position]
     edit = facts.edit.with_bad(facts.edit.positions_of(key) if alone else [position])
-    outcome = _rearranged(_counted(facts.with_edit(edit), [key], alone))
-    if outcome.is_refused:
-        return outcome
+    effect = _rearranged(_counted(facts.with_edit(edit), [key], alone))
+    if effect.is_refused:
+        return effect
     action, scope = "replaced" if _mode(facts) == "replace" else "skipped", "" if alone else " in this batch"
     text = (
         f"{action.capitalize()} it{scope} ({_total(facts, [key]):,} of {_budget(facts):,} allowed); training goes on."
     )
-    return replace(outcome, action=action, explanation=[text])
+    return replace(effect, action=action, explanation=[text])
 
 
-def _counted(facts: Facts, keys: Keys, alone: bool) -> _Outcome:
+def _counted(facts: Facts, keys: Keys, alone: bool) -> _Effect:
     """Count these samples as bad, and refuse if the policy does not go on without them."""
     excluded = keys if alone else []
     if _mode(facts) == "raise":
         why = "Policy.on_bad_sample is 'raise'"
         if facts.policy.on_bad_sample == "auto":
             why = "this loader is not known to shuffle, so your code may rely on each row's position"
-        outcome = _Outcome(facts, BadSampleChanges(excluded=excluded))
-        return outcome.refused(f"Stopped: {why}.", f"Repair or remove the sample. {_OPTIONS}")
-    outcome = _Outcome(facts, BadSampleChanges(excluded=excluded, counted=keys))
+        effect = _Effect(facts, BadSampleChanges(excluded=excluded))
+        return effect.refused(f"Stopped: {why}.", f"Repair or remove the sample. {_OPTIONS}")
+    effect = _Effect(facts, BadSampleChanges(excluded=excluded, counted=keys))
     if _total(facts, keys) > (budget := _budget(facts)):
-        return outcome.refused(
+        return effect.refused(
             f"Stopped: that is more bad samples than the {budget:,} allowed in one epoch.",
             "Check the data and its storage, or raise Policy(max_bad_samples=N) or --max-bad-samples.",
         )
-    return outcome
+    return effect
 
 
-def _rearranged(outcome: _Outcome) -> _Outcome:
+def _rearranged(effect: _Effect) -> _Effect:
     """Lay out the task's rows without its bad samples, and refuse if that cannot be done."""
-    facts = outcome.facts
-    if outcome.is_refused:
-        return outcome
+    facts = effect.facts
+    if effect.is_refused:
+        return effect
     if _mode(facts) == "replace":
         spares = [key for keys in other_batches(facts) for key in keys if not facts.loader.bad_samples.is_out(key)]
         if (edit := facts.edit.replaced(spares)) is None:
-            return outcome.refused(*_NO_STAND_IN)
+            return effect.refused(*_NO_STAND_IN)
     elif not (edit := facts.edit.skipped()).rows and facts.loader.in_process_group:
-        return outcome.refused(*_EMPTY_BATCH)
-    return replace(outcome, facts=facts.with_edit(edit))
+        return effect.refused(*_EMPTY_BATCH)
+    return replace(effect, facts=facts.with_edit(edit))

@@ -25,6 +25,8 @@ _OTHER_SEEDS = (
 
 @dataclass(frozen=True)
 class _NobodyBlamed:
+    """The outcome of a failure that no sample is blamed for."""
+
     facts: Facts
     found: list[str]
     """Sentences that say why."""
@@ -166,8 +168,8 @@ def _after_unexplained_death(nobody: _NobodyBlamed, failure: Failure) -> Questio
     if failure.kind != "killed" and any(row.stand_in for row in rows):
         facts = leaving_out.with_other_stand_ins(facts)
         if not edit.uses_other_batches:
-            report = Publish("retried", [*nobody.found, "Took its stand-in from another batch instead."])
-            return facts.decision(Rule.STAND_IN_FAILED, Action.RESTART, report)
+            notice = Publish("retried", [*nobody.found, "Took its stand-in from another batch instead."])
+            return facts.decision(Rule.STAND_IN_FAILED, Action.RESTART, notice)
     return retries.after_death(facts, failure, nobody.found)
 
 

@@ -52,7 +52,7 @@ class LookUpNames:
 class Investigate:
     """What is the cause of this death? The answer is None if no search is due."""
 
-    report: Publish
+    notice: Publish
     """What would be published without a verdict. A search is always due before the job stops."""
     blame: BlameResult | None
     no_trials: str | None
@@ -68,6 +68,8 @@ Question = Blame | TryOtherDraws | Recheck | LookUpNames | Investigate | RenewTe
 
 
 class NoAnswer(enum.Enum):
+    """Why a question has no answer."""
+
     NOT_ASKED = enum.auto()
     OUT_OF_TIME = enum.auto()
     COULD_NOT_START = enum.auto()
@@ -75,6 +77,8 @@ class NoAnswer(enum.Enum):
 
 @dataclass(frozen=True)
 class SampleName:
+    """What the user calls a sample."""
+
     text: str | None = None
     """The name to show, such as "path='a.jpg'"."""
     listed: str | None = None

@@ -59,16 +59,16 @@ def after_death(facts: Facts, failure: Failure, found: Sequence[str] = ()) -> Qu
     return step
 
 
-def investigation(facts: Facts, report: Publish) -> Investigate:
-    """Ask for the cause of the death that this report is about."""
+def investigation(facts: Facts, notice: Publish) -> Investigate:
+    """Ask for the cause of the death that this notice is about."""
     no_trials = None
     if isinstance(facts.worker.history, StreamHistory):
         can_be_replayed = facts.loader.replay_has_matched or facts.worker.restarts.replay_has_matched
         if facts.loader.replay_has_diverged:
             no_trials = "a trial would use up part of this stream"
-        elif not can_be_replayed and report.action != "raised":
+        elif not can_be_replayed and notice.action != "raised":
             no_trials = "this stream may not be replayable"
-    return Investigate(report, facts.task.attempts.blame, no_trials)
+    return Investigate(notice, facts.task.attempts.blame, no_trials)
 
 
 def after_failed_start(facts: Facts, error: str | None) -> RenewTemplate | Decision:

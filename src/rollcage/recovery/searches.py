@@ -39,6 +39,8 @@ class FailureGroup:
 
 
 class Search(enum.Enum):
+    """How a death gets its verdict."""
+
     NONE = "The death gets no verdict."
     REUSE = "It gets the verdict that its group has."
     RUN = "A search is due."

@@ -54,7 +54,7 @@ class Task:
     worker_id: int
     serial: int
     kind: int
-    """One of the protocol's kinds of order."""
+    """This is TASK, TASK_UNFILTERED or EPOCH of `protocol`."""
     payload: Any
     """The pickled keys, or for the start of an epoch, the shared seed."""
     number: int | None = None
@@ -92,6 +92,8 @@ class Task:
 
 
 class Worker:
+    """One worker's state, its unanswered tasks and its history."""
+
     def __init__(self, worker_id: int, history: History, restarts: Restarts, last_good: bytes | None = None) -> None:
         self.id = worker_id
         self.state = WorkerState.DOWN

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 from rollcage.records.failure import Failure
 from rollcage.records.protocol import Resume
 from rollcage.recovery import retries
-from rollcage.recovery.decisions import Action, Decision, Publish, Report, Revise, Rule, StreamRestarts, Warn
+from rollcage.recovery.decisions import Action, Decision, Notice, Publish, Revise, Rule, StreamRestarts, Warn
 from rollcage.recovery.facts import Facts
 from rollcage.recovery.history import LONGEST_REPLAY, ResumePlan, StreamHistory
 from rollcage.recovery.questions import Question
 
 _MOST_RESTARTS = 100
-"""In one epoch. A shuffled stream meets its bad record at another place each time, and might never reach its end."""
+"""This limits the restarts in one epoch, as a shuffled stream meets its bad record at another place each time."""
 _SECONDS_WORTH_MENTIONING = 5.0
 
 _DIVERGED = "replaying it gave other batches than the first time, as a queue or a socket does"
@@ -47,8 +47,8 @@ def after_death(facts: Facts, history: StreamHistory, failure: Failure) -> Quest
     elif now.in_epoch > _MOST_RESTARTS:
         lines = [f"Stopped: the stream was restarted {_MOST_RESTARTS} times in this epoch.", _REPAIR]
     else:
-        report = Publish("retried", [_restarted_because(_SAME_PLACE)])
-        return _from_the_start(facts, history).decision(Rule.SAME_PLACE, Action.RESTART, report)
+        notice = Publish("retried", [_restarted_because(_SAME_PLACE)])
+        return _from_the_start(facts, history).decision(Rule.SAME_PLACE, Action.RESTART, notice)
     return facts.decision(Rule.SAME_PLACE, Action.STOP, Publish("raised", lines))
 
 
@@ -90,22 +90,22 @@ def launch(facts: Facts, history: StreamHistory) -> Decision:
     return facts.decision(Rule.LAUNCH, Action.LAUNCH, *_announcements(facts, plan), resume=resume)
 
 
-def _announcements(facts: Facts, plan: ResumePlan) -> list[Report]:
-    reports: list[Report] = [Revise("retried", [plan.caveat])] if plan.caveat else []
+def _announcements(facts: Facts, plan: ResumePlan) -> list[Notice]:
+    notices: list[Notice] = [Revise("retried", [plan.caveat])] if plan.caveat else []
     if plan.seconds > _SECONDS_WORTH_MENTIONING:
         batches = sum(step.times for step in plan.steps)
         text = (
             f"worker {facts.worker.id} replays {batches:,} batches to get back to its place, in about "
             f"{plan.seconds:,.0f} s. A dataset with state_dict and load_state_dict resumes at once."
         )
-        reports.append(Warn(text))
-    return reports
+        notices.append(Warn(text))
+    return notices
 
 
 def _broken(facts: Facts, history: StreamHistory, why: str) -> Decision:
     if facts.policy.on_broken_stream == "restart":
-        report = Revise("retried", [_restarted_because(why)])
-        return _from_the_start(facts, history).decision(Rule.BROKEN_STREAM, Action.RESTART, report)
+        notice = Revise("retried", [_restarted_because(why)])
+        return _from_the_start(facts, history).decision(Rule.BROKEN_STREAM, Action.RESTART, notice)
     lines = [
         f"Stopped: the stream cannot be resumed: {why}.",
         f"Give the dataset state_dict and load_state_dict. {_RESTART}",

@@ -23,7 +23,7 @@ _REST_PER_SAVE = 20
 """After a save, the next waits this many times as long as that took."""
 
 
-class Progress:
+class ScanProgress:
     """Keeps the record of one scan, and a lock against a second scan of the same plan.
 
     It continues an unfinished scan of that plan. A finished one is begun anew, as files may have changed.

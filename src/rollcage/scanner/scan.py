@@ -107,13 +107,13 @@ def run(
     from rollcage.scanner import cluster
     from rollcage.scanner.local import LocalScan
     from rollcage.scanner.plan import plan_for
-    from rollcage.scanner.progress import Progress
+    from rollcage.scanner.progress import ScanProgress
 
     _check(workers, limit, out, hang_timeout, start_method)
     with random_state.kept():
         plan = plan_for(resolve(target), limit, hang_timeout, start_method)
     with contextlib.ExitStack() as stack:
-        progress = stack.enter_context(contextlib.closing(Progress(plan, restart)))
+        progress = stack.enter_context(contextlib.closing(ScanProgress(plan, restart)))
         if ray is None:
             local_scan = stack.enter_context(contextlib.closing(LocalScan(plan, workers or cgroups.usable_cores())))
             updates = local_scan.run(progress.scan.missing())

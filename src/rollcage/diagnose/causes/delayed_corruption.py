@@ -36,7 +36,7 @@ def suggests(context: FailureContext) -> bool:
 
 
 @dataclasses.dataclass
-class _History:
+class _FailingTasks:
     """Holds a sequence of batches that fails, and runs it with some samples exchanged for harmless ones."""
 
     runner: TrialRunner
@@ -101,10 +101,10 @@ def decide(runner: TrialRunner) -> Verdict | str:
         return "single samples fail too."
     task_runs, replays = experiments.history(runner), experiments.replay(runner)
     if experiments.is_steady(runner, replays):
-        found = _shrink(*_shortened(_History(runner, task_runs, runner.start_mode), replays[0]))
+        found = _shrink(*_shortened(_FailingTasks(runner, task_runs, runner.start_mode), replays[0]))
         if isinstance(found, Verdict) or not suggests_heap_damage(runner.context.incident.message):
             return found
-    checked = _History(runner, task_runs, "checked")
+    checked = _FailingTasks(runner, task_runs, "checked")
     try:
         outcome = checked.run(_CHECKED)
     except Untested:
@@ -131,67 +131,67 @@ def _died_in_allocator(context: FailureContext) -> bool:
     return inside or suggests_heap_damage(context.incident.message)
 
 
-def _shortened(history: _History, outcome: Outcome) -> tuple[_History, Outcome]:
+def _shortened(failing: _FailingTasks, outcome: Outcome) -> tuple[_FailingTasks, Outcome]:
     """Return a short end of the history that still fails, or else all of it.
 
     Every further step replays the history, and damage mostly has its effect soon.
     """
     length = 16
     while length * 2 < outcome.begun:
-        shorter = _History(
-            history.runner, history.task_runs[outcome.begun - length : outcome.begun], history.start_mode
+        shorter = _FailingTasks(
+            failing.runner, failing.task_runs[outcome.begun - length : outcome.begun], failing.start_mode
         )
         if shorter.shows_failure(again := shorter.run("only the last of those batches")):
             return shorter, again
         length *= 8
-    return history, outcome
+    return failing, outcome
 
 
-def _shrink(history: _History, failed: Outcome) -> Verdict | str:
+def _shrink(failing: _FailingTasks, failed: Outcome) -> Verdict | str:
     """Find the earlier samples that the failure needs, and confirm them with other random draws."""
-    if not history.finds_filler():
+    if not failing.finds_filler():
         return "it fails whichever samples come before."
-    keys, cleared = history.keys, set(range(len(history.keys)))
+    keys, cleared = failing.keys, set(range(len(failing.keys)))
     # Each pair has the positions that a failure needs, and those of them that come before it.
     sets: list[tuple[list[int], list[int]]] = []
     while failed.failure is not None:
-        needed = shrinking.needed(sorted(cleared), history.fails, _MOST_NEEDED) if len(sets) < _MOST_CULPRITS else None
+        needed = shrinking.needed(sorted(cleared), failing.fails, _MOST_NEEDED) if len(sets) < _MOST_CULPRITS else None
         if needed is None:
             return "no few samples account for it."
-        if not (earlier := [at for at in needed if at != history.affected_position(failed)]):
+        if not (earlier := [at for at in needed if at != failing.affected_position(failed)]):
             return f"only {words.samples([keys[needed[0]]])} matters, on which it fails after any others."
         sets.append((needed, earlier))
         blamed = {identity(keys[at]) for at in earlier}
         cleared -= {at for at, key in enumerate(keys) if identity(key) in blamed}
-        failed = history.run(_EXCHANGED, cleared)
+        failed = failing.run(_EXCHANGED, cleared)
     culprits = list({identity(keys[at]): keys[at] for _, earlier in sets for at in earlier}.values())
     for needed, earlier in sets:
         outcomes = []
         for _ in range(REPEATS):
-            redraw, samples = next(history.runner.redraws), words.samples([keys[at] for at in earlier])
-            outcomes.append(history.run(f"other samples, with {samples} put back", set(needed), redraw))
-            control = history.run(f"the same batches without {words.samples(culprits)}", cleared, redraw)
-            if control.failure or not history.shows_failure(outcomes[-1]) or outcomes[-1].place != outcomes[0].place:
+            redraw, samples = next(failing.runner.redraws), words.samples([keys[at] for at in earlier])
+            outcomes.append(failing.run(f"other samples, with {samples} put back", set(needed), redraw))
+            control = failing.run(f"the same batches without {words.samples(culprits)}", cleared, redraw)
+            if control.failure or not failing.shows_failure(outcomes[-1]) or outcomes[-1].place != outcomes[0].place:
                 return "no earlier sample accounts for it every time."
     # The cause is not proven if the failure also takes one particular later sample, as either could be at fault.
     return _verdict(
-        history, culprits, min(earlier[0] for _, earlier in sets), all(len(needed) == 1 for needed, _ in sets)
+        failing, culprits, min(earlier[0] for _, earlier in sets), all(len(needed) == 1 for needed, _ in sets)
     )
 
 
-def _verdict(history: _History, culprits: Keys, first: int, proven: bool) -> Verdict:
-    runner, context, incident = history.runner, history.runner.context, history.runner.context.incident
+def _verdict(failing: _FailingTasks, culprits: Keys, first: int, proven: bool) -> Verdict:
+    runner, context, incident = failing.runner, failing.runner.context, failing.runner.context.incident
     samples = words.samples(culprits)
-    proven = proven and (history.start_mode != "checked" or _died_in_allocator(context))
+    proven = proven and (failing.start_mode != "checked" or _died_in_allocator(context))
     evidence = ["The worker's batches fail again with it, whatever the other samples are, and load without it."]
     with runner.if_possible():
         if names := "; ".join(filter(None, experiments.names_of(runner, culprits))):
             samples += f" ({names})"
-        checked = _History(runner, history.task_runs, "checked")
-        if history.start_mode == "checked" or checked.shows_failure(checked.run(_CHECKED)):
+        checked = _FailingTasks(runner, failing.task_runs, "checked")
+        if failing.start_mode == "checked" or checked.shows_failure(checked.run(_CHECKED)):
             evidence.append("glibc's heap checks find a damaged block.")
-    starts = [sum(map(len, history.batches[:count])) for count in range(1, len(history.batches))]
-    since = sum(start > first for start in starts) + len(experiments.history(runner)) - _end_of(history)
+    starts = [sum(map(len, failing.batches[:count])) for count in range(1, len(failing.batches))]
+    since = sum(start > first for start in starts) + len(experiments.history(runner)) - _end_of(failing)
     at = "" if incident.batch is None else f" before batch {incident.batch} of epoch {incident.epoch}"
     delivered = (
         f"The last {'batch' if since == 1 else f'{since:,} batches'} that {messages.who(incident)} delivered{at}"
@@ -210,7 +210,7 @@ def _verdict(history: _History, culprits: Keys, first: int, proven: bool) -> Ver
     )
 
 
-def _end_of(history: _History) -> int:
+def _end_of(failing: _FailingTasks) -> int:
     """Return how many task runs of the whole history lie before the end of this part of it."""
-    whole = experiments.history(history.runner)
-    return 1 + max(at for at, task_run in enumerate(whole) if task_run == history.task_runs[-1])
+    whole = experiments.history(failing.runner)
+    return 1 + max(at for at, task_run in enumerate(whole) if task_run == failing.task_runs[-1])

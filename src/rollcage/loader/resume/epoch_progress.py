@@ -55,6 +55,8 @@ class Call(NamedTuple):
 
 
 class Latest(NamedTuple):
+    """The present position of an epoch, with the last few calls that led there."""
+
     position: EpochPosition
     calls: tuple[Call, ...] = ()
     unfinished: bool = False
@@ -63,6 +65,8 @@ class Latest(NamedTuple):
 
 @dataclass
 class Progress:
+    """Everything about one epoch that a state is made from."""
+
     number: int
     counters: Counters
     base_seed: int

@@ -101,6 +101,8 @@ class _TracksProgress:
 
 
 class SavableWorkerIterator(_TracksProgress, MultiprocessIterator):
+    """The iterator of a StatefulDataLoader that has workers."""
+
     _origin = TaskOrigin(0, None)
 
     def __init__(
@@ -202,6 +204,8 @@ class SavableWorkerIterator(_TracksProgress, MultiprocessIterator):
 
 
 class SavableInProcessIterator(_TracksProgress, InProcessIterator):
+    """The iterator of a StatefulDataLoader without workers."""
+
     def __init__(
         self,
         loader: DataLoader[Any],

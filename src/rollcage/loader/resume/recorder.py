@@ -83,6 +83,8 @@ def obstacle(recording: Recording, name: str, first_epoch: bool) -> str | None:
 
 
 class StepRecorder:
+    """Takes the steps of one sampler or stream through one epoch, and records them in a `StepLog`."""
+
     def __init__(self, stepper: Stepper, implicit: ImplicitState, step_log: StepLog) -> None:
         self.stepper = stepper
         self.step_log = step_log

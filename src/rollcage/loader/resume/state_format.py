@@ -123,6 +123,8 @@ class SavedBadSample(Struct, frozen=True, kw_only=True):
 
 
 class SavedEpoch(Struct, frozen=True, kw_only=True):
+    """An epoch as it was after the last batch that the training loop was given."""
+
     number: int
     batches: int
     """How many batches the training loop has had in this epoch."""
@@ -157,6 +159,8 @@ class LastBatch(Struct, frozen=True, kw_only=True):
 
 
 class State(Struct, frozen=True, kw_only=True):
+    """Everything that `state_dict()` returns, before it is turned into plain values."""
+
     rank: int
     settings: dict[str, Any] = field(name="fit")
     generators: Annotated[list[GeneratorStates], msgspec.Meta(min_length=1)] = field(name="dice")

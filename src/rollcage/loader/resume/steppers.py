@@ -80,7 +80,7 @@ class Stepper(abc.ABC):
         return [iterator] if has_state_methods(iterator) and not any(iterator is one for one in self.holders) else []
 
 
-class _Keys:
+class _KeptIterator:
     """Stands between torch's BatchSampler and its sampler, whose iterator would be out of reach."""
 
     def __init__(self, sampler: Any) -> None:
@@ -94,12 +94,14 @@ class _Keys:
 
 
 class SamplerStepper(Stepper):
+    """Each step gives the keys of one task."""
+
     name = "sampler"
 
     def __init__(self, samplers: list[Any]) -> None:
         self.holders = [sampler for sampler in reversed(samplers) if has_state_methods(sampler)]
         self._sampler = samplers[0]
-        self._keys: _Keys | None = None
+        self._keys: _KeptIterator | None = None
         self._tasks: Iterator[Any] = iter(())
 
     def open(self) -> None:
@@ -108,7 +110,7 @@ class SamplerStepper(Stepper):
     def adopt(self, tasks: Iterator[Any]) -> None:
         sampler, self._tasks = self._sampler, tasks
         if type(sampler) is BatchSampler:  # Its `__iter__` is a generator, so calling that again has no effect.
-            self._keys = _Keys(sampler.sampler)
+            self._keys = _KeptIterator(sampler.sampler)
             self._tasks = iter(BatchSampler(self._keys, sampler.batch_size, sampler.drop_last))
 
     def step(self) -> Any:
@@ -119,6 +121,8 @@ class SamplerStepper(Stepper):
 
 
 class StreamStepper(Stepper):
+    """Each step gives one batch of an iterable dataset that is read in the training process."""
+
     name = "dataset"
 
     def __init__(
