@@ -55,9 +55,39 @@ def test_a_stateful_loader_pickled_with_a_loaded_state_goes_on_from_there(pickle
     assert list(map(frozen, pickle.loads(pickles[f"{name}, loaded"]))) == expected
 
 
+class CyclicState:
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return index
+
+    def state_dict(self):
+        (state := {"all": []})["all"].append(state)
+        return state
+
+    def load_state_dict(self, state):
+        pass
+
+
+def test_pickling_does_not_look_into_the_datasets_state():
+    batches = iter(loader := rollcage.StatefulDataLoader(CyclicState(), 2, num_workers=1))
+    next(batches)
+    assert len(list(pickle.loads(pickle.dumps(loader)))) == 4
+
+
+def test_a_shallow_copy_follows_the_originals_iterator():
+    batches = iter(loader := rollcage.StatefulDataLoader(range(8), 2))
+    other = copy.copy(loader)
+    next(batches)
+    (resumed := rollcage.StatefulDataLoader(range(8), 2)).load_state_dict(other.state_dict())
+    assert next(iter(resumed)).tolist() == [2, 3]
+
+
 def test_a_pickle_names_only_the_classes_that_later_releases_will_keep(pickles):
     loader = pickle.loads(pickles["map"])
     texts = {text for _, text, _ in pickletools.genops(pickle.dumps(loader)) if isinstance(text, str)}
     modules = {text.removeprefix("rollcage.") for text in texts if text.startswith("rollcage.")}
     records = {f"records.{name}" for name in ("failure", "incident", "policy", "verdict")}
-    assert modules == {"loader.stateful", "loader.record", *records}
+    assert "loader.record" in modules
+    assert modules <= {"loader.stateful", "loader.record", "loader.resume.safe_values", *records}

@@ -58,10 +58,16 @@ def facts(event, **given):
     """Each keyword is a field of the policy, the attempts, the task, the worker or the loader."""
 
     def take(kind):
-        return {field.name: given.pop(field.name) for field in dataclasses.fields(kind) if field.name in given}
+        names = vars(Policy()) if kind is Policy else kind.__struct_fields__
+        return {name: given.pop(name) for name in names if name in given}
 
     edit = None if "history" in given else BatchEdit.of(KEYS)
-    loader = {"bad_samples": bad_samples(), "shuffles": True, "loaded_batches": [[0, 1, 2, 3]], "epoch_size": 1000}
+    loader = {
+        "bad_samples": bad_samples(),
+        "shuffles": True,
+        "loaded_batches": [[0, 1, 2, 3]],
+        "epoch_size": lambda: 1000,
+    }
     result = Facts(
         event=event,
         policy=Policy(**take(Policy)),

@@ -6,7 +6,7 @@ import pytest
 
 from rollcage.recovery.batch_edit import BatchEdit
 from rollcage.recovery.blame import BlameResult
-from rollcage.recovery.decisions import Action, NoteInexact, Publish, Restarts, Rule, StreamRestarts
+from rollcage.recovery.decisions import Action, NoteInexact, Publish, RestartState, Rule, StreamRestarts
 from rollcage.recovery.events import (
     Closing,
     Died,
@@ -56,17 +56,17 @@ def on_stream(event, **given):
 
 
 def from_state(event, plans):
-    return on_stream(event, restarts=Restarts(plans=plans, from_saved_state=True))
+    return on_stream(event, restart_state=RestartState(plans=plans, from_saved_state=True))
 
 
 def restarted(**counts):
-    return Restarts(stream=StreamRestarts(**counts))
+    return RestartState(stream=StreamRestarts(**counts))
 
 
 # The facts, the answers, and then the rule, its action, and the questions that it asks on the way.
 TABLE = [
     (died(TERMINATED, is_needed_next=False), {}, "NOT_YET WAIT"),
-    (died(is_needed_next=False, has_stuck_worker=True), {}, "NOT_YET WAIT"),
+    (died(is_needed_next=False, has_failing_worker=True), {}, "NOT_YET WAIT"),
     (facts(OverMemory(), holds_cuda_batches=True), {}, "NOT_YET WAIT"),
     (facts(Closing(TERMINATED)), {}, "NOT_YET WAIT"),
     (died(TERMINATED), {}, "RETRY RESTART Blame Investigate"),
@@ -112,8 +112,12 @@ TABLE = [
     (on_stream(Died(CRASH), last_death=CRASH), {}, "SAME_PLACE STOP Investigate"),
     (on_stream(Died(CRASH), last_death=CRASH, on_broken_stream="restart"), {}, "SAME_PLACE RESTART Investigate"),
     *(
-        (on_stream(Died(CRASH), last_death=CRASH, on_broken_stream="restart", restarts=restarts), {}, expected)
-        for restarts, expected in [
+        (
+            on_stream(Died(CRASH), last_death=CRASH, on_broken_stream="restart", restart_state=restart_state),
+            {},
+            expected,
+        )
+        for restart_state, expected in [
             (restarted(place=(3, 1), at_place=4), "SAME_PLACE RESTART Investigate"),
             (restarted(place=(3, 1), at_place=5), "SAME_PLACE STOP Investigate"),
             (restarted(place=(2, 1), at_place=5), "SAME_PLACE RESTART Investigate"),
@@ -144,10 +148,10 @@ TABLE = [
     (from_state(RestartDue(), ()), {}, "SAVED_STATE REFUSE_STATE"),
     (from_state(Diverged(), TWO_PLANS), {}, "SAVED_STATE RESTART"),
     (from_state(Diverged(), TWO_PLANS[:1]), {}, "SAVED_STATE REFUSE_STATE"),
-    (on_stream(Diverged(), restarts=Restarts(plans=TWO_PLANS)), {}, "NEXT_PLAN RESTART"),
-    (on_stream(Diverged(), restarts=Restarts(plans=TWO_PLANS[:1])), {}, "BROKEN_STREAM STOP"),
+    (on_stream(Diverged(), restart_state=RestartState(plans=TWO_PLANS)), {}, "NEXT_PLAN RESTART"),
+    (on_stream(Diverged(), restart_state=RestartState(plans=TWO_PLANS[:1])), {}, "BROKEN_STREAM STOP"),
     (on_stream(Diverged(), on_broken_stream="restart"), {}, "BROKEN_STREAM RESTART"),
-    (on_stream(RestartDue(), restarts=Restarts(is_unreplayable=True)), {}, "BROKEN_STREAM STOP"),
+    (on_stream(RestartDue(), restart_state=RestartState(is_unreplayable=True)), {}, "BROKEN_STREAM STOP"),
     (on_stream(RestartDue(), seconds_left=2.9), {}, "BROKEN_STREAM STOP"),
     (on_stream(RestartDue(), seconds_left=3.0), {}, "LAUNCH LAUNCH"),
     (facts(RestartDue()), {}, "LAUNCH LAUNCH"),
@@ -176,7 +180,7 @@ TABLE = [
         "KNOWN_BAD FAIL_TASK Recheck",
     ),
     (facts(Sending(), bad_samples=bad_samples(11, excluded={11}), edit=with_stand_in()), {}, "SEND SEND"),
-    (facts(Closing(CRASH)), {}, "UNHANDLED_DEATH WAIT"),
+    (facts(Closing(CRASH)), {}, "UNHANDLED_DEATH REPORT"),
 ]
 
 
@@ -246,6 +250,19 @@ def test_a_stand_in_that_fails_gives_way_to_one_from_another_batch():
     assert decided(died(edit=with_stand_in()))[0].edit.loaded_keys == [10, 0, 12, 13]
 
 
+def test_samples_that_only_do_not_stack_are_never_blamed():
+    def fails(keys):
+        return COLLATING if len(set(keys)) > 1 else None
+
+    assert decided(facts(Raised(COLLATING)), fails)[0].action is Action.PROPAGATE
+
+
+@pytest.mark.parametrize("event", [Died(CRASH), Raised(ERROR), Sending()])
+def test_the_sampler_is_not_asked_for_its_length_without_need(event):
+    given = facts(event, max_bad_samples=9, epoch_size=pytest.fail, bad_samples=bad_samples(quarantined=[13]))
+    assert decided(given, **ONE_BAD)[0].edit.bad
+
+
 def test_the_pauses_grow_and_add_up_to_a_minute():
     pauses = [decided(died(IDLE, count=count, max_retries=6))[0].pause for count in range(6)]
     assert (pauses == sorted(pauses), pauses[0], sum(pauses)) == (True, 0, 60)
@@ -272,7 +289,7 @@ def test_the_samples_that_were_not_loaded_yet_guard_against_an_outage_until_that
         ({}, False),
         ({"count": 5}, True),
         ({"replay_has_matched": True}, True),
-        ({"restarts": Restarts(is_replaying=True)}, True),
+        ({"restart_state": RestartState(is_replaying=True)}, True),
         ({"count": 5, "replay_has_matched": True, "replay_has_diverged": True}, False),
     ],
 )
@@ -293,7 +310,7 @@ def test_damage_to_the_heap_brings_one_warning_about_the_batches_delivered(made,
     ("given", "remakes"),
     [
         ({}, True),
-        ({"restarts": Restarts(seeds_have_changed=True)}, False),
+        ({"restart_state": RestartState(seeds_have_changed=True)}, False),
         ({"last_death": changed(CRASH, stage="init"), "count": 2}, True),
         ({"last_death": changed(CRASH, stage="init"), "count": 3}, False),
         ({"last_death": changed(KILLED, stage="init"), "count": 3}, True),
@@ -310,8 +327,8 @@ def test_other_seeds_are_never_accepted_in_silence():
 
 def test_a_restarted_stream_begins_at_its_start_and_a_death_forgets_the_plans():
     decision, _ = decided(on_stream(Diverged(), on_broken_stream="restart"))
-    assert (decision.history.position, [plan.steps for plan in decision.restarts.plans]) == (0, [()])
-    assert decided(from_state(Died(CRASH), TWO_PLANS))[0].restarts == Restarts()
+    assert (decision.history.position, [plan.steps for plan in decision.restart_state.plans]) == (0, [()])
+    assert decided(from_state(Died(CRASH), TWO_PLANS))[0].restart_state == RestartState()
 
 
 def test_quarantined_samples_are_taken_out_together():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rollcage.records import protocol
 from rollcage.records.protocol import END, ERROR, READY, Step
 from rollcage.recovery.assignment import AnyOrder, InOrder, is_worth_relieving, least_busy
-from rollcage.recovery.decisions import Restarts
+from rollcage.recovery.decisions import RestartState
 from rollcage.recovery.events import Died
 from rollcage.recovery.history import MapHistory, StreamHistory
 from rollcage.recovery.state import Task, TaskState, Worker, WorkerState
@@ -20,7 +20,7 @@ from tests.support import seeded
 
 
 def started(worker_id=0, history=None, tasks=0):
-    worker = Worker(worker_id, history or MapHistory(), Restarts())
+    worker = Worker(worker_id, history or MapHistory(), RestartState())
     worker.start()
     for serial in range(1, tasks + 1):
         worker.add(Task(worker_id, serial, protocol.TASK, pickle.dumps([serial]), serial))
@@ -29,7 +29,7 @@ def started(worker_id=0, history=None, tasks=0):
 
 def answer(worker, **fields):
     one = reply(serial=worker.tasks[0].serial, **fields)
-    assert worker.is_due(one)
+    assert worker.expects(one)
     return worker.accept(one, epoch=0)
 
 
@@ -55,17 +55,16 @@ def test_every_task_finishes_once_and_is_sent_only_while_there_is_a_process(step
             assert worker.state is WorkerState.RUNNING
         elif step in ("die", "raise", "drop") and worker.is_working:
             worker.interrupt(Died(CRASH))
-            assert {task.state for task in worker.tasks} <= {TaskState.QUEUED}
             if step == "drop" and worker.tasks:
                 finished.append(worker.tasks[0])
                 worker.settle(worker.tasks[0])
             worker.go_on() if step == "raise" else worker.go_down()
-        assert {task.state for task in worker.tasks} <= {TaskState.SENT if worker.is_working else TaskState.QUEUED}
-    assert finished == tasks and all(task.is_finished for task in tasks)
+        assert {task.state for task in worker.tasks} <= {TaskState.PENDING}
+    assert finished == tasks and TaskState.PENDING not in {task.state for task in tasks}
 
 
 def test_a_reply_to_any_task_but_the_oldest_is_not_due():
-    assert not started(tasks=2).is_due(reply(serial=2))
+    assert not started(tasks=2).expects(reply(serial=2))
 
 
 def test_past_the_end_of_a_stream_only_the_start_of_an_epoch_is_sent():
@@ -127,6 +126,7 @@ def test_out_of_order_a_worker_with_its_share_or_a_slow_task_loses_its_turn():
     assert is_worth_relieving(slow, [free]) and least_busy([full, free]) is free
     (moved,) = slow.withdraw_waiting()
     assert AnyOrder(workers, 2).next_worker() is free
-    assert free.adopt(moved, 9) and (moved.worker_id, slow.load, free.load) == (2, 1, 2)
+    free.adopt(moved, 9)
+    assert (moved.worker_id, slow.load, free.load) == (2, 1, 2)
     assert not is_worth_relieving(slow, [free])
     assert (slow.accept_withdrawn(reply(serial=2)), slow.accept_withdrawn(reply(serial=2))) == (True, False)

@@ -22,7 +22,7 @@ def investigate(runner: TrialRunner) -> Verdict:
     try:
         for cause in causes.in_order():
             try:
-                found = cause.decide(runner) if cause.suggests(runner.context) else None
+                found = cause.examine(runner) if cause.suggests(runner.context) else None
             except Untested as why:
                 untested.setdefault(str(why), []).append(cause.NAME)
                 found = None

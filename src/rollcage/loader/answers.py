@@ -67,8 +67,8 @@ class Answerer:
         """What was known about each worker's latest death, before recovery changed anything."""
 
     @property
-    def was_interrupted(self) -> bool:
-        """Whether Ctrl-C has ended a search for a cause."""
+    def had_ctrl_c(self) -> bool:
+        """Whether Ctrl-C has cut some trials short, and has yet to be raised."""
         return self._diagnosis.interrupted
 
     def note_death(self, worker: Worker, process: WorkerProcess, failure: Failure, incident: Incident) -> None:
@@ -96,7 +96,10 @@ class Answerer:
                 answer = {identity(sample.key): _try(_is_still_bad, trials, sample)}
                 return facts.with_answers(is_still_bad={**facts.answers.is_still_bad, **answer})
             case LookUpNames(keys):
-                names = [_try(trials.listed_name, key) for key in keys]
+                try:
+                    names = [_try(trials.listed_name, key) for key in keys]
+                except KeyboardInterrupt:  # It is raised again once the incident has been published.
+                    names, self._diagnosis.interrupted = [None] * len(keys), True
                 return facts.with_answers(names=[None if isinstance(name, NoAnswer) else name for name in names])
 
     def with_last_verdict(self, worker: Worker, incident: Incident) -> Incident:

@@ -25,7 +25,7 @@ from rollcage.records.protocol import Reply, WorkerConfig
 from rollcage.recovery import assignment
 from rollcage.recovery.batch_edit import BatchEdit
 from rollcage.recovery.events import Died, Diverged, Interruption, OverMemory, Raised
-from rollcage.recovery.state import Task, TaskState, Worker, WorkerState
+from rollcage.recovery.state import PENDING, Task, TaskState, Worker, WorkerState
 from rollcage.supervisor.hangs import HangLimits
 from rollcage.supervisor.launcher import retry_start
 from rollcage.supervisor.pool import GRACE_SECONDS, Pool
@@ -182,10 +182,10 @@ class Dispatcher:
 
     def submit_to(self, worker: Worker, keys: Any, number: int, origin: Any, edit: BatchEdit | None = None) -> None:
         """Give a task to one particular worker. With an `edit`, its bad samples are those of a saved state."""
-        task = Task(worker.id, next(self._serials), protocol.TASK, None, number, origin)
         try:
-            task.rewrite(self._pickler.dumps(keys))
+            task = Task(worker.id, next(self._serials), protocol.TASK, self._pickler.dumps(keys), number, origin)
         except Exception as error:
+            task = Task(worker.id, next(self._serials), protocol.TASK, None, number, origin)
             worker.settle(task, TypeError(f"The sampler's keys must pickle, to be sent to a worker: {error}"))
         else:
             if edit is not None:
@@ -206,7 +206,7 @@ class Dispatcher:
         self.queue.append(task)
         if worker.add(task):
             self._processes.send(worker, task)
-        elif not task.is_finished:
+        elif task.state is PENDING:
             self._stalled.add(worker)
 
     def _relieve_slow_workers(self) -> None:
@@ -239,8 +239,8 @@ class Dispatcher:
 
     def _finished(self) -> Task | None:
         if self._in_order:
-            return task if (task := self.queue[0]).is_finished else None
-        return next((task for task in self.queue if task.is_finished), None)
+            return task if (task := self.queue[0]).state is not PENDING else None
+        return next((task for task in self.queue if task.state is not PENDING), None)
 
     def _wait(self) -> Task:
         began = last_news = time.monotonic()
@@ -253,7 +253,9 @@ class Dispatcher:
             limit = None
             if self._stalled:
                 self._set_deadline(began)
-                recovering = recovering or any(worker.tasks for worker in self._stalled)
+                recovering = recovering or any(
+                    one.tasks and not one.restart_state.from_saved_state for one in self._stalled
+                )
                 limit, acted = self._recover()
                 if acted:  # torch's timeout is on waiting for workers, not on our trials and pauses.
                     last_news = time.monotonic()
@@ -296,8 +298,9 @@ class Dispatcher:
             return None
         if (drill := self._recovery.drill) is not None and not worker.id and drill.withholds(process, reply):
             return None
-        if worker.is_due(reply):
+        if worker.expects(reply):
             if reply.kind == protocol.RAISED:
+                worker.note_answer(reply)
                 return Raised(reply.body)
             task = worker.accept(reply, self._reporter.epoch)
             if self._pinner is not None and reply.kind == protocol.BATCH:

@@ -24,7 +24,7 @@ _PLANS = {
 
 
 class Epoch:
-    """What the recovery rules need to know about an epoch. The sampler is inspected only once they do."""
+    """What the recovery rules need to know about an epoch."""
 
     def __init__(
         self,
@@ -63,14 +63,12 @@ class Epoch:
     def mode(self) -> str:
         return mode_of(self._policy, self._shuffles)
 
-    def sampling(self) -> dict[str, Any]:
-        """Return the facts about the sampler, which only the rules for a task's samples need."""
-        return {"shuffles": self._shuffles, "epoch_size": self._size}
-
     def facts(self, **others: Any) -> LoaderFacts:
         return LoaderFacts(
             bad_samples=self.bad_samples,
             epoch=self.number,
+            shuffles=self._shuffles,
+            epoch_size=lambda: self._size,
             tasks_in_epoch=self.tasks,
             batches=self._record.batches,
             in_process_group=_torch.in_process_group(),

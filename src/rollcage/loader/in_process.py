@@ -30,7 +30,7 @@ from rollcage.records.policy import Policy
 from rollcage.recovery.batch_edit import BatchEdit
 from rollcage.recovery.blame import BlameRequest, BlameResult, Keys, blame
 from rollcage.recovery.decide import decide
-from rollcage.recovery.decisions import Action, Decision, Publish, Refuse
+from rollcage.recovery.decisions import Action, Attempts, Decision, Publish, Refuse
 from rollcage.recovery.events import Event, Raised, Sending
 from rollcage.recovery.facts import Facts, TaskFacts
 from rollcage.recovery.map_rules import LISTED_EXCEPTION
@@ -127,16 +127,18 @@ class InProcessIterator(_torch.InProcessIterator):
     def _load_without_bad_samples(self, task: Any) -> tuple[list[Any], BatchEdit]:
         """Return a list with the batch, which is empty if every sample was skipped, and how the batch was edited."""
         bad_samples, edit = self._record.bad_samples, BatchEdit.of(keys_in(task, self._auto_collation))
-        bad_samples.forget(edit.keys)  # An exception is cheap to meet again, so each sample gets another chance.
+        self._epoch.bad_samples.give_another_chance(edit.keys)  # An exception is cheap to meet again.
         decision = None
         if bad_samples.quarantined and any(map(bad_samples.in_quarantine, edit.keys)):
-            decision = self._decide(Sending(), task, TaskFacts(serial=0, edit=edit), self._last_good)
+            decision = self._decide(
+                Sending(), task, TaskFacts(serial=0, edit=edit), self._last_good or bad_samples.spare_keys
+            )
             edit = decision.edit or edit
         while edit.rows or not edit.bad:
             try:
                 return [self._load(with_keys(task, edit.loaded_keys, self._auto_collation) if edit.bad else task)], edit
             except self._policy.skip_exceptions as error:
-                facts = TaskFacts(serial=0, edit=edit, attempts=decision.attempts if decision else TaskFacts().attempts)
+                facts = TaskFacts(serial=0, edit=edit, attempts=decision.attempts if decision else Attempts())
                 if (decision := self._after_exception(error, task, facts, edit)).action is Action.PROPAGATE:
                     raise
                 edit = decision.edit or edit
@@ -162,7 +164,7 @@ class InProcessIterator(_torch.InProcessIterator):
         self, event: Event, task: Any, of_task: TaskFacts, spares: Keys, error: Exception | None = None
     ) -> Decision:
         """Have the rules decide, and publish what they report. Raises WorkerError if they say to stop."""
-        of_loader = self._epoch.facts(loaded_batches=[spares], **self._epoch.sampling())
+        of_loader = self._epoch.facts(loaded_batches=[spares])
         facts = Facts(event=event, policy=self._policy, task=of_task, loader=of_loader)
         while not isinstance(step := decide(facts), Decision):
             assert isinstance(step, Blame) and error is not None  # Every other question is about a process.
@@ -193,7 +195,7 @@ class InProcessIterator(_torch.InProcessIterator):
 
         # These trials have no fresh process, and cost the training loop their time, so one repeat has to do.
         result = blame(dataclasses.replace(request, repeats=1), lambda batches: list(map(attempt, batches)))
-        return dataclasses.replace(result, text=LISTED_EXCEPTION)
+        return dataclasses.replace(result, text=LISTED_EXCEPTION, control=None)
 
     def _name(self, key: Any, error: Exception) -> SampleName:
         return SampleName(sample_names.look_up(self._dataset, key).text(sample_names.files_in(error)))

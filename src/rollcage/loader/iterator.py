@@ -23,7 +23,7 @@ from rollcage.records import protocol, settings
 from rollcage.records.incident import WorkerError
 from rollcage.records.policy import Policy
 from rollcage.records.protocol import WorkerConfig
-from rollcage.recovery.decisions import Restarts
+from rollcage.recovery.decisions import RestartState
 from rollcage.recovery.history import MapHistory, StreamHistory
 from rollcage.recovery.state import PINNING, Task, TaskState, Worker
 from rollcage.transport import encoding
@@ -38,7 +38,7 @@ class MultiprocessIterator(_torch.WorkerIterator):
     """Takes keys from the sampler for the dispatcher, and hands the batches to the training loop."""
 
     _dispatcher: Dispatcher | None = None
-    _in_hand = _NOTHING
+    _at_risk = _NOTHING
     _origin: Any = None
     """A subclass may note here which step of the sampler gave the latest keys."""
     _is_exiting = staticmethod(sys.is_finalizing)  # It is kept here because a module's globals are cleared at exit.
@@ -87,7 +87,7 @@ class MultiprocessIterator(_torch.WorkerIterator):
 
     def _prepare_workers(self, config: WorkerConfig) -> tuple[WorkerConfig, list[Worker]]:
         history = StreamHistory() if config.iterable else MapHistory()
-        return config, [Worker(worker_id, history, Restarts()) for worker_id in range(config.num_workers)]
+        return config, [Worker(worker_id, history, RestartState()) for worker_id in range(config.num_workers)]
 
     @_torch.uncompiled
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
@@ -127,7 +127,7 @@ class MultiprocessIterator(_torch.WorkerIterator):
         except StopIteration:
             return
         except Exception:  # As in torch, the sampler's error takes the place of the batch in hand.
-            self._in_hand = _ERROR
+            self._at_risk = _ERROR
             raise
         try:
             dispatcher.submit(keys, self._origin)
@@ -138,16 +138,16 @@ class MultiprocessIterator(_torch.WorkerIterator):
     def __next__(self) -> Any:
         # Ctrl-C, or any signal handler, can raise after any call. So the guard is the outermost frame, and it calls
         # nothing between getting the batch and returning it, nor before it has noted a loss.
-        self._in_hand = _NOTHING
+        self._at_risk = _NOTHING
         try:
             return self._next_batch()
         except Exception:
-            if self._in_hand == _BATCH:
+            if self._at_risk == _BATCH:
                 self._interrupted = True
                 self._abandon_call()
             raise
         except BaseException:
-            if self._in_hand != _NOTHING:
+            if self._at_risk != _NOTHING:
                 self._interrupted = True
                 self._abandon_call()
             raise
@@ -186,19 +186,19 @@ class MultiprocessIterator(_torch.WorkerIterator):
                 "This iterator's workers were shut down before the end of the epoch, by an error, an "
                 "interruption or a fork. Call iter(loader) again."
             )
-        self._in_hand = _BATCH
+        self._at_risk = _BATCH
         while True:
             try:
                 task = dispatcher.take()
             except BaseException:
                 # Anywhere but in the wait, a batch may be half taken in, and going on could lose it.
                 if dispatcher.poller.is_waiting:
-                    self._in_hand, dispatcher.poller.is_waiting = _NOTHING, False
+                    self._at_risk, dispatcher.poller.is_waiting = _NOTHING, False
                 else:
                     dispatcher.close()
                 raise
             if task is None:
-                self._in_hand = _NOTHING
+                self._at_risk = _NOTHING
                 if not self._persistent_workers:
                     self._finished = True
                     dispatcher.close()
@@ -225,10 +225,10 @@ class MultiprocessIterator(_torch.WorkerIterator):
         elif result == protocol.ERROR:
             batch = pickle.loads(body)
         else:
-            self._in_hand = _ERROR
+            self._at_risk = _ERROR
             raise body
         if isinstance(batch, _torch.ExceptionWrapper):
-            self._in_hand = _ERROR
+            self._at_risk = _ERROR
             _reraise(batch)
         return batch
 

@@ -6,10 +6,11 @@ decision. No rule stands here. Only the dispatcher calls this module, which neve
 
 from __future__ import annotations
 
-import dataclasses
 import pickle
 import time
 from typing import Any
+
+import msgspec
 
 from rollcage.loader.answers import Answerer
 from rollcage.loader.drill import Drill
@@ -39,7 +40,7 @@ from rollcage.recovery.events import (
     StartFailed,
 )
 from rollcage.recovery.facts import Facts, TaskFacts, WorkerFacts
-from rollcage.recovery.state import Task, Worker
+from rollcage.recovery.state import PENDING, Task, Worker
 from rollcage.supervisor.launcher import TemplateLost
 from rollcage.supervisor.pool import GRACE_SECONDS
 from rollcage.transport.tasks import TaskPickler, keys_in, with_keys
@@ -91,13 +92,13 @@ class Recovery:
                 self._answerer.note_death(worker, process, event.failure, incident)
             self._processes.close(worker, GRACE_SECONDS if isinstance(event, OverMemory) else 0.0)
         self._handle(facts, worker, task, incident)
-        if self._answerer.was_interrupted:  # Ctrl-C has ended a search, and what that found is on record by now.
+        if self._answerer.had_ctrl_c:  # Ctrl-C has ended a search, and what that found is on record by now.
             raise KeyboardInterrupt
         return True
 
     def launch_first(self, worker: Worker) -> None:
         """Give a new worker its first process. Raises OSError or TemplateLost."""
-        if worker.restarts.from_saved_state:
+        if worker.restart_state.from_saved_state:
             self._on(RestartDue(), worker)
         else:
             self._processes.launch(worker, Resume())
@@ -124,7 +125,7 @@ class Recovery:
         if not is_quarantined and (not bad_samples.known or bad_samples.known.keys().isdisjoint(map(identity, rows))):
             return
         facts, decision = self._handle(self._facts(Sending(), worker, task), worker, task)
-        while decision.action is Action.CHECK_AGAIN and decision.edit is not None and not task.is_finished:
+        while decision.action is Action.CHECK_AGAIN and decision.edit is not None and task.state is PENDING:
             facts, decision = self._handle(facts.with_edit(decision.edit), worker, task)
 
     def may_recheck(self, keys: Any) -> bool:
@@ -137,7 +138,7 @@ class Recovery:
         for worker, process in list(self._processes.by_worker.items()):
             if process.has_failed() and process.failure is not None:
                 facts = self._facts(Closing(process.failure), worker, None)
-                if isinstance(step := decide(facts), Decision) and step.notices:
+                if isinstance(step := decide(facts), Decision) and step.action is Action.REPORT:
                     self._handle(facts, worker, None, self._reporter.draft_of_death(worker, process))
         if self.drill is not None:
             self.drill.finish(None)
@@ -151,8 +152,8 @@ class Recovery:
             of_task = TaskFacts(serial=task.serial, starts_epoch=task.number is None, attempts=task.attempts)
             # Reading keys runs the user's code, so it is done only for the events that can be about samples.
             if task.number is not None and not self._config.iterable and isinstance(event, Died | Raised | Sending):
-                of_task = dataclasses.replace(of_task, edit=task.edit or BatchEdit.of(self._keys(task.payload)))
-                of_loader = self.epoch.sampling() | self._batches_at_hand(workers, task)
+                of_task = msgspec.structs.replace(of_task, edit=task.edit or BatchEdit.of(self._keys(task.payload)))
+                of_loader = self._batches_at_hand(workers, task)
                 if not isinstance(event, Sending):
                     later = [key for payload in worker.batch_payloads()[1:] for key in self._keys(payload)]
         return Facts(
@@ -162,7 +163,7 @@ class Recovery:
             worker=WorkerFacts(
                 id=worker.id,
                 history=worker.history,
-                restarts=worker.restarts,
+                restart_state=worker.restart_state,
                 has_made_a_batch=worker.last_good is not None,
                 made=worker.made,
                 made_since=worker.made_since,
@@ -171,9 +172,9 @@ class Recovery:
             ),
             loader=self.epoch.facts(
                 has_made_a_batch=any(other.last_good is not None for other in workers),
-                has_stuck_worker=any(other.gets_nowhere for other in workers),
-                replay_has_matched=any(other.restarts.replay_has_matched for other in workers),
-                replay_has_diverged=any(other.restarts.replay_has_diverged for other in workers),
+                has_failing_worker=any(other.is_failing for other in workers),
+                replay_has_matched=any(other.restart_state.replay_has_matched for other in workers),
+                replay_has_diverged=any(other.restart_state.replay_has_diverged for other in workers),
                 forks=self._processes.pool.forks,
                 has_renewed_template=self._answerer.has_renewed_template,
                 seconds_left=None if self.deadline is None else self.deadline - time.monotonic(),
@@ -181,11 +182,12 @@ class Recovery:
             ),
         )
 
-    def _batches_at_hand(self, workers: list[Worker], task: Task) -> dict[str, list[Keys]]:
+    def _batches_at_hand(self, workers: list[Worker], task: Task) -> dict[str, Any]:
         loaded = [worker.last_good for worker in workers[:_BATCHES_AT_HAND] if worker.last_good]
         coming = [one for worker in workers for one in worker.tasks if one is not task and one.number is not None]
         return {
             "loaded_batches": list(map(self._keys, loaded)),
+            "spare_keys": self._record.bad_samples.spare_keys,
             "coming_batches": [self._keys(one.payload) for one in coming[-_BATCHES_AT_HAND:]],
         }
 
@@ -204,9 +206,9 @@ class Recovery:
         """Answer questions until there is a decision, and apply that. `incident` is the event's, as first drafted."""
         while not isinstance(step := decide(facts), Decision):
             facts = self._answerer.answer(step, facts, worker, task, self.deadline)
-        worker.note_restarts(step.restarts, step.history)
+        worker.note_restart_state(step.restart_state, step.history)
         if task is not None:
-            task.note_attempts(step.attempts, task.edit)
+            task.note_attempts(step.attempts)
             if step.edit is not None and step.edit is not facts.task.edit:
                 self.edit(worker, task, step.edit)
         error = None
@@ -219,11 +221,11 @@ class Recovery:
 
     def edit(self, worker: Worker, task: Task, edit: BatchEdit) -> None:
         """Have the task load the edit's rows, or drop it if there are none."""
-        task.note_attempts(task.attempts, edit)
         if edit.rows:
             keys = with_keys(pickle.loads(task.payload), edit.loaded_keys, self._config.batched)
-            task.rewrite(self._pickler.dumps(keys))
+            task.apply_edit(edit, self._pickler.dumps(keys))
         else:
+            task.apply_edit(edit, task.payload)
             worker.settle(task)
 
     def _give(self, notice: Notice, worker: Worker, incident: Incident | None) -> WorkerError | None:
@@ -272,7 +274,7 @@ class Recovery:
             case Action.LAUNCH:
                 assert decision.resume is not None
                 self._processes.launch(worker, decision.resume)
-                if not decision.restarts.from_saved_state:
+                if not decision.restart_state.from_saved_state:
                     self._record.count_restart()
             case Action.FAIL_TASK:
                 assert task is not None and error is not None

@@ -38,7 +38,7 @@ _NOT_PICKLED = ("_loaded", "_progress", "_copied_epoch", "_earlier_batch", "_def
 
 
 class _PickledPlace(msgspec.Struct):
-    """Where a pickled loader was. It is pickled as plain values, so that any later release can load it."""
+    """Where a pickled loader was. It is pickled as dicts, so that any later release can load it."""
 
     loaded: State | None
     epoch: save.EpochPart | None
@@ -59,7 +59,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     """The last batch of the epochs before the latest, if there are no workers."""
     _progress: Progress | None = None
     _copied_epoch: save.EpochPart | None = None
-    """In a copy or an unpickled loader, this says where the original's latest epoch was."""
+    """In a deep copy or an unpickled loader, this says where the original's latest epoch was."""
     _deferred: weakref.ref[DeferredEpoch] | None = None
     _loaded: State | None = None
     """The state that was loaded, until the next epoch or the rest of its own has begun."""
@@ -73,15 +73,21 @@ class StatefulDataLoader(DataLoader[T_co]):
         self._pending: list[Any] = []
         """After a state from between epochs, these are the tasks that persistent workers have yet to run and drop."""
 
+    def __copy__(self) -> StatefulDataLoader[T_co]:
+        """A shallow copy shares the original's progress, and so keeps following its latest iterator."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _deferred=None, _loaded_position=None)
+        return other
+
     def __getstate__(self) -> dict[str, Any]:
         place = _PickledPlace(self._loaded, self._epoch_part(None), self._earlier_batch)
         attributes = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
-        return attributes | {"_place": safe_values.encode(place)}
+        return attributes | {"_place": safe_values.as_dicts(place)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if (place := vars(self).pop("_place", None)) is not None:
-            place = msgspec.convert(safe_values.decode(place), _PickledPlace)
+            place = msgspec.convert(place, _PickledPlace)
             self._loaded, self._copied_epoch, self._earlier_batch = place.loaded, place.epoch, place.earlier_batch
         else:  # The first release pickled it.
             self._pending = vars(self).pop("_owed")

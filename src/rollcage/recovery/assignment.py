@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rollcage.recovery.state import Worker
+from rollcage.recovery.state import PENDING, Worker
 
 SLOW_SECONDS = 0.1
 """A worker whose last batch took longer than this is not given the tasks of a slow one."""
@@ -45,7 +45,7 @@ class AnyOrder(InOrder):
         for _ in range(active):
             worker = super().next_worker()
             assert worker is not None
-            is_stuck = worker.stuck_on is not None and not worker.stuck_on.is_finished
+            is_stuck = worker.stuck_on is not None and worker.stuck_on.state is PENDING
             if worker.load < self._most_tasks // active and not is_stuck:
                 return worker
             if fallback is None or not is_stuck:

@@ -9,6 +9,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from rollcage.records.failure import Failure
 from rollcage.records.incident import Incident
 from rollcage.records.keys import identity
@@ -37,8 +39,7 @@ class NewBadSample(NamedTuple):
     delayed: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class BadSampleChanges:
+class BadSampleChanges(Struct, frozen=True, kw_only=True):
     """What one decision changes in the records of bad samples."""
 
     excluded: Sequence[Any] = ()
@@ -61,6 +62,7 @@ class BadSamples:
     """What one loader knows from all its epochs. Samples are listed by the `identity` of their keys."""
 
     known: dict[Hashable, KnownBadSample] = field(default_factory=dict)
+    """The samples that are bad as far as is known. Each epoch checks one again before it leaves that out."""
     reported: dict[Hashable, KnownBadSample] = field(default_factory=dict)
     """The samples that have ever raised a listed exception. Each epoch tries them again, in silence if they fail."""
     quarantined: dict[str, Any] = field(default_factory=dict)
@@ -103,11 +105,18 @@ class EpochBadSamples:
     excluded: set[Hashable] = field(default_factory=set)
     """These are known to be bad for the rest of this epoch, and need no further trial."""
     counted: set[Hashable] = field(default_factory=set)
+    """These have counted against `Policy.max_bad_samples`, including any that were bad in one batch only."""
     outage_is_lasting: bool = False
     """Whether an outage has outlasted every retry once. From then on it is taken for damage to the data."""
 
     def is_out(self, key: Any) -> bool:
         return identity(key) in self.excluded or self.of_loader.in_quarantine(key)
+
+    def give_another_chance(self, keys: Sequence[Any]) -> None:
+        """Forget that these samples are bad, because they are about to be loaded again."""
+        if self.of_loader.known or self.excluded:
+            self.of_loader.forget(keys)
+            self.excluded.difference_update(map(identity, keys))
 
     def apply(self, changes: BadSampleChanges, failure: Failure | None, incident: Incident | None) -> None:
         """Make the changes of one decision. `failure` and `incident` are needed if it has found new bad samples."""

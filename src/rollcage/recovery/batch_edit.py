@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from rollcage.records.keys import identity
 
@@ -18,8 +20,7 @@ class Row(NamedTuple):
     stand_in: bool = False
 
 
-@dataclass(frozen=True, eq=False)
-class BatchEdit:
+class BatchEdit(Struct, frozen=True, eq=False):
     """The keys that the sampler gave for one batch, and the rows that are loaded for it instead."""
 
     keys: Sequence[Any]

@@ -7,7 +7,7 @@ rules can be tested, and simulated in bulk, without any process.
 
 from __future__ import annotations
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from rollcage.records import words
 from rollcage.records.failure import Failure, suggests_heap_damage
@@ -56,7 +56,7 @@ def decide(facts: Facts) -> Question | Decision:
                 return stream_rules.after_repeated_position(facts, history)
             return stream_rules.after_divergence(facts, history)
         case RestartDue():
-            if facts.worker.restarts.from_saved_state:
+            if facts.worker.restart_state.from_saved_state:
                 return _launch_from_saved_state(facts)
             if isinstance(history, MapHistory):
                 return map_rules.launch(facts, history)
@@ -77,7 +77,7 @@ def _must_wait(facts: Facts) -> bool:
         return True
     # The whole job may be shutting down. And while one worker gets nowhere, trials for the others are wasted.
     may_be_shutdown = isinstance(facts.event, Died) and facts.event.failure.may_be_shutdown
-    return not facts.worker.is_needed_next and (may_be_shutdown or facts.loader.has_stuck_worker)
+    return not facts.worker.is_needed_next and (may_be_shutdown or facts.loader.has_failing_worker)
 
 
 def _after_growth(facts: Facts) -> Decision:
@@ -86,15 +86,15 @@ def _after_growth(facts: Facts) -> Decision:
         f"worker {facts.worker.id} has grown past {limit} (Policy.max_worker_memory), and is replaced between two "
         "batches. Further ones are replaced in silence."
     )
-    facts = facts.with_restarts(plans=(), from_saved_state=False)
+    facts = facts.with_restart_state(plans=(), from_saved_state=False)
     return facts.decision(Rule.OVER_MEMORY, Action.RESTART, Warn(text, topic="over memory"))
 
 
 def _after_death(facts: Facts, event: Died) -> Question | Decision:
-    failure, restarts = event.failure, facts.worker.restarts
+    failure, restart_state = event.failure, facts.worker.restart_state
     # A process that dies after its start has got through its replay.
-    has_matched = restarts.replay_has_matched or (restarts.is_replaying and failure.stage != "init")
-    facts = facts.with_restarts(plans=(), from_saved_state=False, replay_has_matched=has_matched)
+    has_matched = restart_state.replay_has_matched or (restart_state.is_replaying and failure.stage != "init")
+    facts = facts.with_restart_state(plans=(), from_saved_state=False, replay_has_matched=has_matched)
     if event.in_drill:
         notice = Publish("retried", ["That was the drill. A new worker redoes its batches."])
         return _completed(facts, facts.decision(Rule.DRILL, Action.RESTART, notice), failure, None)
@@ -124,7 +124,7 @@ def _on_closing(facts: Facts, failure: Failure) -> Decision:
     if failure.may_be_shutdown:
         return facts.decision(Rule.NOT_YET, Action.WAIT)
     notice = Publish("died", ["The iterator was closed before it needed this worker again."])
-    return _completed(facts, facts.decision(Rule.UNHANDLED_DEATH, Action.WAIT, notice), failure, None)
+    return _completed(facts, facts.decision(Rule.UNHANDLED_DEATH, Action.REPORT, notice), failure, None)
 
 
 def _notice_of(decision: Decision) -> Publish:
@@ -147,12 +147,12 @@ def _completed(facts: Facts, decision: Decision, failure: Failure, verdict: Verd
 
 
 def _launch_from_saved_state(facts: Facts) -> Decision:
-    restarts, history = facts.worker.restarts, facts.worker.history
-    if not restarts.plans:
+    restart_state, history = facts.worker.restart_state, facts.worker.history
+    if not restart_state.plans:
         return facts.decision(Rule.SAVED_STATE, Action.REFUSE_STATE)
     # A process reports an error in its set-up in place of its batches. Those of a past epoch are dropped unseen, so
     # there the error has to count as a death.
-    is_unseen = history.exhausted or restarts.saved_epoch_is_over
-    plan = restarts.plans[0]
+    is_unseen = history.exhausted or restart_state.saved_epoch_is_over
+    plan = restart_state.plans[0]
     resume = Resume(checkpoint=plan.checkpoint, steps=plan.steps, init_worked=is_unseen, random=history.random)
     return facts.decision(Rule.SAVED_STATE, Action.LAUNCH, resume=resume)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from rollcage.records.failure import Failure
 from rollcage.records.incident import Incident
@@ -54,6 +55,7 @@ class Action(enum.Enum):
     """What becomes of the worker's process, or of a task that is about to be sent."""
 
     WAIT = "Leave the worker as it is."
+    REPORT = "Do nothing but tell the user."
     SEND = "Let the task go to the process as it is now."
     CHECK_AGAIN = "Decide again whether to send the task, which may have changed."
     REDO = "Send the worker's tasks again to the same process."
@@ -65,8 +67,7 @@ class Action(enum.Enum):
     REFUSE_STATE = "Raise now, because the loader's saved state cannot be resumed."
 
 
-@dataclass(frozen=True, kw_only=True)
-class Attempts:
+class Attempts(Struct, frozen=True, kw_only=True):
     """What has gone wrong with one task so far."""
 
     count: int = 0
@@ -85,8 +86,7 @@ class Attempts:
         return self.blame is not None and self.blame.everything_fails
 
 
-@dataclass(frozen=True, kw_only=True)
-class StreamRestarts:
+class StreamRestarts(Struct, frozen=True, kw_only=True):
     """How often a worker's stream was begun anew because it kept failing at one place."""
 
     place: tuple[int, int | None] | None = None
@@ -96,9 +96,8 @@ class StreamRestarts:
     in_epoch: int = 0
 
 
-@dataclass(frozen=True, kw_only=True)
-class Restarts:
-    """What is known about getting a new process to where one worker is."""
+class RestartState(Struct, frozen=True, kw_only=True):
+    """What is known about getting a new process to the place that one worker has reached."""
 
     plans: tuple[ResumePlan, ...] = ()
     """The plans that have not failed yet, the next one first. After a death they are made anew."""
@@ -116,8 +115,7 @@ class Restarts:
     stream: StreamRestarts = StreamRestarts()
 
 
-@dataclass(frozen=True)
-class Publish:
+class Publish(Struct, frozen=True):
     """Give the event's incident its final form. The fields are those of an Incident."""
 
     action: str
@@ -130,8 +128,7 @@ class Publish:
     """The keys and names of the samples that `show --quarantine` is to list."""
 
 
-@dataclass(frozen=True)
-class Revise:
+class Revise(Struct, frozen=True):
     """Correct an incident that is published already, because its recovery has taken another turn."""
 
     action: str
@@ -140,23 +137,20 @@ class Revise:
     """The default is the incident of the worker's last death."""
 
 
-@dataclass(frozen=True)
-class Refuse:
+class Refuse(Struct, frozen=True):
     """Make a WorkerError with this text, which belongs to no incident."""
 
     text: str
 
 
-@dataclass(frozen=True)
-class Warn:
+class Warn(Struct, frozen=True):
     """Log a line. If it has a topic, only the first line on that topic is logged."""
 
     text: str
     topic: str | None = None
 
 
-@dataclass(frozen=True)
-class NoteInexact:
+class NoteInexact(Struct, frozen=True):
     """Tell the user why a new process may not go on exactly as the one before it would have."""
 
     reason: str
@@ -166,8 +160,7 @@ Notice = Publish | Revise | Refuse | Warn | NoteInexact
 """Something that a decision tells the user."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Decision:
+class Decision(Struct, frozen=True, kw_only=True):
     """What to do about one event."""
 
     rule: Rule
@@ -181,6 +174,6 @@ class Decision:
     # The task and the worker take on these values.
     attempts: Attempts
     edit: BatchEdit | None
-    restarts: Restarts
+    restart_state: RestartState
     history: History
-    bad_samples: BadSampleChanges = field(default_factory=BadSampleChanges)
+    bad_samples: BadSampleChanges = BadSampleChanges()

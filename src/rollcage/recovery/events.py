@@ -2,64 +2,55 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from rollcage.records.failure import Failure
 
 
-@dataclass(frozen=True)
-class Died:
+class Died(Struct, frozen=True):
     """A worker's process has crashed, exited, been killed, or been ended because it hung."""
 
     failure: Failure
     in_drill: bool = False
 
 
-@dataclass(frozen=True)
-class Raised:
+class Raised(Struct, frozen=True):
     """A task has raised one of `Policy.skip_exceptions`. The process lives, and waits for its tasks again."""
 
     failure: Failure
 
 
-@dataclass(frozen=True)
-class Diverged:
+class Diverged(Struct, frozen=True):
     """A new process has not got to where the one before it was: it gave other batches, or used other seeds."""
 
     position_repeated: bool = False
     """Whether the trouble is instead that a position which was loaded has come back in the following epoch."""
 
 
-@dataclass(frozen=True)
-class OverMemory:
+class OverMemory(Struct, frozen=True):
     """A worker's process is past `Policy.max_worker_memory`, and waits to be replaced."""
 
 
-@dataclass(frozen=True)
-class Sending:
+class Sending(Struct, frozen=True):
     """A task that has a quarantined or known bad sample is about to be sent."""
 
 
-@dataclass(frozen=True)
-class RestartDue:
+class RestartDue(Struct, frozen=True):
     """A worker needs a process, and its pause is over."""
 
 
-@dataclass(frozen=True)
-class StartFailed:
+class StartFailed(Struct, frozen=True):
     """A process could not be launched."""
 
     error: str | None
     """What the operating system said, or None if the template was lost."""
 
 
-@dataclass(frozen=True)
-class Overdue:
+class Overdue(Struct, frozen=True):
     """The worker that is needed next is still recovering, and the other ranks cannot wait much longer."""
 
 
-@dataclass(frozen=True)
-class Closing:
+class Closing(Struct, frozen=True):
     """The iterator is closing, and a worker's process has died without the training loop coming to that."""
 
     failure: Failure

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from rollcage.records.policy import Policy
 from rollcage.recovery.bad_samples import EpochBadSamples
 from rollcage.recovery.batch_edit import BatchEdit
 from rollcage.recovery.blame import Keys
-from rollcage.recovery.decisions import Action, Attempts, Decision, Notice, Restarts, Rule
+from rollcage.recovery.decisions import Action, Attempts, Decision, Notice, RestartState, Rule
 from rollcage.recovery.events import Event
 from rollcage.recovery.history import History, MapHistory
 from rollcage.recovery.questions import Answers
 
 
-@dataclass(frozen=True, kw_only=True)
-class TaskFacts:
+class TaskFacts(Struct, frozen=True, kw_only=True):
     """The task that the event is about. Unless that is `Sending`, it is the worker's oldest unanswered one."""
 
     serial: int | None = None
@@ -25,16 +26,15 @@ class TaskFacts:
     starts_epoch: bool = False
     edit: BatchEdit | None = None
     """The task's keys and rows. It is None for a stream, the start of an epoch, and events not about samples."""
-    attempts: Attempts = field(default_factory=Attempts)
+    attempts: Attempts = Attempts()
 
 
-@dataclass(frozen=True, kw_only=True)
-class WorkerFacts:
+class WorkerFacts(Struct, frozen=True, kw_only=True):
     """The worker that the event is about."""
 
     id: int = 0
-    history: History = field(default_factory=MapHistory)
-    restarts: Restarts = field(default_factory=Restarts)
+    history: History = MapHistory()
+    restart_state: RestartState = RestartState()
     is_needed_next: bool = True
     """Whether it has the oldest task that the training loop has not taken."""
     holds_cuda_batches: bool = False
@@ -48,26 +48,28 @@ class WorkerFacts:
     """The keys of its tasks after this one."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class LoaderFacts:
+class LoaderFacts(Struct, frozen=True, kw_only=True):
     """The loader, its epoch, and what its other workers have done."""
 
     bad_samples: EpochBadSamples
     epoch: int = 0
     shuffles: bool = False
-    epoch_size: int | None = None
-    """The number of samples in an epoch, if the sampler or the dataset says."""
+    epoch_size: Callable[[], int | None]
+    """This gives the number of samples in an epoch, if that is known. It asks the user's sampler, which may have side
+    effects, so it is a function that only the rules which need the number call."""
     tasks_in_epoch: int = 0
     """How many tasks the sampler has given so far."""
     batches: int = 0
     """How many the training loop has had, in all epochs."""
     loaded_batches: Sequence[Keys] = ()
     """The keys of the last batches of a few workers, starting with this one."""
+    spare_keys: Sequence[Any] = ()
+    """Samples that are expected to load, as they have in a trial."""
     coming_batches: Sequence[Keys] = ()
     """The keys of a few tasks that have not been answered yet."""
     has_made_a_batch: bool = False
     """Whether any worker of this iterator has."""
-    has_stuck_worker: bool = False
+    has_failing_worker: bool = False
     """Whether some worker has failed for good, or every sample has failed in its trials."""
     replay_has_matched: bool = False
     replay_has_diverged: bool = False
@@ -78,16 +80,15 @@ class LoaderFacts:
     """How long the other ranks can still wait, if there are any."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Facts:
+class Facts(Struct, frozen=True, kw_only=True):
     """The whole input of `decide`."""
 
     event: Event
     policy: Policy
     task: TaskFacts
-    worker: WorkerFacts = field(default_factory=WorkerFacts)
+    worker: WorkerFacts = WorkerFacts()
     loader: LoaderFacts
-    answers: Answers = field(default_factory=Answers)
+    answers: Answers = Answers()
 
     @property
     def edit(self) -> BatchEdit:
@@ -103,8 +104,8 @@ class Facts:
     def with_attempts(self, **changes: Any) -> Facts:
         return replace(self, task=replace(self.task, attempts=replace(self.task.attempts, **changes)))
 
-    def with_restarts(self, **changes: Any) -> Facts:
-        return replace(self, worker=replace(self.worker, restarts=replace(self.worker.restarts, **changes)))
+    def with_restart_state(self, **changes: Any) -> Facts:
+        return replace(self, worker=replace(self.worker, restart_state=replace(self.worker.restart_state, **changes)))
 
     def with_history(self, history: History) -> Facts:
         return replace(self, worker=replace(self.worker, history=history))
@@ -119,7 +120,7 @@ class Facts:
             notices=notices,
             attempts=self.task.attempts,
             edit=self.task.edit,
-            restarts=self.worker.restarts,
+            restart_state=self.worker.restart_state,
             history=self.worker.history,
             **fields,
         )

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from rollcage.records import words
 from rollcage.records.failure import Failure
@@ -28,8 +30,7 @@ _EMPTY_BATCH = (
 _IN_COLLATION = "The damage may lie in data that collate_fn holds, which this sample only reaches."
 
 
-@dataclass(frozen=True)
-class _Effect:
+class _Effect(Struct, frozen=True):
     """What comes of trying to go on without some samples."""
 
     facts: Facts
@@ -145,13 +146,13 @@ def other_batches(facts: Facts) -> list[Keys]:
     """Return batches to take controls and stand-ins from. Those that have loaded come first."""
     loader, known = facts.loader, facts.loader.bad_samples.of_loader
     blame = facts.task.attempts.blame if facts.answers.blame is not NoAnswer.NOT_ASKED else None
-    batches = [*loader.loaded_batches, (blame and blame.control) or known.spare_keys, *loader.coming_batches]
+    batches = [*loader.loaded_batches, (blame and blame.control) or loader.spare_keys, *loader.coming_batches]
     return [good for keys in batches if (good := [key for key in keys if identity(key) not in known.known])]
 
 
 def epoch_size(facts: Facts) -> int:
     """Return the number of samples in the epoch or, if the sampler does not say, the number so far."""
-    return facts.loader.epoch_size or facts.loader.tasks_in_epoch * len(facts.edit.keys)
+    return facts.loader.epoch_size() or facts.loader.tasks_in_epoch * len(facts.edit.keys)
 
 
 def _mode(facts: Facts) -> str:

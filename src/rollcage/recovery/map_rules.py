@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from msgspec import Struct
+from msgspec.structs import replace
 
 from rollcage.records.failure import Failure
 from rollcage.records.keys import identity
@@ -23,8 +24,7 @@ _OTHER_SEEDS = (
 )
 
 
-@dataclass(frozen=True)
-class _NobodyBlamed:
+class _NobodyBlamed(Struct, frozen=True):
     """The outcome of a failure that no sample is blamed for."""
 
     facts: Facts
@@ -44,17 +44,21 @@ def after_death(facts: Facts, failure: Failure) -> Question | Decision:
     if NoAnswer.OUT_OF_TIME in (facts.answers.draws, facts.answers.blame):
         return facts.decision(Rule.OUT_OF_TIME, Action.STOP, Publish("raised", retries.OUT_OF_TIME))
     step = _blame(facts, failure)
-    return _noting_trials(facts, _after_unexplained_death(step, failure) if isinstance(step, _NobodyBlamed) else step)
+    return _with_side_results(
+        facts, _after_unexplained_death(step, failure) if isinstance(step, _NobodyBlamed) else step
+    )
 
 
 def after_exception(facts: Facts, failure: Failure) -> Question | Decision:
     step = _blame(facts, failure)
-    return _noting_trials(facts, _after_unexplained_exception(step.facts) if isinstance(step, _NobodyBlamed) else step)
+    return _with_side_results(
+        facts, _after_unexplained_exception(step.facts) if isinstance(step, _NobodyBlamed) else step
+    )
 
 
 def after_other_seeds(facts: Facts) -> Decision:
     """A new process has made a generator again, and the dataset has given that another seed than the first time."""
-    facts = facts.with_restarts(seeds_have_changed=True, from_saved_state=False)
+    facts = facts.with_restart_state(seeds_have_changed=True, from_saved_state=False)
     return facts.decision(Rule.OTHER_SEEDS, Action.RESTART, NoteInexact(_OTHER_SEEDS))
 
 
@@ -69,7 +73,7 @@ def launch(facts: Facts, history: MapHistory) -> Decision:
         steps=plan.steps,
         redraw=attempts.redraw,
         init_worked=facts.worker.has_made_a_batch,
-        remakes_generators=not (is_fatal or facts.worker.restarts.seeds_have_changed),
+        remakes_generators=not (is_fatal or facts.worker.restart_state.seeds_have_changed),
     )
     return facts.decision(Rule.LAUNCH, Action.LAUNCH, resume=resume)
 
@@ -125,7 +129,9 @@ def _request(facts: Facts, failure: Failure, suspects: Keys) -> BlameRequest:
     keys, position = facts.edit.loaded_keys, failure.position
     # The sample just before the suspect has loaded in the very process that died, so it is the best control.
     controls = [[key] for key in keys[: position or 0][-1:]] + leaving_out.other_batches(facts)
-    controls += [[key] for key in keys[-2:]]
+    # A batch of one repeated sample always collates, so it proves nothing against an exception from collating.
+    if failure.kind != "exception" or failure.stage == "fetch":
+        controls += [[key] for key in keys[-2:]]
     return BlameRequest(
         failure=failure,
         suspects=suspects,
@@ -148,13 +154,13 @@ def _untouched(facts: Facts, position: int) -> Keys:
 
 def _repeats(facts: Facts, whole_batch: bool) -> int:
     size, loader = len(facts.edit.keys), facts.loader
-    per_attempt = size if whole_batch else 1
-    attempts, per_epoch = (loader.batches + 1) * size // per_attempt, leaving_out.epoch_size(facts) // per_attempt
-    return repeats_needed(loader.bad_samples.of_loader.unexplained_deaths, attempts, per_epoch)
+    deaths, per_attempt = loader.bad_samples.of_loader.unexplained_deaths, size if whole_batch else 1
+    per_epoch = leaving_out.epoch_size(facts) // per_attempt if deaths else 0
+    return repeats_needed(deaths, (loader.batches + 1) * size // per_attempt, per_epoch)
 
 
-def _noting_trials(facts: Facts, step: Question | Decision) -> Question | Decision:
-    """Add to a decision what its trials have shown about samples other than the suspects."""
+def _with_side_results(facts: Facts, step: Question | Decision) -> Question | Decision:
+    """Add to a decision which samples have loaded in its trials, and whether an outage has lasted through them."""
     if not isinstance(step, Decision) or (answer := facts.answers.blame) is NoAnswer.NOT_ASKED:
         return step
     control = None if isinstance(answer, NoAnswer) else answer[0].control

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from rollcage.records.failure import Failure
 from rollcage.records.verdict import Verdict
@@ -17,15 +18,13 @@ from rollcage.recovery.blame import BlameRequest, BlameResult, Keys
 from rollcage.recovery.decisions import Publish
 
 
-@dataclass(frozen=True)
-class Blame:
+class Blame(Struct, frozen=True):
     """Is one of these samples at fault?"""
 
     request: BlameRequest
 
 
-@dataclass(frozen=True)
-class TryOtherDraws:
+class TryOtherDraws(Struct, frozen=True):
     """Does this batch fail with the random draws that it got, and load with others?"""
 
     keys: Keys
@@ -34,22 +33,19 @@ class TryOtherDraws:
     repeats: int
 
 
-@dataclass(frozen=True)
-class Recheck:
+class Recheck(Struct, frozen=True):
     """Is this sample, which was bad in an earlier epoch, still the same sample and still bad?"""
 
     sample: KnownBadSample
 
 
-@dataclass(frozen=True)
-class LookUpNames:
+class LookUpNames(Struct, frozen=True):
     """What are these samples called in the dataset's attributes?"""
 
     keys: Keys
 
 
-@dataclass(frozen=True)
-class Investigate:
+class Investigate(Struct, frozen=True):
     """What is the cause of this death? The answer is None if no search is due."""
 
     notice: Publish
@@ -59,8 +55,7 @@ class Investigate:
     """Why no trial may be run, if there is a reason."""
 
 
-@dataclass(frozen=True)
-class RenewTemplate:
+class RenewTemplate(Struct, frozen=True):
     """Can a new template be forked from the training process? If it can, later workers come from that one."""
 
 
@@ -75,8 +70,7 @@ class NoAnswer(enum.Enum):
     COULD_NOT_START = enum.auto()
 
 
-@dataclass(frozen=True)
-class SampleName:
+class SampleName(Struct, frozen=True):
     """What the user calls a sample."""
 
     text: str | None = None
@@ -85,8 +79,7 @@ class SampleName:
     """The name as found in the dataset's attributes, such as `ImageFolder.samples`, without loading the sample."""
 
 
-@dataclass(frozen=True)
-class FatalDraws:
+class FatalDraws(Struct, frozen=True):
     """A batch has proved to fail with the random draws that it got, and to load with others."""
 
     redraw: int
@@ -95,13 +88,12 @@ class FatalDraws:
     """The file at which the fatal draws ended, if the others never reach it."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Answers:
+class Answers(Struct, frozen=True, kw_only=True):
     """The answers so far, with one field for each kind of question."""
 
     blame: tuple[BlameResult, SampleName] | NoAnswer = NoAnswer.NOT_ASKED
     draws: FatalDraws | NoAnswer | None = NoAnswer.NOT_ASKED
-    is_still_bad: Mapping[Hashable, bool | NoAnswer] = field(default_factory=dict)
+    is_still_bad: Mapping[Hashable, bool | NoAnswer] = {}
     names: list[str | None] | NoAnswer = NoAnswer.NOT_ASKED
     verdict: Verdict | NoAnswer | None = NoAnswer.NOT_ASKED
     has_renewed_template: bool | NoAnswer = NoAnswer.NOT_ASKED

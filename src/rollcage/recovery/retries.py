@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from rollcage.records import words
 from rollcage.records.failure import Failure
@@ -63,7 +64,7 @@ def investigation(facts: Facts, notice: Publish) -> Investigate:
     """Ask for the cause of the death that this notice is about."""
     no_trials = None
     if isinstance(facts.worker.history, StreamHistory):
-        can_be_replayed = facts.loader.replay_has_matched or facts.worker.restarts.replay_has_matched
+        can_be_replayed = facts.loader.replay_has_matched or facts.worker.restart_state.replay_has_matched
         if facts.loader.replay_has_diverged:
             no_trials = "a trial would use up part of this stream"
         elif not can_be_replayed and notice.action != "raised":

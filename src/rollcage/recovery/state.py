@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import enum
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from rollcage.records import protocol
 from rollcage.records.incident import Incident
 from rollcage.records.protocol import BATCH, END, UNCHANGED, Checkpoint, Reply, TaskRun
 from rollcage.recovery.batch_edit import BatchEdit
-from rollcage.recovery.decisions import Attempts, Restarts
+from rollcage.recovery.decisions import Attempts, RestartState
 from rollcage.recovery.events import Interruption
 from rollcage.recovery.history import History, MapHistory, RecentTasks
 
@@ -31,8 +31,7 @@ class WorkerState(enum.Enum):
 
 
 class TaskState(enum.Enum):
-    QUEUED = "No live process has it."
-    SENT = "A process has it."
+    PENDING = "It awaits its reply. Its worker's process has it while that worker is STARTING or RUNNING."
     DONE = "It holds its reply, and the worker's history after that reply."
     DROPPED = "Every sample of it was skipped."
     FAILED = "It holds an exception for the training loop."
@@ -40,7 +39,7 @@ class TaskState(enum.Enum):
 
 # Looking a member up in its class takes as long as a call, and these are needed for every batch.
 _STARTING, _RUNNING = WorkerState.STARTING, WorkerState.RUNNING
-_QUEUED, _SENT, _DONE = TaskState.QUEUED, TaskState.SENT, TaskState.DONE
+PENDING, _DONE = TaskState.PENDING, TaskState.DONE
 _NO_ATTEMPTS = Attempts()
 
 PINNING = 100
@@ -63,24 +62,23 @@ class Task:
     """Which step of the sampler gave the keys. Only a loader whose state can be saved notes that."""
     edit: BatchEdit | None = None
     attempts: Attempts = _NO_ATTEMPTS
-    state: TaskState = _QUEUED
-    is_finished: bool = False
+    state: TaskState = PENDING
     result: int | None = None
     """The kind of its reply, if it is DONE."""
     body: Any = None
     history: History | None = None
 
-    def note_attempts(self, attempts: Attempts, edit: BatchEdit | None) -> None:
-        self.attempts, self.edit = attempts, edit
+    def note_attempts(self, attempts: Attempts) -> None:
+        self.attempts = attempts
 
-    def rewrite(self, payload: bytes) -> None:
-        self.payload = payload
+    def apply_edit(self, edit: BatchEdit, payload: bytes) -> None:
+        self.edit, self.payload = edit, payload
 
     def let_exceptions_through(self) -> None:
         self.kind = protocol.TASK_UNFILTERED
 
     def finish(self, state: TaskState, result: int | None = None, body: Any = None) -> None:
-        self.state, self.is_finished, self.result, self.body = state, True, result, body
+        self.state, self.result, self.body = state, result, body
 
     def begin_pinning(self, future: Any) -> None:
         self.result, self.body = PINNING, future
@@ -94,14 +92,16 @@ class Task:
 class Worker:
     """One worker's state, its unanswered tasks and its history."""
 
-    def __init__(self, worker_id: int, history: History, restarts: Restarts, last_good: bytes | None = None) -> None:
+    def __init__(
+        self, worker_id: int, history: History, restart_state: RestartState, last_good: bytes | None = None
+    ) -> None:
         self.id = worker_id
         self.state = WorkerState.DOWN
         self.tasks: deque[Task] = deque()
         """The tasks that it has not answered yet, oldest first."""
         self.history = history
         self.recent = RecentTasks()
-        self.restarts = restarts
+        self.restart_state = restart_state
         self.interruption: Interruption | None = None
         """The event that awaits a decision while it is INTERRUPTED."""
         self.restart_at = 0.0
@@ -137,7 +137,7 @@ class Worker:
         return self.state is _RUNNING or self.state is _STARTING
 
     @property
-    def gets_nowhere(self) -> bool:
+    def is_failing(self) -> bool:
         """Whether it has failed for good, or every sample has failed in its last trials."""
         return self.state is WorkerState.FAILED or (bool(self.tasks) and self.tasks[0].attempts.everything_fails)
 
@@ -146,33 +146,33 @@ class Worker:
     def add(self, task: Task) -> bool:
         """Take on a new task. Returns whether it is to be sent to the process now."""
         self.load += 1
-        if task.is_finished:
+        if task.state is not PENDING:
             return False
         if self.history.exhausted and task.kind != protocol.EPOCH:
             task.finish(_DONE, END)
             return False
         self.tasks.append(task)
-        if self.state is _RUNNING or self.state is _STARTING:
-            task.state = _SENT
-            return True
-        return False
+        return self.state is _RUNNING or self.state is _STARTING
 
-    def is_due(self, reply: Reply) -> bool:
-        """Return whether the reply is to its oldest task. If so, the process has proved that it works."""
-        if not self.tasks or self.tasks[0].serial != reply.serial:
-            return False
+    def expects(self, reply: Reply) -> bool:
+        """Return whether the reply is to its oldest task."""
+        return bool(self.tasks) and self.tasks[0].serial == reply.serial
+
+    def note_answer(self, reply: Reply) -> None:
+        """Note that the process has answered the oldest task, and so has proved that it works."""
         if self.state is _STARTING:
             self.state, self.open_incident = _RUNNING, None
-            self.restarts = replace(self.restarts, seeds_have_changed=False)
+            self.restart_state = replace(self.restart_state, seeds_have_changed=False)
         if self._withdrawn:  # Replies come in order, so the process has passed over these.
             self._withdrawn = {serial: task for serial, task in self._withdrawn.items() if serial > reply.serial}
-        return True
 
     def accept(self, reply: Reply, epoch: int) -> Task:
-        """Finish the oldest task with the reply that was due."""
+        """Finish the oldest task with the reply that it expects."""
         task, kind = self.tasks.popleft(), reply.kind
+        if self.state is _STARTING or self._withdrawn:
+            self.note_answer(reply)
         self._record(reply, task.payload)
-        task.state, task.is_finished, task.result, task.body, task.history = _DONE, True, kind, reply.body, self.history
+        task.state, task.result, task.body, task.history = _DONE, kind, reply.body, self.history
         if kind == BATCH:
             self.last_good, self.seconds = task.payload, reply.seconds
             if not self.made:
@@ -191,7 +191,7 @@ class Worker:
 
     def note_first_sample(self, digest: int) -> None:
         if not isinstance(self.history, MapHistory):
-            self.history = msgspec.structs.replace(self.history, first_sample=digest)
+            self.history = replace(self.history, first_sample=digest)
 
     def settle(self, task: Task, error: Exception | None = None) -> None:
         """Finish a task without a process. It fails with the error or, if there is none, is dropped."""
@@ -226,10 +226,10 @@ class Worker:
         self.load -= len(waiting)
         return waiting
 
-    def adopt(self, task: Task, serial: int) -> bool:
-        """Take on a task that another worker has given up, as `add` does a new one."""
-        task.worker_id, task.serial, task.state = self.id, serial, _QUEUED
-        return self.add(task)
+    def adopt(self, task: Task, serial: int) -> None:
+        """Take on a task that another worker has given up."""
+        task.worker_id, task.serial = self.id, serial
+        self.add(task)
 
     def accept_withdrawn(self, reply: Reply) -> bool:
         """Note a reply to a task that the process had begun before it was withdrawn. Returns False for any other."""
@@ -266,11 +266,9 @@ class Worker:
 
     def _become(self, state: WorkerState) -> None:
         self.state, self.interruption = state, None
-        for task in self.tasks:
-            task.state = _SENT if self.is_working else _QUEUED
 
-    def note_restarts(self, restarts: Restarts, history: History) -> None:
-        self.restarts, self.history = restarts, history
+    def note_restart_state(self, restart_state: RestartState, history: History) -> None:
+        self.restart_state, self.history = restart_state, history
 
     def note_incident(self, incident: Incident | None) -> None:
         self.open_incident = incident

@@ -32,14 +32,14 @@ def after_death(facts: Facts, history: StreamHistory, failure: Failure) -> Quest
     in_the_data = failure.kind != "killed" and failure.stage in ("fetch", "collate", "send")
     if not (in_the_data and failure.is_at_same_place_as(facts.task.attempts.last_death)):
         return retries.after_death(facts, failure)
-    before, place, epoch = facts.worker.restarts.stream, (history.position, failure.position), facts.loader.epoch
+    before, place, epoch = facts.worker.restart_state.stream, (history.position, failure.position), facts.loader.epoch
     now = StreamRestarts(
         place=place,
         at_place=before.at_place + 1 if before.place == place else 1,
         epoch=epoch,
         in_epoch=before.in_epoch + 1 if before.epoch == epoch else 1,
     )
-    facts = facts.with_restarts(stream=now)
+    facts = facts.with_restart_state(stream=now)
     if facts.policy.on_broken_stream == "raise":
         lines = [f"Stopped: the stream cannot be resumed: {_SAME_PLACE}.", f"{_REPAIR} {_RESTART}"]
     elif now.at_place > facts.policy.max_retries:
@@ -54,25 +54,27 @@ def after_death(facts: Facts, history: StreamHistory, failure: Failure) -> Quest
 
 def after_repeated_position(facts: Facts, history: StreamHistory) -> Decision:
     """A position that was loaded into the dataset has come back in the following epoch, so load none again."""
-    facts = facts.with_history(replace(history, repeats_positions=True)).with_restarts(plans=(), from_saved_state=False)
+    facts = facts.with_history(replace(history, repeats_positions=True)).with_restart_state(
+        plans=(), from_saved_state=False
+    )
     return facts.decision(Rule.POSITION_REPEATED, Action.RESTART, Warn(_REPEATS_POSITION, topic=_REPEATS_POSITION))
 
 
 def after_divergence(facts: Facts, history: StreamHistory) -> Decision:
-    plans = facts.worker.restarts.plans[1:]
-    if facts.worker.restarts.from_saved_state:
-        return facts.with_restarts(plans=plans).decision(
+    plans = facts.worker.restart_state.plans[1:]
+    if facts.worker.restart_state.from_saved_state:
+        return facts.with_restart_state(plans=plans).decision(
             Rule.SAVED_STATE, Action.RESTART if plans else Action.REFUSE_STATE
         )
-    facts = facts.with_restarts(plans=plans, replay_has_diverged=True)
+    facts = facts.with_restart_state(plans=plans, replay_has_diverged=True)
     if plans:
         return facts.decision(Rule.NEXT_PLAN, Action.RESTART)
-    return _broken(facts.with_restarts(is_unreplayable=True), history, _DIVERGED)
+    return _broken(facts.with_restart_state(is_unreplayable=True), history, _DIVERGED)
 
 
 def launch(facts: Facts, history: StreamHistory) -> Decision:
-    if not (plans := facts.worker.restarts.plans):
-        if facts.worker.restarts.is_unreplayable:
+    if not (plans := facts.worker.restart_state.plans):
+        if facts.worker.restart_state.is_unreplayable:
             return _broken(facts, history, _DIVERGED)
         left = facts.loader.seconds_left
         seconds = LONGEST_REPLAY if left is None else min(LONGEST_REPLAY, left)
@@ -86,7 +88,7 @@ def launch(facts: Facts, history: StreamHistory) -> Decision:
         init_worked=facts.worker.has_made_a_batch,
         random=history.random,
     )
-    facts = facts.with_restarts(plans=plans, is_replaying=any(step.digest is not None for step in plan.steps))
+    facts = facts.with_restart_state(plans=plans, is_replaying=any(step.digest is not None for step in plan.steps))
     return facts.decision(Rule.LAUNCH, Action.LAUNCH, *_announcements(facts, plan), resume=resume)
 
 
@@ -115,7 +117,7 @@ def _broken(facts: Facts, history: StreamHistory, why: str) -> Decision:
 
 def _from_the_start(facts: Facts, history: StreamHistory) -> Facts:
     history = history.restarted()
-    return facts.with_history(history).with_restarts(plans=(ResumePlan(history.start),))
+    return facts.with_history(history).with_restart_state(plans=(ResumePlan(history.start),))
 
 
 def _restarted_because(why: str) -> str:

@@ -26,7 +26,7 @@ class Cause(Protocol):
     def suggests(self, context: FailureContext) -> bool:
         """Return whether the evidence makes this cause worth testing."""
 
-    def decide(self, runner: TrialRunner) -> Verdict | str:
+    def examine(self, runner: TrialRunner) -> Verdict | str:
         """Return the verdict, or a sentence on what excludes this cause. Raises Untested if neither can be had."""
 
 

@@ -23,7 +23,7 @@ def suggests(context: FailureContext) -> bool:
     return bool(context.in_flight) and len(context.batch) > 1 and not context.from_outside
 
 
-def decide(runner: TrialRunner) -> Verdict | str:
+def examine(runner: TrialRunner) -> Verdict | str:
     context, blame_result = runner.context, experiments.blame_in_flight(runner)
     if blame_result.everything_fails or blame_result.alone:
         return "single samples fail too."

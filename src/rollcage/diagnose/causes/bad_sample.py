@@ -23,7 +23,7 @@ def suggests(context: FailureContext) -> bool:
     return bool(context.in_flight)
 
 
-def decide(runner: TrialRunner) -> Verdict | str:
+def examine(runner: TrialRunner) -> Verdict | str:
     result = experiments.blame_in_flight(runner)
     if not result.alone:
         return "it fails only together with others." if result.blamed else result.text

@@ -28,7 +28,7 @@ def suggests(context: FailureContext) -> bool:
     return context.workers > 1 and not context.from_outside
 
 
-def decide(runner: TrialRunner) -> Verdict | str:
+def examine(runner: TrialRunner) -> Verdict | str:
     if (
         experiments.is_steady(runner, experiments.replay(runner))
         or (alone := experiments.run_until_failures(runner)).failures

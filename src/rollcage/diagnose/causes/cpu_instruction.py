@@ -17,7 +17,7 @@ def suggests(context: FailureContext) -> bool:
     return context.incident.signal == "SIGILL" and not context.from_outside
 
 
-def decide(runner: TrialRunner) -> Verdict | str:
+def examine(runner: TrialRunner) -> Verdict | str:
     context, incident = runner.context, runner.context.incident
     if (instruction := context.instruction) is None:
         return "the signal did not come from the CPU, or the instruction was not recorded."

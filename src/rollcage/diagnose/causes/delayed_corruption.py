@@ -95,7 +95,7 @@ class _FailingTasks:
         return False
 
 
-def decide(runner: TrialRunner) -> Verdict | str:
+def examine(runner: TrialRunner) -> Verdict | str:
     blame_result = experiments.blame_in_flight(runner)
     if blame_result.everything_fails or blame_result.alone:
         return "single samples fail too."

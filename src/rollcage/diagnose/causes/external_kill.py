@@ -14,7 +14,7 @@ def suggests(context: FailureContext) -> bool:
     return context.from_outside
 
 
-def decide(runner: TrialRunner) -> Verdict | str:
+def examine(runner: TrialRunner) -> Verdict | str:
     incident = runner.context.incident
     signal, sender = incident.signal or "a signal", incident.sender
     if sender is not None:

@@ -26,7 +26,7 @@ def suggests(context: FailureContext) -> bool:
     return _is_at_limit(context) or _REFUSED.search(context.last_error) is not None
 
 
-def decide(runner: TrialRunner) -> Verdict | str:
+def examine(runner: TrialRunner) -> Verdict | str:
     context, held = runner.context, runner.context.incident.resources
     limit, leak = held.get("open_files_limit", 1024), 0.0
     evidence = [f"It had {held['open_files']:,} open."] if _is_at_limit(context) else []

@@ -19,7 +19,7 @@ def suggests(context: FailureContext) -> bool:
     return not context.from_outside
 
 
-def decide(runner: TrialRunner) -> Verdict | str:
+def examine(runner: TrialRunner) -> Verdict | str:
     context = runner.context
     if experiments.blame_in_flight(runner).blamed:
         return "one sample fails every time."

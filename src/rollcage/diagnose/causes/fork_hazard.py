@@ -34,7 +34,7 @@ def suggests(context: FailureContext) -> bool:
     return context.start_method == "fork" and bool(context.workers) and not context.from_outside
 
 
-def decide(runner: TrialRunner) -> Verdict | str:
+def examine(runner: TrialRunner) -> Verdict | str:
     if experiments.is_steady(runner, experiments.replay(runner)):
         return _every_time(runner, "usual")
     # Under `rollcage why`, this process has not done what the job did before its fork.

@@ -55,7 +55,7 @@ def _measure(runner: TrialRunner) -> _Growth:
     return _Growth(leaked, copied)
 
 
-def decide(runner: TrialRunner) -> Verdict | str:
+def examine(runner: TrialRunner) -> Verdict | str:
     context, incident = runner.context, runner.context.incident
     evidence = []
     if counted := incident.kind == "killed" and bool(incident.resources.get("recent_oom_kills")):

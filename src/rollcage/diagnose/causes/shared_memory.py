@@ -28,7 +28,7 @@ def suggests(context: FailureContext) -> bool:
     return touched or _NO_SPACE.search(context.last_error) is not None
 
 
-def decide(runner: TrialRunner) -> Verdict | str:
+def examine(runner: TrialRunner) -> Verdict | str:
     incident = runner.context.incident
     size, free = (incident.resources.get(f"dev_shm_{name}_bytes") for name in ("size", "free"))
     if size is None or free is None:

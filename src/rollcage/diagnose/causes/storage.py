@@ -18,7 +18,7 @@ def suggests(context: FailureContext) -> bool:
     return incident.blocked_on is not None or (incident.signal == "SIGBUS" and incident.fault_file is not None)
 
 
-def decide(runner: TrialRunner) -> Verdict | str:
+def examine(runner: TrialRunner) -> Verdict | str:
     return _blocked(runner) if runner.context.incident.blocked_on else _mapped(runner)
 
 

@@ -100,11 +100,33 @@ def encode(value: Any, strict: bool = False) -> Any:
         return tagged("numpy Generator", value.bit_generator.state)
     if kind is torch.Generator and value.device.type == "cpu":
         return tagged("torch Generator", value.get_state())
-    if isinstance(value, msgspec.Struct) and kind.__module__.startswith("rollcage."):
-        return encode(dict(zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True)), strict)
+    if _is_our_record(value):
+        return encode(_fields_of(value), strict)
     if strict:
         raise TypeError(kind.__name__)
     return value
+
+
+def as_dicts(value: Any) -> Any:
+    """Turn our own records into dicts, for a pickle. The user's values in them are not looked into."""
+    if _is_our_record(value):
+        return {name: as_dicts(part) for name, part in _fields_of(value).items()}
+    return type(value)(map(as_dicts, value)) if _holds_our_records(value, depth=2) else value
+
+
+def _is_our_record(value: Any) -> bool:
+    return isinstance(value, msgspec.Struct) and type(value).__module__.startswith("rollcage.")
+
+
+def _holds_our_records(value: Any, depth: int) -> bool:
+    if not depth or type(value) not in (list, tuple) or not value:
+        return False
+    return _is_our_record(value[0]) or _holds_our_records(value[0], depth - 1)
+
+
+def _fields_of(record: Any) -> dict[str, Any]:
+    """Return a record's fields by the names that they are stored under."""
+    return dict(zip(record.__struct_encode_fields__, msgspec.structs.astuple(record), strict=True))
 
 
 def is_plain(value: Any) -> bool:

@@ -16,7 +16,7 @@ from rollcage.loader.resume.state_format import (
     refusal,
 )
 from rollcage.records.protocol import Checkpoint, Step
-from rollcage.recovery.decisions import Restarts
+from rollcage.recovery.decisions import RestartState
 from rollcage.recovery.history import History, MapHistory, ResumePlan, StreamHistory
 from rollcage.recovery.state import Worker
 from rollcage.transport.tasks import TaskPickler
@@ -53,8 +53,8 @@ def read(epoch: SavedEpoch, iterable: bool) -> list[Worker]:
     workers, pickler = [], TaskPickler()
     for worker_id, (saved, last_good) in enumerate(zip(epoch.workers, epoch.last_good, strict=True)):
         history = _read_stream(saved) if iterable else _read_map(saved)
-        restarts = Restarts(plans=history.exact_plans(), from_saved_state=True, saved_epoch_is_over=epoch.over)
-        workers.append(Worker(worker_id, history, restarts, pickler.dumps(last_good[0]) if last_good else None))
+        restart_state = RestartState(plans=history.exact_plans(), from_saved_state=True, saved_epoch_is_over=epoch.over)
+        workers.append(Worker(worker_id, history, restart_state, pickler.dumps(last_good[0]) if last_good else None))
     return workers
 
 
