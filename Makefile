@@ -3,10 +3,14 @@ BIN := .venv/bin
 # These snapshot forks of pytest, which takes too long once it has imported every test and shares its cores.
 ALONE := tests/capture/test_workers.py
 
-.PHONY: demo test test-all lint quality soak equivalence benchmark picture
+.PHONY: demo test-fast test test-all lint quality soak equivalence benchmark picture
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
+
+test-fast: .venv/dev.installed
+	$(BIN)/python -m compileall -q src tests
+	$(BIN)/python -m pytest -m 'smoke or not (processes or thorough)'
 
 test: CHOICE := not thorough
 test test-all: .venv/dev.installed

@@ -1,9 +1,9 @@
+import contextlib
 import gc
 import multiprocessing
 import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import os
-import re
 import signal
 import subprocess
 import tempfile
@@ -18,38 +18,25 @@ from rollcage.records import log
 from rollcage.worker.status_page import MOST_KNOWN
 from tests.support import ISOLATED, eventually
 
-THOROUGH = re.compile(
-    r"unmodified_job_survives_under_run\[(ray_train|accelerate|pyg)"
-    r"|runtime_environment_protects|when_it_is_rebuilt\[(lightning|trainer|ray_train)|a_private_instance"
-    r"|any_arguments_give_the_same_under_forkserver|any_fault_at_any_stage.*-spawn|every_start_method\[spawn"
-    r"|under_chaos.*\[forkserver|to_give_again\[spawn|outlives_the_job\[(exit|sigterm to all)-spawn"
-    r"|share_the_datasets_tensors_and_locks\[spawn|workers_that_trample|never_used_the_dataset"
-    r"|verdict_is_right\[(memory_that_forks|workers_clash|copy_on_read|always_fails|crashes_once|decoder_fails)"
-    r"|verdict_is_right\[(stream_fails_only|bad_sample_after_harmless)"
-)
-"""Slow variations on what other tests show too. `make test` leaves them out, and `make test-all` does not."""
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if THOROUGH.search(item.name):
-            item.add_marker("thorough")
+pytest_plugins = ["tests.process_guard"]
 
 
 @pytest.fixture(scope="session", autouse=True)
-def helpers_of_multiprocessing():
-    """These last as long as the process that first needs them, so they start before any leak check."""
+def environment():
     # A shell's background job, or one under nohup, starts with these ignored, and so would every process of a test.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGQUIT, signal.SIG_DFL)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
+
+
+@pytest.fixture(scope="session")
+def helpers_of_multiprocessing():
+    """Start the fork server and the resource tracker. They last until pytest ends, so they precede any leak check."""
     multiprocessing.set_forkserver_preload(["rollcage.supervisor.spawn_launcher", "tests.datasets"])
     multiprocessing.resource_tracker.ensure_running()
     multiprocessing.forkserver.ensure_running()
     multiprocessing.Value("i")  # The first opens the shared heap's file.
-    gc.collect()
-    gc.freeze()  # Makes the collection after each test quick.
 
 
 def holdings():
@@ -65,14 +52,13 @@ def holdings():
     }
 
 
-@pytest.fixture(autouse=True)
-def store(tmp_path, monkeypatch, helpers_of_multiprocessing):
-    """Each test has its own incidents, and must leave no process, descriptor, mapping or thread."""
-    monkeypatch.setenv("ROLLCAGE_DIR", str(tmp_path / "store"))
-    log.forget()
+@contextlib.contextmanager
+def leak_check():
+    # Freezing keeps the collection after the test quick, whatever libraries earlier tests have imported.
+    gc.collect()
+    gc.freeze()
     before = holdings()
-    yield tmp_path / "store"
-    log.forget()
+    yield
 
     def leaks():
         gc.collect()
@@ -80,6 +66,18 @@ def store(tmp_path, monkeypatch, helpers_of_multiprocessing):
         return holdings() - before
 
     assert eventually(lambda: not leaks(), 10), leaks()
+
+
+@pytest.fixture(autouse=True)
+def store(request, tmp_path, monkeypatch):
+    """Give each test its own incidents. One marked `processes` must leave no process, descriptor, mapping or thread."""
+    if starts_processes := request.node.get_closest_marker("processes"):
+        request.getfixturevalue("helpers_of_multiprocessing")
+    monkeypatch.setenv("ROLLCAGE_DIR", str(tmp_path / "store"))
+    log.forget()
+    with leak_check() if starts_processes else contextlib.nullcontext():
+        yield tmp_path / "store"
+        log.forget()
 
 
 @pytest.fixture

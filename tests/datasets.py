@@ -66,7 +66,7 @@ FAULTS = {
 
 
 class Passing:
-    """A fault that strikes a few times for each name, in whichever process, and is then over."""
+    """Calls `fault` only the first few times for each name, counted over all processes."""
 
     def __init__(self, fault, folder, times=1):
         self.fault, self.folder, self.times = fault, Path(folder), times

@@ -18,7 +18,7 @@ from rollcage.records.store import Store
 START_METHODS = ["fork", "forkserver", "spawn"]
 PROGRAMS = Path(__file__).with_name("programs")
 ISOLATED = ["unshare", "-rnpf", "--mount-proc", "--kill-child", sys.executable, str(PROGRAMS / "loopback_only.py")]
-"""Before a command: only loopback, and no process survives it."""
+"""A prefix that gives a command no network but loopback, and ends all its processes when it ends."""
 
 
 def seeded(examples):
@@ -33,7 +33,7 @@ def seeded(examples):
 
 
 def eventually(condition, seconds=30):
-    """For what another process does and sends no word of."""
+    """Poll until the condition holds or the time is up, and return its last result."""
     deadline = time.monotonic() + seconds
     while not (result := condition()) and time.monotonic() < deadline:
         time.sleep(0.01)

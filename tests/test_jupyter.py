@@ -13,7 +13,7 @@ from jupyter_client.manager import KernelManager
 
 from tests.support import eventually, is_gone
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:jupyter_client")
+pytestmark = [pytest.mark.processes, pytest.mark.filterwarnings("ignore::DeprecationWarning:jupyter_client")]
 OTHER_START_METHODS = ["forkserver", pytest.param("spawn", marks=pytest.mark.thorough)]
 
 DEFINITIONS = """

@@ -17,6 +17,8 @@ import torch
 from tests.manual.pages import ROOT, blocks
 from tests.support import stored
 
+pytestmark = pytest.mark.processes
+
 CRASHES = "import ctypes; ctypes.string_at(8)"
 
 

@@ -192,6 +192,7 @@ def one_unreadable():
     return Augmented(8, bad=[3], fault=unreadable)
 
 
+@pytest.mark.processes
 def test_the_fields_of_the_json_are_these(store, tmp_path):
     def printed(*words):
         return json.loads(CliRunner().invoke(main, [*map(str, words), "--json"], catch_exceptions=False).stdout)
@@ -233,6 +234,7 @@ def test_elsewhere_than_linux_the_loader_is_torchs_with_one_warning(monkeypatch)
     assert (kinds, len(warned)) == (["torch.utils.data.dataloader"] * 2, 1)
 
 
+@pytest.mark.processes
 def test_the_demo_kills_torch_and_names_the_damaged_files(tmp_path):
     merged = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     demo = subprocess.run([sys.executable, ROOT / "examples" / "demo.py"], cwd=tmp_path, **merged)
@@ -250,9 +252,11 @@ def test_the_demo_kills_torch_and_names_the_damaged_files(tmp_path):
     assert missing_from(output, shown.replace("_thunk", "...")) is None, output
 
 
+@pytest.mark.processes
 def test_each_make_target_in_the_manual_runs_what_it_should():
     runs = {
         "demo": "python examples/demo.py",
+        "test-fast": "-m 'smoke or not (processes or thorough)'",
         "test": "-m 'not thorough'",
         "test-all": "-m ''",
         "lint": "mypy",

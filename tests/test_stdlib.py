@@ -88,6 +88,7 @@ def test_a_method_that_another_library_has_wrapped_is_not_taken_for_a_change(mon
     assert _stdlib.unrecognised() is None
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("modules", "name"), NEEDED)
 def test_without_a_needed_name_a_loader_gets_torchs_iterator_and_one_warning(modules, name):
     (*epochs, refusal), (warning,) = run_without(modules, name)
@@ -95,6 +96,7 @@ def test_without_a_needed_name_a_loader_gets_torchs_iterator_and_one_warning(mod
     assert all(f".{name} is missing. Upgrade rollcage" in text for text in (warning, refusal))
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("modules", "name"), OPTIONAL)
 def test_without_an_optional_name_a_loader_keeps_our_iterator(modules, name):
     assert run_without(modules, name) == (["rollcage [0, 1, 2]", "rollcage [0, 1, 2]", "3"], [])

@@ -23,6 +23,7 @@ def in_a_torch_worker(function):
     return result
 
 
+@pytest.mark.processes
 def test_the_iterator_classes_are_the_ones_that_torch_makes():
     assert type(iter(DataLoader([0]))) is _torch.InProcessIterator
     assert type(iter(DataLoader([0], num_workers=1))) is _torch.WorkerIterator
@@ -39,6 +40,7 @@ def test_a_streams_fetcher_is_the_one_that_torch_makes():
     assert DataLoader([0])._dataset_kind == _torch.MAP_KIND != theirs._dataset_kind
 
 
+@pytest.mark.processes
 def test_seeding_and_worker_info_match_a_torch_workers():
     def compare():
         info, theirs = get_worker_info(), (random.random(), np.random.rand(), torch.rand(1).item())
@@ -49,6 +51,7 @@ def test_seeding_and_worker_info_match_a_torch_workers():
     assert in_a_torch_worker(compare) == (True, 7)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("limit", [None, 5])
 def test_seeding_reads_no_source_file_and_leaves_the_traceback_limit_as_it_was(limit):
     def seed():
@@ -61,6 +64,7 @@ def test_seeding_reads_no_source_file_and_leaves_the_traceback_limit_as_it_was(l
     assert in_a_torch_worker(seed) == ([], limit)
 
 
+@pytest.mark.processes
 def test_default_collate_is_these_rules_and_its_shared_memory_can_be_turned_off():
     def shared_before_and_after():
         before = default_collate([torch.ones(2)]).is_shared()
@@ -92,6 +96,7 @@ def test_a_storage_expires_only_with_its_last_alias():
     assert _torch.release_if_expired(handle)
 
 
+@pytest.mark.processes
 def test_datapipes_are_seeded_and_sharded():
     def shard():
         pipe = IterableWrapper(range(12)).shuffle().sharding_filter()
@@ -122,11 +127,13 @@ def test_pinning_asks_the_batch_itself():
     assert _torch.pin({"a": Own()}, None) == {"a": "pinned"}
 
 
+@pytest.mark.processes
 @pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
 def test_a_pinned_copy_is_made_even_of_a_pinned_tensor():
     assert run_program("gpu_cases.py", "pinned-copy").stdout == "True False [[1, 3], [2, 4]] (1, 2)\n"
 
 
+@pytest.mark.processes
 @pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
 @pytest.mark.parametrize("path", ["default", "copying"])
 @pytest.mark.parametrize(("case", "output"), [("last-device", "True [{}]\n"), ("never-current", "[]\n190.0 [{}]\n")])
@@ -134,6 +141,7 @@ def test_only_the_chosen_device_gets_a_context(case, output, path):
     assert run_program("gpu_cases.py", case, path).stdout == output.format(torch.cuda.device_count() - 1)
 
 
+@pytest.mark.processes
 def test_the_shortest_timeout_of_the_process_groups_can_be_read(tmp_path, monkeypatch):
     def read():
         timeout = datetime.timedelta(seconds=77)

@@ -69,6 +69,7 @@ def damaged(report, draws, words):
     return b"".join(sections)
 
 
+@pytest.mark.processes
 def test_whatever_a_report_holds_it_gives_an_incident_that_can_be_stored_and_shown(real_report, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "text").write_bytes(b"# coding: none\n\xff")

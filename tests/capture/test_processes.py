@@ -39,6 +39,7 @@ DEATHS = [
 ]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("function", "ways", "name", "culprit", "region", "message"), DEATHS, ids=str)
 def test_any_crash_is_captured(function, ways, name, culprit, region, message, native, store):
     job = run_job("crashes.py", native, function, *ways)
@@ -56,6 +57,7 @@ def test_any_crash_is_captured(function, ways, name, culprit, region, message, n
     assert ("Fatal Python error" in job.stderr) == ("faulthandler" in ways)
 
 
+@pytest.mark.processes
 def test_python_and_native_frames_are_merged_in_order(native, store):
     run_job("crashes.py", native, "null_read")
     (incident,) = stored(store)
@@ -65,12 +67,14 @@ def test_python_and_native_frames_are_merged_in_order(native, store):
     assert not any("PyEval" in name for name in functions(incident.stack))
 
 
+@pytest.mark.processes
 def test_a_handler_that_was_there_first_still_gets_its_turn(native, store):
     job = run_job("crashes.py", native, "null_read", env={**os.environ, "PYTHONFAULTHANDLER": "1"})
     assert (job.returncode, len(stored(store))) == (-signal.SIGSEGV, 1)
     assert "Fatal Python error: Segmentation fault" in job.stderr
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("ways", [[], ["undumpable"]], ids=["memory readable", "nothing readable"])
 def test_with_ptrace_forbidden_the_stacks_and_the_library_remain(ways, native, store):
     job = run_job("crashes.py", native, "double_free", *ways, prefix=[native / "no_ptrace"])
@@ -83,6 +87,7 @@ def test_with_ptrace_forbidden_the_stacks_and_the_library_remain(ways, native, s
     assert "Yama" not in job.stderr
 
 
+@pytest.mark.processes
 def test_a_launchers_sigterm_does_not_cut_the_capture_short(native, store):
     command = [*ROLLCAGE, "run", sys.executable, PROGRAMS / "crashes.py", native, "null_read"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True) as job:
@@ -97,6 +102,7 @@ def test_a_launchers_sigterm_does_not_cut_the_capture_short(native, store):
 ARMED = "import ctypes, os, signal; from rollcage.capture.handler import arm; arm(); "
 
 
+@pytest.mark.processes
 @pytest.mark.skipif(not can_mount(), reason="needs user namespaces")
 @pytest.mark.parametrize("code", ["os.abort()", "os.kill(1, signal.SIGABRT); signal.pause()"])
 def test_a_containers_first_process_ends_after_its_crash_though_it_is_immune_to_the_signal(code, store):
@@ -105,15 +111,18 @@ def test_a_containers_first_process_ends_after_its_crash_though_it_is_immune_to_
     assert (job.returncode, [(one.pid, one.signal) for one in stored(store)]) == (-signal.SIGSEGV, [(1, "SIGABRT")])
 
 
+@pytest.mark.processes
 def test_a_timers_signal_is_not_put_down_to_another_process(native, store):
     subprocess.run([sys.executable, "-c", ARMED + f"ctypes.CDLL('{native}/libcrashes.so').watchdog()"])
     assert [(incident.signal, incident.sender) for incident in stored(store)] == [("SIGABRT", None)]
 
 
+@pytest.mark.processes
 def test_a_snapshot_that_never_ends_is_given_up():
     assert snapshot._in_child(signal.pause, 0.2) is None
 
 
+@pytest.mark.processes
 def test_a_crash_in_a_forked_child_is_its_own_incident(store):
     code = "import ctypes, os; os.wait() if os.fork() else ctypes.string_at(8)"
     job = run_job(sys.executable, "-c", code)
@@ -121,6 +130,7 @@ def test_a_crash_in_a_forked_child_is_its_own_incident(store):
     assert "the job went on after 1 other crash" in job.stderr
 
 
+@pytest.mark.processes
 def test_a_loader_without_workers_names_the_sample_with_no_launcher(store):
     code = "import rollcage, tests.datasets as d; list(rollcage.DataLoader(d.Augmented(24, [9]), 4))"
     job = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
@@ -130,12 +140,14 @@ def test_a_loader_without_workers_names_the_sample_with_no_launcher(store):
     assert "crashed (SIGSEGV) on sample 9" in job.stderr
 
 
+@pytest.mark.processes
 def test_a_crash_in_the_training_step_blames_no_sample(store):
     code = "import rollcage, tests.datasets as d\nfor _ in rollcage.DataLoader(d.Augmented(), 4): d.segfault()"
     subprocess.run([sys.executable, "-c", code], capture_output=True)
     assert [(incident.samples, incident.loader) for incident in stored(store)] == [([], None)]
 
 
+@pytest.mark.processes
 def test_without_a_compiler_the_install_works_and_says_what_is_missing(tmp_path, store):
     root, source, target = Path(__file__).parents[2], tmp_path / "source", tmp_path / "target"
     shutil.copytree(root / "src", source / "src", ignore=shutil.ignore_patterns("*.so", "*.egg-info"))
@@ -159,6 +171,7 @@ needs_gdb = pytest.mark.skipif(not shutil.which("gdb"), reason="needs gdb")
 NO_KERNEL_CORES = ["sh", "-c", 'ulimit -c 0 && exec "$@"', "-"]
 
 
+@pytest.mark.processes
 @needs_gdb
 @pytest.mark.parametrize("prefix", [[], NO_KERNEL_CORES], ids=["as the machine allows", "from the held process"])
 def test_the_printed_gdb_command_opens_a_core_of_the_crash(prefix, native, store, tmp_path):
@@ -170,6 +183,7 @@ def test_the_printed_gdb_command_opens_a_core_of_the_crash(prefix, native, store
     assert not list(tmp_path.glob("core*"))
 
 
+@pytest.mark.processes
 @needs_gdb
 def test_a_workers_core_is_kept_once_for_all_its_repeats(store):
     job = run_job("two_bad_samples.py", flags=["--core"])
@@ -178,6 +192,7 @@ def test_a_workers_core_is_kept_once_for_all_its_repeats(store):
     assert "string_at" in subprocess.getoutput(f"gdb {first.executable} {first.core} -batch -ex bt")
 
 
+@pytest.mark.processes
 @pytest.mark.skipif(
     cores.obstacle_here() is not None or "/" in Path("/proc/sys/kernel/core_pattern").read_text(),
     reason="cores do not go to the working directory here",
@@ -187,6 +202,7 @@ def test_with_ulimit_a_crash_leaves_one_core_and_its_repeats_trials_and_scans_le
     assert job.stdout.split() == ["1", "0"], job.stderr
 
 
+@pytest.mark.processes
 def test_where_no_core_can_be_had_that_is_said_at_the_start(native):
     job = run_job("sh", "-c", "echo started >&2", flags=["--core"], prefix=[native / "no_ptrace", *NO_KERNEL_CORES])
     assert job.stderr.startswith("rollcage: --core cannot work here: ")
@@ -214,6 +230,7 @@ def test_core_uses_pid_adds_the_pid_as_the_kernel_does():
 CRASH = "import ctypes; ctypes.string_at(8)"
 
 
+@pytest.mark.processes
 @needs_gdb
 def test_a_job_keeps_its_first_core_and_its_latest_and_evicts_nothing_else(store, monkeypatch):
     monkeypatch.setenv("ROLLCAGE_JOB", "week")
@@ -228,6 +245,7 @@ def test_a_job_keeps_its_first_core_and_its_latest_and_evicts_nothing_else(store
     assert len(os.listdir(store / "cores")) == len(others) + cores.MOST_PER_JOB
 
 
+@pytest.mark.processes
 @needs_gdb
 def test_a_core_is_kept_in_the_store_though_the_folder_was_deleted_during_the_job(store, tmp_path):
     code = f"import os; os.rmdir('{store}/cores'); {CRASH}"
@@ -235,23 +253,27 @@ def test_a_core_is_kept_in_the_store_though_the_folder_was_deleted_during_the_jo
     assert glob.glob(stored(store)[0].core) and not list(tmp_path.glob("core*"))
 
 
+@pytest.mark.processes
 def test_no_core_is_promised_of_a_process_that_is_not_dumpable(native, store):
     run_job("crashes.py", native, "null_read", "undumpable", flags=["--core"])
     (incident,) = stored(store)
     assert incident.core is None or glob.glob(incident.core)
 
 
+@pytest.mark.processes
 def test_a_faulthandler_that_comes_and_goes_prints_once_and_does_not_stall(store):
     code = "import ctypes, faulthandler as f; from rollcage.capture.handler import arm; "
     job = run_job(sys.executable, "-c", code + "f.enable(); arm(); f.disable(); f.enable(); arm(); ctypes.string_at(8)")
     assert (job.returncode, job.stderr.count("Fatal Python error"), len(stored(store))) == (-signal.SIGSEGV, 1, 1)
 
 
+@pytest.mark.processes
 def test_a_crash_is_captured_after_the_limit_on_descriptors_has_been_lowered(store):
     run_job(sys.executable, "-c", "import ctypes, resource as r; r.setrlimit(7, (64, 64)); ctypes.string_at(8)")
     assert [functions(incident.python_stack) for incident in stored(store)] == [["<module>", "string_at"]]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("case", ["after validation", "large batch", "nested", "tensor keys"])
 def test_a_loader_without_workers_names_its_own_sample(case, store):
     run_program("no_workers.py", case)

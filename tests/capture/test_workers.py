@@ -20,6 +20,8 @@ from rollcage.capture.resources import MemoryHistory
 from tests.datasets import Augmented, Passing, bus_error, segfault, sigkill
 from tests.support import eventually, functions, stored
 
+pytestmark = pytest.mark.processes
+
 
 def call(library, function, in_thread=False):
     target = getattr(ctypes.CDLL(library), function)

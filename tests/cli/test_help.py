@@ -25,6 +25,7 @@ def help_of(*words):
     return CliRunner().invoke(main, [*words, "--help"], prog_name="rollcage").output
 
 
+@pytest.mark.processes
 def test_the_version_is_the_packages():
     assert run_rollcage("--version").stdout == f"rollcage, version {importlib.metadata.version('rollcage')}\n"
 
@@ -48,6 +49,7 @@ def test_a_mistyped_command_is_refused():
     assert "No such command 'shw'" in CliRunner().invoke(main, ["shw"]).output
 
 
+@pytest.mark.processes
 def test_no_help_imports_anything_heavy():
     code = f"""if True:
         import sys, rollcage.cli
@@ -80,6 +82,7 @@ def on_a_terminal(*words, **variables):
         return output.decode()
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("words", "says"),
     [
@@ -103,6 +106,7 @@ def without_styles(shown):
     return re.sub(r"\x1b\[[\d;]*m", "", shown).replace("\r\n", "\n")
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("words", [["show"], ["show", "0"]], ids=" ".join)
 def test_a_terminal_gets_the_same_text_as_a_pipe_but_in_colour(words, store):
     Store(store).save(incident())
@@ -122,6 +126,7 @@ CRASHING_JOB = """if True:
 """
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("launcher", "first"),
     [([*ROLLCAGE, "run", "--"], "from torch.utils.data import DataLoader"), ([], "from rollcage import DataLoader")],

@@ -11,6 +11,7 @@ from tests.records.test_store import SAMPLES, incident
 from tests.support import run_program, run_rollcage
 
 
+@pytest.mark.processes
 def test_a_jobs_incidents_can_be_listed_and_read_where_it_started(tmp_path, monkeypatch):
     monkeypatch.delenv("ROLLCAGE_DIR")
     job = run_program("two_bad_samples.py", cwd=tmp_path)
@@ -30,12 +31,14 @@ def test_a_jobs_incidents_can_be_listed_and_read_where_it_started(tmp_path, monk
     assert json.loads(run_rollcage("show", second["id"], "--json", cwd=tmp_path).stdout) == [second]
 
 
+@pytest.mark.processes
 def test_no_incidents_is_not_an_error(store):
     assert run_rollcage("show", "--json").stdout == "[]\n"
     assert f"No incidents in {store}" in run_rollcage("show").stdout
     assert not store.exists()
 
 
+@pytest.mark.processes
 def test_an_unknown_or_ambiguous_id_is_explained(store):
     for number in range(2):
         Store(store).save(incident(number))
@@ -45,11 +48,13 @@ def test_an_unknown_or_ambiguous_id_is_explained(store):
     assert "give more of the id" in ambiguous.stderr
 
 
+@pytest.mark.processes
 def test_a_store_that_is_a_file_is_explained(store):
     store.touch()
     assert "Set ROLLCAGE_DIR" in run_rollcage("show").stderr
 
 
+@pytest.mark.processes
 def test_a_users_text_cannot_drive_the_terminal(store):
     Store(store).save(incident(samples=[1], sample_name="a\x1b[2J\udce9", message="b\x1b]0;title\x07"))
     for output in (run_rollcage("show").stdout, run_rollcage("show", "0").stdout):
@@ -57,6 +62,7 @@ def test_a_users_text_cannot_drive_the_terminal(store):
         assert not {"\x1b", "\x07"} & set(output)
 
 
+@pytest.mark.processes
 def test_a_damaged_row_does_not_keep_the_others_out_of_the_quarantine(store, tmp_path):
     Store(store).save(incident(quarantine=[["Rows"], ["Rows", "7"]]))
     assert "Wrote 1 entry" in run_rollcage("show", "--quarantine", tmp_path / "bad.csv").stdout

@@ -25,6 +25,7 @@ def dies(loader):
     log.forget()  # Only the store is left, as in a later process.
 
 
+@pytest.mark.processes
 def test_a_crash_of_the_main_process_is_explained_later_and_shown(store, tmp_path):
     assert run_program("rows.py").returncode == -11
     verdict = json.loads(run_rollcage("why", f"{ROWS}:dataset", "--json").stdout)
@@ -41,6 +42,7 @@ def test_a_crash_of_the_main_process_is_explained_later_and_shown(store, tmp_pat
         assert all(text in view for text in ("bad-sample (proven)", "3 of 3", "A trial confirmed", verdict["script"]))
 
 
+@pytest.mark.processes
 def test_delayed_corruption_is_found_from_the_stored_history(tmp_path):
     build_faults(tmp_path)
     dataset = Native(tmp_path, "free_early", [21], size=64)
@@ -49,6 +51,7 @@ def test_delayed_corruption_is_found_from_the_stored_history(tmp_path):
     assert (verdict.cause, verdict.culprits) == ("delayed-corruption", [21])
 
 
+@pytest.mark.processes
 def test_the_stored_random_state_brings_a_rare_crash_back():
     dataset = Calls(lambda index: random.random() < 0.01 and segfault(), size=4000)
     seed_everything(0)
@@ -59,6 +62,8 @@ def test_the_stored_random_state_brings_a_rare_crash_back():
     assert [(row.failures, row.runs) for row in verdict.trials if "same batches and random" in row.changed] == [(3, 3)]
 
 
+@pytest.mark.processes
+@pytest.mark.thorough
 def test_a_fork_hazard_is_found_though_this_process_never_used_the_dataset(tmp_path):
     build_faults(tmp_path)
     assert "WorkerError" in run_program("previewed.py", tmp_path).stderr
@@ -66,6 +71,7 @@ def test_a_fork_hazard_is_found_though_this_process_never_used_the_dataset(tmp_p
     assert (verdict.cause, verdict.confidence, verdict.fix_confirmed) == ("fork-hazard", "proven", True)
 
 
+@pytest.mark.processes
 def test_without_an_incident_the_target_is_loaded_until_it_fails(monkeypatch):
     monkeypatch.setattr("rollcage.diagnose.script.FORMS", ())
     loader = DataLoader(Augmented(), 6, collate_fn=FailsToCollate([7, 10]))
@@ -76,6 +82,7 @@ def test_without_an_incident_the_target_is_loaded_until_it_fails(monkeypatch):
     assert rollcage.why(Augmented(8), budget=2).summary == "The failure did not come."
 
 
+@pytest.mark.processes
 def test_a_saved_replay_of_each_version_is_still_used(store, monkeypatch):
     monkeypatch.setattr("rollcage.diagnose.script.FORMS", ())
     shutil.copytree(Path(__file__).parents[1] / "samples" / "replay-v1", store)
@@ -102,6 +109,7 @@ def test_bad_input_is_refused_with_the_remedy(target, options, message):
         rollcage.why(target, **options)
 
 
+@pytest.mark.processes
 def test_a_target_that_is_not_the_jobs_is_refused(store):
     dies(DataLoader(Augmented(), 4, num_workers=1, collate_fn=FailsToCollate([5]), policy=Policy(investigate="never")))
     (incident,) = stored(store)
@@ -114,6 +122,7 @@ def test_a_target_that_is_not_the_jobs_is_refused(store):
     assert (refused.returncode, "upgrade rollcage" in refused.stderr, "Traceback" in refused.stderr) == (1, True, False)
 
 
+@pytest.mark.processes
 def test_a_dataset_that_needs_its_loader_says_so(tmp_path):
     dataset = Spooled(tmp_path, bad=[5], fault=Passing(segfault, tmp_path))
     dies(DataLoader(dataset, 4, num_workers=1, worker_init_fn=dataset.init, policy=QUIETLY))

@@ -16,7 +16,7 @@ from tests.quality.cases import Calls, Native, signalled_once, through_scratch
 from tests.quality.suite import build_faults
 from tests.support import PROGRAMS, epochs, eventually, generator_states, keys_in, run_program, stored
 
-pytestmark = pytest.mark.usefixtures("no_snapshots", "no_pauses")
+pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("no_snapshots", "no_pauses")]
 
 
 def causes():
@@ -91,6 +91,7 @@ def test_the_sample_that_did_the_damage_stays_out(tmp_path):
     assert "The last 2 batches that worker 0 delivered before batch 4" in incident.verdict.warning
 
 
+@pytest.mark.thorough
 def test_workers_that_trample_each_other_stop_the_job(tmp_path):
     dataset = Calls(through_scratch, tmp_path / "scratch", size=100_000)
     with pytest.raises(WorkerError, match=r"concurrency \(proven\): The workers all write .*/scratch"):

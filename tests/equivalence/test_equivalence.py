@@ -11,6 +11,8 @@ from tests.equivalence.comparison import compare
 from tests.equivalence.data import MAPS, STREAMS
 from tests.support import seeded
 
+pytestmark = pytest.mark.processes
+
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("kinds", [MAPS, STREAMS], ids=["map-style", "streams"])

@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
+from tests.marks import thorough
 from tests.support import can_mount, run_job, run_program, stored
 
-pytestmark = pytest.mark.skipif(not can_mount(), reason="needs user namespaces")
+pytestmark = [pytest.mark.processes, pytest.mark.skipif(not can_mount(), reason="needs user namespaces")]
 RANKS = {"lightning": 2, "ray_train": 2, "ray_cluster": 2}
 MODULES = {"trainer": "transformers", "pyg": "torch_geometric", "pyg_nodes": "torch_geometric"}
 MODULES |= {"ray_train": "ray.train", "ray_cluster": "ray.train"}
@@ -29,7 +30,10 @@ def assert_survived(job, framework, store):
     return incident
 
 
-@pytest.mark.parametrize("framework", ["lightning", "accelerate", "trainer", "pyg", "pyg_nodes", "ray_train"])
+@pytest.mark.parametrize(
+    "framework",
+    ["lightning", thorough("accelerate"), "trainer", thorough("pyg"), thorough("pyg_nodes"), thorough("ray_train")],
+)
 def test_an_unmodified_job_survives_under_run(framework, isolated, store):
     job = run_job("frameworks.py", framework, **isolated)
     assert_survived(job, framework, store)
@@ -37,11 +41,12 @@ def test_an_unmodified_job_survives_under_run(framework, isolated, store):
     assert "iterator of its own" not in job.stderr
 
 
+@pytest.mark.thorough
 def test_a_runtime_environment_protects_a_job_on_a_ray_cluster(isolated, store):
     assert_survived(run_program("frameworks.py", "ray_cluster", **isolated), "ray_cluster", store)
 
 
-@pytest.mark.parametrize("framework", ["lightning", "accelerate", "trainer", "ray_train"])
+@pytest.mark.parametrize("framework", [thorough("lightning"), "accelerate", thorough("trainer"), thorough("ray_train")])
 def test_our_loader_keeps_its_protection_and_policy_when_it_is_rebuilt(framework, isolated, store):
     incident = assert_survived(run_program("frameworks.py", framework, "ours", **isolated), framework, store)
     assert "(1 of 3 allowed)" in incident.explanation[-1]

@@ -10,6 +10,8 @@ import pytest
 from rollcage.inject.job_log import JobLog
 from tests.support import eventually
 
+pytestmark = pytest.mark.processes
+
 
 @pytest.mark.parametrize("ended_before_it_was_known", [False, True])
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))

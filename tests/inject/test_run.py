@@ -17,6 +17,7 @@ from rollcage.records import settings
 from tests.support import PROGRAMS, functions, run_job, run_program, run_rollcage, stored
 
 
+@pytest.mark.processes
 def test_a_plain_script_is_protected_told_what_to_expect_and_summed_up(store):
     job = run_job("stock_job.py")
     lines = job.stderr.splitlines()
@@ -28,6 +29,7 @@ def test_a_plain_script_is_protected_told_what_to_expect_and_summed_up(store):
     assert [incident.bad_samples for incident in stored(store)] == [[9]]
 
 
+@pytest.mark.processes
 def test_a_shell_script_that_sets_its_own_pythonpath_is_reached(tmp_path, monkeypatch):
     monkeypatch.delenv("ROLLCAGE_DIR")
     script = f"cd /; PYTHONPATH={PROGRAMS.parents[1]} {sys.executable} {PROGRAMS}/stock_job.py"
@@ -35,6 +37,7 @@ def test_a_shell_script_that_sets_its_own_pythonpath_is_reached(tmp_path, monkey
     assert len(stored(tmp_path / ".rollcage")) == 1
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("workers", "method"), [(2, "fork"), (1, "spawn"), (0, None)])
 def test_watch_only_changes_no_loader_and_still_captures(workers, method, store):
     job = run_job("stock_job.py", workers, *filter(None, [method]), flags=["--watch-only"])
@@ -47,11 +50,13 @@ def test_watch_only_changes_no_loader_and_still_captures(workers, method, store)
     assert "no DataLoader was seen" not in job.stderr
 
 
+@pytest.mark.processes
 def test_where_no_loader_can_be_protected_the_summary_says_why():
     job = run_job(sys.executable, "-c", "import sys; sys.abiflags += 't'; import torch")
     assert job.stderr.splitlines()[-1].startswith("rollcage: no DataLoader was protected: rollcage does not support")
 
 
+@pytest.mark.processes
 def test_a_loader_with_its_own_iterator_is_left_alone_with_one_notice_and_watched(store):
     job = run_job("own_iterators.py")
     assert job.stdout == "Subclass MultiprocessIterator\nOwnIterator Theirs\nOwnLoop generator\n"
@@ -61,6 +66,7 @@ def test_a_loader_with_its_own_iterator_is_left_alone_with_one_notice_and_watche
     assert stored(store)[0].samples == [9]
 
 
+@pytest.mark.processes
 def test_install_reaches_existing_loaders_and_child_processes_and_layers_its_policy():
     job = run_job("installs.py", flags=["--max-retries", "1", "--hang-timeout", "50", "--on-bad-sample", "raise"])
     assert job.stdout.splitlines() == ["earlier: 23", "own policy: replace 2 50", "23 samples"], job.stderr
@@ -85,6 +91,7 @@ def test_every_field_but_the_callback_has_a_flag():
     }
 
 
+@pytest.mark.processes
 def test_flags_become_the_policy():
     flags = ["--hang-timeout", "none", "--max-bad-samples=7", "--skip-exceptions", "OSError, ValueError"]
     flags += ["--start-method", "spawn", "--on-broken-stream", "restart", "--investigate", "never"]
@@ -100,6 +107,7 @@ def test_flags_become_the_policy():
     assert run_job(sys.executable, "-c", code, flags=flags).stdout == f"{expected}\n"
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("flags", "says"),
     [
@@ -116,6 +124,7 @@ def test_a_wrong_flag_is_refused_before_the_job_starts(flags, says):
     assert says in " ".join(job.stderr.split())
 
 
+@pytest.mark.processes
 def test_the_drill_says_for_each_loader_whether_the_redone_batches_are_the_same():
     job = run_job("drilled.py", flags=["--drill"])
     results = dict(line.split(", built at drilled.py:") for line in job.stderr.splitlines() if "drill on" in line)
@@ -136,6 +145,7 @@ def torchrun(*arguments, **options):
     return run_job(sys.executable, *launcher, PROGRAMS / "ranks.py", *arguments, env=environment, **options)
 
 
+@pytest.mark.processes
 def test_every_rank_under_torchrun_is_protected(store):
     job = torchrun("worker")
     assert (job.returncode, job.stdout.count("done")) == (0, 2), job.stderr
@@ -143,6 +153,7 @@ def test_every_rank_under_torchrun_is_protected(store):
     assert job.stderr.count("rollcage: protecting") == job.stderr.count("1 worker death") == 1
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("how", "first"),
     [
@@ -160,29 +171,34 @@ def test_the_summary_puts_the_first_failure_before_those_that_followed(how, firs
     assert "\n  then  rank 0 " in summary
 
 
+@pytest.mark.processes
 def test_the_first_failure_under_mp_spawn_is_the_ranks_own_exception(tmp_path):
     job = run_job("ranks.py", "raise", tmp_path, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
     assert "The first failure: rank 1 raised OSError" in job.stderr, job.stderr
 
 
+@pytest.mark.processes
 def test_a_failure_that_the_job_tolerated_is_not_its_first():
     probe = [sys.executable, "-c", "import os; os.abort()"]
     job = run_job(sys.executable, "-c", f"import subprocess, torch; subprocess.run({probe}); int('x')")
     assert "raised ValueError" in job.stderr.partition("The first failure: ")[2].splitlines()[0]
 
 
+@pytest.mark.processes
 def test_a_logging_configuration_does_not_silence_a_replaced_sample():
     code = "import logging.config, runpy, torch; logging.config.dictConfig({'version': 1}); "
     job = run_job(sys.executable, "-c", code + "runpy.run_module('tests.programs.stock_job', run_name='__main__')")
     assert "crashed (SIGSEGV) on sample 9" in job.stderr
 
 
+@pytest.mark.processes
 def test_an_exception_class_that_a_child_program_lacks_is_passed_over():
     code = "import rollcage, subprocess, sys\nclass Own(Exception): pass\n"
     code += "rollcage.install(rollcage.Policy(skip_exceptions=Own)); subprocess.run([sys.executable, sys.argv[1]])"
     assert subprocess.check_output([sys.executable, "-c", code, PROGRAMS / "stock_job.py"]) == b"24 samples\n"
 
 
+@pytest.mark.processes
 def test_a_loader_iterated_inside_a_compiled_function_works():
     job = run_job("compiled.py")
     assert (job.returncode, job.stdout) == (0, "28.0 28.0\n"), job.stderr
@@ -204,6 +220,7 @@ class Terse:
         return "Terse"
 
 
+@pytest.mark.processes
 def test_the_summary_needs_no_store(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("ROLLCAGE_DIR", str(tmp_path / "file" / "store"))
@@ -212,6 +229,7 @@ def test_the_summary_needs_no_store(tmp_path, monkeypatch):
     assert "rollcage show" not in job.stderr
 
 
+@pytest.mark.processes
 def test_a_stock_loader_pickled_under_run_refers_to_nothing_of_ours():
     code = "import pickle, torch; loader = torch.utils.data.DataLoader([1]); list(loader); print(pickle.dumps(loader))"
     output = run_job(sys.executable, "-c", code).stdout
@@ -219,12 +237,14 @@ def test_a_stock_loader_pickled_under_run_refers_to_nothing_of_ours():
     assert "rollcage" not in output
 
 
+@pytest.mark.processes
 def test_importing_rollcage_first_under_run_is_no_different():
     code = "from rollcage import DataLoader; import torch; print(type(iter(torch.utils.data.DataLoader([1]))).__name__)"
     job = run_job(sys.executable, "-c", code)
     assert job.stdout == "InProcessIterator\n", job.stderr
 
 
+@pytest.mark.processes
 def test_a_users_own_stock_loader_stays_torchs_beside_one_of_ours():
     code = (
         "import rollcage, torch; data = [1]; ours = rollcage.DataLoader(data); "
@@ -233,6 +253,7 @@ def test_a_users_own_stock_loader_stays_torchs_beside_one_of_ours():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "_SingleProcessDataLoaderIter\n"
 
 
+@pytest.mark.processes
 def test_a_process_of_the_job_can_still_be_pickled():
     result = run_job("pickled_process.py")
     assert result.stdout == "pickled True\n", result.stderr

@@ -14,6 +14,8 @@ import pytest
 import rollcage
 from tests.support import PROGRAMS, ROLLCAGE, can_mount, eventually, is_gone, run_job
 
+pytestmark = pytest.mark.processes
+
 SIGNALS = [*ROLLCAGE, "run", sys.executable, PROGRAMS / "signals.py"]
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
 

@@ -3,7 +3,7 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def only_recovery(request, monkeypatch):
-    """tests/diagnose is about causes, and tests/capture about snapshots. Cases with forkserver still take those."""
+    """Turn off investigations, and snapshots except under forkserver. tests/diagnose and tests/capture cover them."""
     monkeypatch.setattr("rollcage.records.settings._installed", {"investigate": "never"})
     if "forkserver" not in request.node.name:
         request.getfixturevalue("no_snapshots")

@@ -12,7 +12,10 @@ import torch.utils.data as stock
 import rollcage
 from rollcage import DataLoader, Policy, WorkerError
 from tests.datasets import FAULTS, Augmented, FailsToCollate, FailsToSend, InBulk, Passing, segfault, unreadable
-from tests.support import START_METHODS, generator_states, keys_in, seed_everything
+from tests.marks import thorough
+from tests.support import generator_states, keys_in, seed_everything
+
+pytestmark = pytest.mark.processes
 
 REPLACE, SKIP = Policy(on_bad_sample="replace"), Policy(on_bad_sample="skip")
 
@@ -23,14 +26,14 @@ def blamed():
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_bad_sample_is_replaced_and_every_other_row_is_untouched(fault):
-    strike, kind, signal = FAULTS[fault]
+    fail, kind, signal = FAULTS[fault]
     options = {"batch_size": 4, "shuffle": True, "num_workers": 2}
     seed_everything(0)
     expected, states = list(stock.DataLoader(Augmented(), **options)), generator_states()
     seed_everything(0)
     told = []
     policy = Policy(hang_timeout=1 if fault == "hang" else None, on_incident=told.append)
-    loader = DataLoader(Augmented(bad=[7], fault=strike), policy=policy, **options)
+    loader = DataLoader(Augmented(bad=[7], fault=fail), policy=policy, **options)
     batches = list(loader)
 
     (incident,) = rollcage.incidents()
@@ -47,7 +50,7 @@ def test_a_bad_sample_is_replaced_and_every_other_row_is_untouched(fault):
     assert statistics.seconds_waited > 0
 
 
-@pytest.mark.parametrize("method", START_METHODS[1:])
+@pytest.mark.parametrize("method", ["forkserver", thorough("spawn")])
 def test_a_bad_sample_is_blamed_under_every_start_method(method):
     loader = DataLoader(Augmented(8, [5]), 4, num_workers=1, multiprocessing_context=method, policy=SKIP)
     assert keys_in(loader) == [[0, 1, 2, 3], [4, 6, 7]]

@@ -13,7 +13,10 @@ import pytest
 import rollcage
 from tests.conftest import holdings
 from tests.datasets import Augmented, Images, Stream, hang_holding_the_gil, unreadable
+from tests.marks import thorough
 from tests.support import PROGRAMS, START_METHODS, eventually, is_gone, run_program
+
+pytestmark = pytest.mark.processes
 
 
 def exhaust(build):
@@ -102,8 +105,14 @@ def test_a_streams_own_clean_up_runs_in_the_worker(tmp_path):
     assert (tmp_path / "tidied").exists()
 
 
-@pytest.mark.parametrize("method", START_METHODS)
-@pytest.mark.parametrize("end", ["ctrl-c", "sigkill", "sigterm to all", "exit"])
+@pytest.mark.parametrize(
+    ("end", "method"),
+    [
+        thorough(end, method) if method == "spawn" and end in ("sigterm to all", "exit") else (end, method)
+        for end in ("ctrl-c", "sigkill", "sigterm to all", "exit")
+        for method in START_METHODS
+    ],
+)
 def test_no_process_outlives_the_job(end, method, store):
     command = [sys.executable, PROGRAMS / "stuck_job.py", method, end]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

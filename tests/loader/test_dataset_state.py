@@ -53,6 +53,7 @@ def test_methods_that_are_modelled_on_a_modules_do_not_mean_a_position():
     assert list(map(has_position, things)) == [True, True, False, False, False]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("kind", "data"), [(DataLoader, Untouchable), (StatefulDataLoader, Weights)])
 def test_a_state_dict_that_is_not_known_to_be_a_position_is_never_called(kind, data, tmp_path):
     loader = kind(data(bad=[13], fault=Passing(sigkill, tmp_path)), 3, num_workers=2)
@@ -60,6 +61,7 @@ def test_a_state_dict_that_is_not_known_to_be_a_position_is_never_called(kind, d
     assert [incident.signal for incident in rollcage.incidents()] == ["SIGKILL"]
 
 
+@pytest.mark.processes
 def test_the_incident_says_that_a_map_style_datasets_state_starts_afresh(tmp_path):
     list(DataLoader(Counting(bad=[13], fault=Passing(sigkill, tmp_path)), 3, num_workers=2))
     (incident,) = rollcage.incidents()
@@ -74,6 +76,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_the_stateful_loader_carries_a_map_style_datasets_state_through_a_death(wrapper, tmp_path):
     wrap = WRAPPERS[wrapper]
@@ -85,6 +88,7 @@ def test_the_stateful_loader_carries_a_map_style_datasets_state_through_a_death(
 WITH_POSITIONS = ["with position", "keeps loaded position", "resets at its end", "omits its buffer"]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("stream", WITH_POSITIONS)
 def test_the_epochs_after_a_death_are_whole(stream, tmp_path):
     options = {"batch_size": 2, "num_workers": 1, "persistent_workers": True}
@@ -94,6 +98,7 @@ def test_the_epochs_after_a_death_are_whole(stream, tmp_path):
     assert len(rollcage.incidents()) == 1
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("stream", WITH_POSITIONS)
 @pytest.mark.parametrize("workers", [0, 1])
 def test_the_epochs_after_a_resume_are_whole(stream, workers):
@@ -106,6 +111,7 @@ def test_the_epochs_after_a_resume_are_whole(stream, workers):
     assert list(map(frozen, [*second, *second, *second])) == expected
 
 
+@pytest.mark.processes
 def test_a_replay_that_finds_the_end_where_there_was_an_exception_is_not_taken_for_the_same(tmp_path):
     loads, dying = multiprocessing.Value("i", lock=False), Passing(sigkill, tmp_path)
 
@@ -144,6 +150,7 @@ class OmitsItsShuffleBuffer(STREAMS["with position"]):
         yield from held
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("workers", [0, 1])
 def test_one_right_sample_does_not_prove_a_state_complete(workers):
     def build():
@@ -165,6 +172,7 @@ class SeedsAsItStarts(STREAMS["with position"]):
             yield key, random.random() < 0.15
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("at", [9, 12, 15])
 def test_a_stream_that_seeds_as_it_starts_goes_on_with_its_draws(at, tmp_path):
     dying = Passing(sigkill, tmp_path)
@@ -188,6 +196,7 @@ class KeepsItsCursor(stock.IterableDataset):
         self.start = self.cursor = state["cursor"]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("kind", [str, float, torch.tensor, np.int64])
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_position_of_any_kind_holds_for_one_epoch(kind, workers):
@@ -215,6 +224,7 @@ class HidesItsStart(stock.IterableDataset):
         self.start[0] = state["position"]
 
 
+@pytest.mark.processes
 def test_a_worker_that_begins_an_epoch_at_the_loaded_position_is_replaced_by_a_replay(tmp_path):
     options = {"batch_size": 2, "num_workers": 1, "persistent_workers": True}
     loader = DataLoader(HidesItsStart(Augmented(bad=[13], fault=Passing(sigkill, tmp_path))), **options)
@@ -247,6 +257,7 @@ def outcomes(batches, most=None):
     return seen
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("workers", [0, 1])
 def test_an_epoch_whose_first_batch_raises_is_not_taken_for_one_that_begins_at_the_loaded_position(workers, caplog):
     options = {"num_workers": workers, "persistent_workers": bool(workers), "collate_fn": unless_first}
@@ -273,6 +284,7 @@ class CountsItsEpochs(stock.IterableDataset):
         yield from [self.epoch] * 2
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("collate", "opening"), [(unless_first, None), (int, 0)])
 def test_an_exception_or_one_sample_does_not_prove_that_a_replay_is_in_the_right_epoch(collate, opening, tmp_path):
     options = {"batch_size": None, "num_workers": 1, "persistent_workers": True, "collate_fn": collate}

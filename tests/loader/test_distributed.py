@@ -11,6 +11,8 @@ import rollcage
 from tests.datasets import Augmented, hang
 from tests.support import PROGRAMS
 
+pytestmark = pytest.mark.processes
+
 
 def run_ranks(case, folder):
     command = [sys.executable, PROGRAMS / "two_ranks.py", case, folder / "rendezvous"]

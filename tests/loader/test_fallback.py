@@ -17,6 +17,7 @@ def test_this_torch_is_recognised():
     assert _torch.unrecognised() is None
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("change", "named", "plain_loaders"),
     [
@@ -35,6 +36,7 @@ def test_a_changed_torch_gets_its_own_iterator_and_one_warning(change, named, pl
     assert all(named in text and "Upgrade rollcage" in text for text in (warning, refusal))
 
 
+@pytest.mark.processes
 def test_elsewhere_than_linux_every_name_imports_and_says_what_it_cannot_do():
     result = run_program("non_linux.py")
     assert result.returncode == 0, result.stderr
@@ -43,6 +45,7 @@ def test_elsewhere_than_linux_every_name_imports_and_says_what_it_cannot_do():
     assert ["needs Linux" in refusal for refusal in refusals] == [True] * 3
 
 
+@pytest.mark.processes
 def test_a_free_threaded_python_gets_torchs_iterator_and_one_warning():
     result = run_program("free_threaded.py")
     assert result.stdout.splitlines() == [*["torch.utils.data.dataloader"] * 2, "False", "[0, 1, 2]"], result.stderr
@@ -64,6 +67,7 @@ class OwnQueues(ForkContext):
         return super().Queue(100)
 
 
+@pytest.mark.processes
 def test_a_custom_multiprocessing_context_gets_torchs_iterator_and_one_warning(monkeypatch):
     def first_batch(kind, context, **options):
         read = lambda _: os.environ.get("PREPARED")  # noqa: E731

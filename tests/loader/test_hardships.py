@@ -1,4 +1,4 @@
-"""What a worker scribbles, and what befalls the processes that workers come from. The soak has these at random."""
+"""Workers that write to rollcage's descriptors, and templates that die. The soak causes the same faults at random."""
 
 import os
 import pickle
@@ -16,6 +16,7 @@ from rollcage.capture.handler import REPORT_SIGNAL
 from rollcage.transport.channel import Channel, Garbled, framed, socket_pair
 from rollcage.worker import status_page
 from tests.datasets import Augmented, Passing, Pids, Stream, hang, hard_exit, sigkill
+from tests.marks import thorough
 from tests.soak import family, traps
 from tests.soak.one_round import unprivileged
 from tests.support import epochs, eventually, frozen, processes_of, run_program, seed_everything
@@ -29,6 +30,7 @@ def scribbling(kind, then, seed=0):
     return fault
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("dataset", [Augmented, Stream])
 @pytest.mark.parametrize("kind", traps.SCRIBBLES)
 def test_whatever_a_worker_scribbles_before_it_dies_the_batches_are_the_same(kind, dataset, tmp_path):
@@ -40,6 +42,7 @@ def test_whatever_a_worker_scribbles_before_it_dies_the_batches_are_the_same(kin
     assert [incident.action for incident in rollcage.incidents()] == ["retried"] * 3
 
 
+@pytest.mark.processes
 def test_a_worker_that_writes_nonsense_and_lives_on_is_replaced_and_not_called_killed(tmp_path):
     fault = Passing(scribbling("bytes", lambda: None), tmp_path)
     survived = epochs(rollcage.DataLoader(Augmented(24, [9], fault), 2, num_workers=2))
@@ -59,12 +62,14 @@ def test_a_stray_write_in_the_middle_of_a_message_is_not_taken_for_its_data():
             channel.take()
 
 
-def test_wiped_breadcrumbs_do_not_hide_a_hang(tmp_path):
+@pytest.mark.processes
+def test_a_wiped_status_page_does_not_hide_a_hang(tmp_path):
     dataset = Augmented(4, [0], Passing(scribbling("zeros", hang), tmp_path))
     assert len(list(rollcage.DataLoader(dataset, num_workers=1, policy=Policy(hang_timeout=0.4)))) == 4
     assert [incident.kind for incident in rollcage.incidents()] == ["hang"]
 
 
+@pytest.mark.processes
 def test_a_stray_number_on_the_status_page_withdraws_no_task():
     def stray():
         descriptor = next(number for number, target in family.descriptors("self").items() if "rollcage-notes" in target)
@@ -85,7 +90,8 @@ class Tap(stock.IterableDataset):
         yield os.read(self.pipe, 1)
 
 
-def test_wiped_breadcrumbs_do_not_hide_that_a_stream_has_lost_a_sample(tmp_path):
+@pytest.mark.processes
+def test_a_wiped_status_page_does_not_hide_that_a_stream_has_lost_a_sample(tmp_path):
     read_end, write_end = os.pipe()
     with open(read_end), open(write_end, "wb", buffering=0) as source:
         source.write(b"abcd")
@@ -97,6 +103,7 @@ def templates_of(batches):
     return [template._process.pid for template in list(batches._dispatcher._pool._launcher._templates)]
 
 
+@pytest.mark.processes
 def test_a_spare_takes_over_from_each_template_that_is_killed(monkeypatch):
     monkeypatch.setattr("rollcage.supervisor.fork_launcher.SPARE_AFTER_SECONDS", 0)
     (expected,) = epochs(stock.DataLoader(Augmented(), num_workers=1))
@@ -116,6 +123,7 @@ def test_a_spare_takes_over_from_each_template_that_is_killed(monkeypatch):
     assert [(incident.kind, incident.signal) for incident in rollcage.incidents()] == [("crash", "SIGSEGV")] * 4
 
 
+@pytest.mark.processes
 def test_without_a_spare_workers_outlive_their_template_but_are_not_replaced_from_a_changed_process(monkeypatch):
     monkeypatch.setattr("rollcage.supervisor.fork_launcher.SPARE_AFTER_SECONDS", 1e9)
     batches = iter(rollcage.DataLoader(Pids(), num_workers=1))
@@ -133,11 +141,13 @@ def run_under_limits(*arguments):
     return run_program(*arguments, prefix=unprivileged())
 
 
+@pytest.mark.processes
 def test_a_failed_fork_leaves_no_descriptor_open():
     assert run_under_limits("stray_pipes.py").stdout == "0\n"
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.processes
+@pytest.mark.parametrize("method", ["fork", thorough("spawn")])
 def test_an_epoch_begins_once_the_system_has_processes_to_give_again(method):
     result = run_under_limits("no_forks.py", method)
     assert result.stdout == "[0, 1, 2, 3]\n", result.stderr
@@ -153,6 +163,7 @@ class Arrives(Augmented):
             self.fault()
 
 
+@pytest.mark.processes
 def test_under_forkserver_an_exit_at_the_start_of_a_later_epoch_is_not_blamed_on_the_script(tmp_path):
     dataset = Arrives(2, fault=Passing(hard_exit, tmp_path))
     loader = rollcage.DataLoader(dataset, num_workers=1, multiprocessing_context="forkserver")
@@ -162,6 +173,7 @@ def test_under_forkserver_an_exit_at_the_start_of_a_later_epoch_is_not_blamed_on
     assert [(incident.stage, incident.action) for incident in rollcage.incidents()] == [("init", "retried")]
 
 
+@pytest.mark.processes
 def test_the_signal_that_asks_for_a_report_ends_a_worker_when_the_users_own_code_sends_it():
     batches = iter(rollcage.DataLoader(Pids(), num_workers=1, timeout=60))
     os.kill(next(batches)[1].item(), REPORT_SIGNAL)
@@ -171,12 +183,14 @@ def test_the_signal_that_asks_for_a_report_ends_a_worker_when_the_users_own_code
     ]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("case", ["files opened at fork", "killed as it launches"])
 def test_the_spare_takes_over_cleanly(case, tmp_path):
     result = run_program("template_deaths.py", case, cwd=tmp_path)
     assert result.stdout == "True ['killed']\n", result.stderr
 
 
+@pytest.mark.processes
 def test_a_worker_whose_status_went_with_its_template_is_not_said_to_have_been_killed(monkeypatch, tmp_path, caplog):
     monkeypatch.setattr("rollcage.supervisor.fork_launcher.SPARE_AFTER_SECONDS", 0)
     dataset = Augmented(8, [6], Passing(hard_exit, tmp_path))

@@ -10,6 +10,8 @@ from torch.utils.data import Dataset
 import rollcage
 from rollcage import DataLoader
 
+pytestmark = pytest.mark.processes
+
 
 class InStep(Dataset):
     """Both workers seek before either reads, which with a shared position gives one of them the wrong byte."""

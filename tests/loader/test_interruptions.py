@@ -12,6 +12,8 @@ import rollcage
 from rollcage.loader.iterator import MultiprocessIterator
 from tests.support import eventually
 
+pytestmark = pytest.mark.processes
+
 SIZE = 6
 
 

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import run_program
 
+pytestmark = pytest.mark.processes
+
 LIBRARIES = ["albumentations", "datasets", "monai", "tensordict"]
 
 

@@ -11,6 +11,8 @@ from rollcage.capture.resources import unshared_bytes
 from tests.datasets import Augmented
 from tests.support import epochs
 
+pytestmark = pytest.mark.processes
+
 LIMIT = 100 << 20
 
 

@@ -28,6 +28,7 @@ def rest_of_the_epoch(name):
     return list(map(frozen, BUILDERS[name]()))[TAKEN:]
 
 
+@pytest.mark.processes
 def test_a_loader_pickled_after_a_crash_remembers_its_bad_samples(pickles):
     loader = pickle.loads(pickles["after a crash"])
     assert loader.bad_samples == [5, 9]
@@ -36,6 +37,7 @@ def test_a_loader_pickled_after_a_crash_remembers_its_bad_samples(pickles):
     assert (len(keys), {5, 9} & set(keys), rollcage.incidents()) == (24, set(), [])
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("name", BUILDERS)
 def test_a_stateful_loader_pickled_in_an_epoch_still_gives_its_state(pickles, name):
     loader = pickle.loads(pickles[name])
@@ -49,6 +51,7 @@ def test_a_stateful_loader_pickled_in_an_epoch_still_gives_its_state(pickles, na
             assert rest == expected
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("name", BUILDERS)
 def test_a_stateful_loader_pickled_with_a_loaded_state_goes_on_from_there(pickles, name):
     expected = rest_of_the_epoch(name)

@@ -48,6 +48,7 @@ def build(kind, dataset, **options):
     return kind(dataset, 2, collate_fn=dataset.noise.collate, worker_init_fn=dataset.noise.set_up, **options)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("data", "method"), [(Noisy, "fork"), (NoisyStream, "fork"), (Noisy, "forkserver")])
 def test_every_kind_in_every_place_goes_on_after_a_death(data, method, tmp_path):
     pairs = [pair for pair in EVERYWHERE if method == "fork" or can_be_pickled(*pair)]
@@ -58,6 +59,7 @@ def test_every_kind_in_every_place_goes_on_after_a_death(data, method, tmp_path)
     assert "may repeat" not in " ".join(incident.explanation)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("data", [Noisy, NoisyStream])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_every_kind_in_every_place_goes_on_after_a_resume(data, workers):
@@ -72,6 +74,7 @@ def test_every_kind_in_every_place_goes_on_after_a_resume(data, workers):
     assert list(map(frozen, [*second, *second])) == expected
 
 
+@pytest.mark.processes
 def test_the_saved_sample_with_generators_still_resumes():
     sample = torch.load(SAMPLE, weights_only=True)
     loader = build(StatefulDataLoader, Noisy(sample["pairs"]), num_workers=1)
@@ -134,6 +137,7 @@ class Idiomatic(stock.Dataset):
         return self.draw(self.held)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("idiom", IDIOMS)
 def test_other_ways_to_hold_or_seed_a_generator_go_on_too(idiom, tmp_path):
     (expected,) = epochs(stock.DataLoader(Idiomatic(idiom), 2, num_workers=1))
@@ -157,6 +161,7 @@ class SeedsEachSample(stock.Dataset):
         return self.fault() if index == 6 else index
 
 
+@pytest.mark.processes
 def test_a_dataset_that_seeds_for_each_sample_has_none_loaded_again(tmp_path):
     dataset = SeedsEachSample(Passing(sigkill, tmp_path))
     list(DataLoader(dataset, None, num_workers=1, collate_fn=str))
@@ -188,6 +193,7 @@ def with_epochs_set(kind, dataset, first=0, state=None):
         yield list(loader), loader
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("at", [(1, 0), (1, 2)])
 def test_a_generator_that_is_made_for_each_epoch_does_not_get_the_last_epochs_state(at, tmp_path):
     expected = [draws for draws, _ in with_epochs_set(stock.DataLoader, SeedsEachEpoch())]
@@ -261,6 +267,7 @@ class Unseeded(Noisy):
         return list(map(draw, self.generators))
 
 
+@pytest.mark.processes
 def test_a_generator_that_the_system_has_seeded_goes_on_without_a_warning(caplog):
     first, second = (StatefulDataLoader(Unseeded([]), None, num_workers=1) for _ in range(2))
     next(batches := iter(first))
@@ -290,6 +297,7 @@ class Crowded(Hoarding):
         return self.fault() or index if index == 3 else index
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("data", "why"),
     [(Hoarding, "more than 64 batches have made new ones"), (Crowded, "more than 1,000 of them")],
@@ -315,6 +323,7 @@ class PicksAPartner(stock.Dataset):
         return index
 
 
+@pytest.mark.processes
 def test_a_private_draw_that_is_fatal_is_drawn_otherwise_and_no_sample_is_blamed(no_snapshots, no_pauses):
     loader = DataLoader(PicksAPartner(), None, num_workers=1, policy=Policy(investigate="never"))
     assert (list(loader), list(loader.bad_samples)) == ([0, 1, 2], [])

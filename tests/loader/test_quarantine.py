@@ -45,6 +45,7 @@ def delivered(dataset, path):
     return [key for batch in loader for key in batch[1].tolist()]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(("mode", "size"), [("skip", 4), ("replace", 4), ("replace", 1)])
@@ -59,6 +60,7 @@ def test_a_sample_in_quarantine_is_never_loaded_and_uses_up_no_budget(kind, work
     assert (rollcage.incidents(), loader.statistics().samples_left_out) == ([], 14)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("workers", [0, 1])
 def test_where_position_may_be_identity_it_raises(workers):
     with pytest.raises(
@@ -121,6 +123,7 @@ def test_a_file_that_is_mapped_late_or_a_cache_that_fills_does_not_lift_the_quar
     assert 3 not in delivered(dataset, path)
 
 
+@pytest.mark.processes
 def test_what_training_blames_is_exported_and_then_never_loaded(tmp_path):
     dataset = make_files(tmp_path / "data", 12, crash=[7])
     list(DataLoader(dataset, 4, shuffle=True, num_workers=1))
@@ -255,6 +258,7 @@ def test_keys_of_any_kind_are_matched(tmp_path):
     assert len(list(DataLoader(dataset, None, sampler=list(dataset), policy=policy))) == 2
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
@@ -284,6 +288,7 @@ def test_any_other_line_is_an_error_with_its_number(text, complaint, tmp_path):
         iter(DataLoader(Augmented(), num_workers=1, policy=Policy(quarantine=tmp_path / "bad.txt")))
 
 
+@pytest.mark.processes
 def test_bare_indices_work_only_where_there_is_no_doubt_whose_they_are(tmp_path):
     (path := tmp_path / "bad.txt").write_text("index\r\n3  # torn\r\n5,,\r\n7.0\r\n")
     assert DataLoader(Augmented(), policy=Policy(quarantine=path)).bad_samples == [3, 5, 7]

@@ -1,4 +1,4 @@
-"""Undisturbed and equally seeded, nothing tells the two loaders apart."""
+"""With the same seeds and no faults, rollcage's loader behaves exactly as torch's does."""
 
 import copy
 import inspect
@@ -18,6 +18,8 @@ import rollcage
 from tests.batch_types import LEAVES, SIDES, Built, filled, graph, plans
 from tests.datasets import Augmented, InBulk, Stream, draws, hang
 from tests.support import START_METHODS, epochs, frozen, generator_states, seed_everything, seeded
+
+pytestmark = pytest.mark.processes
 
 LOADERS = stock.DataLoader, rollcage.DataLoader
 DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
@@ -131,6 +133,7 @@ def test_any_arguments_give_the_same_batches_and_generator_states(case):
     check_arguments(case)
 
 
+@pytest.mark.thorough
 @seeded(6)
 @given(arguments(["forkserver"]))
 def test_any_arguments_give_the_same_under_forkserver(case):

@@ -5,6 +5,8 @@ from rollcage import DataLoader, Policy
 from tests.datasets import Passing, segfault, unreadable
 from tests.support import eventually
 
+pytestmark = pytest.mark.processes
+
 
 class WaitsForTheRest:
     """Sample 5 loads only once the loop has had all the others, and then calls `after`."""

@@ -17,6 +17,8 @@ from tests.datasets import Passing, Stream, draws, segfault, sigkill, unreadable
 from tests.loader.resume.cases import SkipsOnce
 from tests.support import epochs, frozen, keys_in, processes_of, seed_everything
 
+pytestmark = pytest.mark.processes
+
 
 def no_fault():
     pass

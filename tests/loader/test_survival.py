@@ -36,8 +36,8 @@ from tests.datasets import (
     segfault,
     sigkill,
 )
+from tests.marks import thorough
 from tests.support import (
-    START_METHODS,
     epochs,
     eventually,
     frozen,
@@ -48,15 +48,21 @@ from tests.support import (
     seed_everything,
 )
 
+pytestmark = pytest.mark.processes
+
 STAGES = ["init", "fetch", "collate", "send", "idle"]
+SMOKE = ("segfault", "fetch", [0, 1])
 TABLE = [
-    (fault, stage, targets, kind, "fork")
+    pytest.param(fault, stage, targets, kind, "fork", marks=[pytest.mark.smoke] * ((fault, stage, targets) == SMOKE))
     for fault in FAULTS
     for stage in STAGES
     for targets, kind in [([1], Staged), ([0, 1], Staged), ([0, 1], StagedStream)]
 ]
 TABLE += [(fault, stage, [0, 1], Staged, "forkserver") for fault in FAULTS for stage in STAGES]
-TABLE += [("segfault", "fetch", [1], Staged, "spawn"), ("sigkill", "idle", [0, 1], StagedStream, "spawn")]
+TABLE += [
+    thorough("segfault", "fetch", [1], Staged, "spawn"),
+    thorough("sigkill", "idle", [0, 1], StagedStream, "spawn"),
+]
 
 
 def wait_until_idle(worker, serial):
@@ -67,11 +73,11 @@ def wait_until_idle(worker, serial):
     ("fault", "stage", "targets", "kind", "method"), TABLE, ids=lambda value: getattr(value, "__name__", str(value))
 )
 def test_any_fault_at_any_stage_leaves_the_stream_as_it_was(fault, stage, targets, kind, method, tmp_path):
-    strike, expected_kind, expected_signal = FAULTS[fault]
+    fail, expected_kind, expected_signal = FAULTS[fault]
     calm = kind(None, None, [], tmp_path)
     (expected,) = epochs(stock.DataLoader(calm, 2, num_workers=2, collate_fn=calm.collate, worker_init_fn=calm.init))
 
-    dataset = kind(stage, Passing(strike, tmp_path), targets, tmp_path)
+    dataset = kind(stage, Passing(fail, tmp_path), targets, tmp_path)
     loader = rollcage.DataLoader(
         dataset,
         2,
@@ -146,7 +152,7 @@ class Shared(Augmented):
         return sample
 
 
-@pytest.mark.parametrize("method", START_METHODS)
+@pytest.mark.parametrize("method", ["fork", "forkserver", thorough("spawn")])
 def test_replacements_and_trials_share_the_datasets_tensors_and_locks(method, tmp_path):
     dataset = Shared(Passing(segfault, tmp_path), multiprocessing.get_context(method))
     loader = rollcage.DataLoader(dataset, 2, num_workers=1, multiprocessing_context=method)

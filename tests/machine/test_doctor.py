@@ -29,6 +29,7 @@ def differences(bad, good):
     return json.loads(run_rollcage("compare", "--bad", bad, "--good", good, "--json").stdout)["differences"]
 
 
+@pytest.mark.processes
 def test_a_low_descriptor_limit_is_found_and_ranked_first(healthy, tmp_path):
     environment, good, before = healthy
     profile = environment.profile(tmp_path / "bad.json", after("ulimit -Sn 256 && export OMP_NUM_THREADS=3"))
@@ -39,6 +40,7 @@ def test_a_low_descriptor_limit_is_found_and_ranked_first(healthy, tmp_path):
     assert second["what"] == "variable OMP_NUM_THREADS"
 
 
+@pytest.mark.processes
 @pytest.mark.skipif(not can_mount(), reason="needs user namespaces")
 def test_a_small_dev_shm_is_found_and_ranked_first(healthy, tmp_path):
     environment, good, _ = healthy
@@ -49,6 +51,7 @@ def test_a_small_dev_shm_is_found_and_ranked_first(healthy, tmp_path):
     assert "--shm-size" in text
 
 
+@pytest.mark.processes
 def test_an_altered_library_is_a_damaged_install_and_ranked_first(healthy, native, tmp_path):
     environment = Environment(tmp_path / "env")
     with open(environment.install("codec", "1.0", native / "libcrashes.so") / "libcrashes.so", "r+b") as library:
@@ -62,6 +65,7 @@ def test_an_altered_library_is_a_damaged_install_and_ranked_first(healthy, nativ
     assert first["fix"].endswith(" codec==1.0")
 
 
+@pytest.mark.processes
 def test_a_sound_environment_has_no_warning_and_its_profile_no_secret(healthy, tmp_path):
     environment, good, _ = healthy
     profile = environment.profile(tmp_path / "again.json", env=os.environ | {"HF_TOKEN": "hf_secret"})
@@ -71,6 +75,7 @@ def test_a_sound_environment_has_no_warning_and_its_profile_no_secret(healthy, t
     assert differences(tmp_path / "again.json", good) == []
 
 
+@pytest.mark.processes
 def test_builds_for_another_numpy_and_second_copies_are_found(native, tmp_path):
     environment = Environment(tmp_path / "env")
     (environment.site / "numpy-2.1.0.dist-info").mkdir()
@@ -90,6 +95,7 @@ def test_builds_for_another_numpy_and_second_copies_are_found(native, tmp_path):
     assert "The libraries of 1 package with no list of files: numpy." in profile["not_checked"]
 
 
+@pytest.mark.processes
 def test_it_works_where_an_import_crashes_and_ptrace_is_forbidden(native, tmp_path):
     environment = Environment(tmp_path / "env")
     (environment.site / "torch").symlink_to(Path(torch.__file__).parent)
@@ -102,6 +108,7 @@ def test_it_works_where_an_import_crashes_and_ptrace_is_forbidden(native, tmp_pa
     assert "ptrace is forbidden" in done.stdout
 
 
+@pytest.mark.processes
 def test_an_extension_that_needs_what_this_torch_lacks_is_named(tmp_path):
     files = []
     for name, symbol in (("stale", "_ZN3c107removedEv"), ("other", "in_its_own_package"), ("sound", "getpid")):
@@ -122,6 +129,7 @@ def test_what_there_is_no_time_to_hash_is_listed():
     assert profile.not_checked[-1] == "The hash of python: hashing stops after 0 s."
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("seconds", ["0", "nan", "inf"])
 def test_a_senseless_time_is_refused(seconds):
     done = run_rollcage("doctor", "--stress", seconds)

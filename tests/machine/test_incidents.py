@@ -2,11 +2,15 @@ import json
 import resource
 import sys
 
+import pytest
+
 from rollcage.records import profile as profiles
 from rollcage.records.store import Store
 from tests.machine.test_profiles import SAMPLE
 from tests.machine.test_rules import crashes
 from tests.support import run_job, run_program, run_rollcage, stored
+
+pytestmark = pytest.mark.processes
 
 
 def test_a_workers_incident_has_a_profile_that_verdicts_the_page_and_compare_use(store, tmp_path):

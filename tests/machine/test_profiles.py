@@ -49,6 +49,7 @@ def test_any_other_file_is_refused_with_a_remedy(tmp_path, data, reason):
     assert re.search("doctor --json|Upgrade", str(refusal.value))
 
 
+@pytest.mark.processes
 def test_the_command_explains_what_it_cannot_compare(store):
     Store(store).save(incident(7))
     for name, reason in (("gone.json", "cannot read"), (SAMPLE, "both bad and good"), ("00000007", "has no profile")):

@@ -231,6 +231,7 @@ def test_one_host_is_pointed_out_only_among_others_of_the_same_job():
     assert crash_patterns.leads([*crashes([None] * 30), incident(99, host="other", job="b")]) == []
 
 
+@pytest.mark.processes
 def test_a_working_directory_that_is_gone_is_not_taken_for_a_broken_torch(tmp_path, monkeypatch):
     (tmp_path / "gone").mkdir()
     monkeypatch.chdir(tmp_path / "gone")

@@ -124,6 +124,7 @@ def project(tmp_path):
     return folder
 
 
+@pytest.mark.processes
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     "page", [pytest.param(page, marks=[] if page in QUICK else [pytest.mark.thorough]) for page in SETTINGS]

@@ -2,32 +2,39 @@
 
 import pytest
 
+from tests.marks import thorough
 from tests.quality.suite import can_run, grade, verdict_of
+
+pytestmark = pytest.mark.processes
 
 CHOSEN = {
     "mapped_frames_fill_dev_shm": "--shm-size",
     "leaked_streams_end_in_a_null_pointer": "kept 1 more open for each sample",
     "shard_cut_short_after_mapping": "/shard is mapped into memory",
     "cache_grows_to_a_supervisors_limit": "a leak or a cache",
-    "copy_on_read_of_a_large_list": "copy-on-read",
     "built_for_fma4": "lacks fma4",
-    "decoder_fails_on_a_pair_in_one_batch": "each passes alone",
     "function_pointer_overwritten": "Loading sample 57 damaged",
-    "memory_that_forks_do_not_inherit": "--start-method spawn",
     "fork_hazard_in_a_dataset_that_does_not_pickle": "dataset.guard does not pickle",
     "workers_share_a_files_position": "/records",
     "sigsegv_sent_by_another_process": "sh (pid",
     "one_seeded_draw_in_100": "The same random draws",
+    "sample_is_only_slow": "is only slow",
+}
+THOROUGH = {
+    "copy_on_read_of_a_large_list": "copy-on-read",
+    "decoder_fails_on_a_pair_in_one_batch": "each passes alone",
+    "memory_that_forks_do_not_inherit": "--start-method spawn",
     "workers_clash_over_a_device_and_write_a_heartbeat": "'likely'",
     "bad_sample_after_harmless_complaints": "sample 43",
     "crashes_once_after_an_unrelated_overrun": "overrun at sample 33, but nothing ties it",
     "stream_fails_only_with_a_setting_made_at_run_time": "the training process's BACKEND",
-    "sample_is_only_slow": "is only slow",
     "always_fails_and_does_not_pickle": "dataset.guard does not pickle",
 }
 
 
-@pytest.mark.parametrize(("name", "said"), CHOSEN.items(), ids=CHOSEN)
+@pytest.mark.parametrize(
+    ("name", "said"), [*CHOSEN.items(), *(thorough(*case) for case in THOROUGH.items())], ids=[*CHOSEN, *THOROUGH]
+)
 def test_the_verdict_is_right(name, said, tmp_path):
     if not can_run(name):
         pytest.skip("needs x86 or user namespaces")

@@ -73,6 +73,7 @@ def test_a_quarantine_has_limits_of_its_own(text, reason, tmp_path):
         quarantine.read(str(path))
 
 
+@pytest.mark.processes
 def test_a_pipe_is_read_to_its_end_unless_its_writer_stalls():
     with subprocess.Popen(["cat", SAMPLES / "profile-v1.json"], stdout=subprocess.PIPE) as writer:
         assert profile.read(Path(f"/dev/fd/{writer.stdout.fileno()}")) == profile.read(SAMPLES / "profile-v1.json")

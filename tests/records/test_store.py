@@ -91,6 +91,7 @@ def test_an_unreadable_record_is_named_and_the_others_still_load(text, problem, 
     assert problem in said
 
 
+@pytest.mark.processes
 @pytest.mark.skipif(not can_mount(), reason="needs user and mount namespaces")
 @pytest.mark.parametrize(("options", "why"), [("ro", "Read-only file system"), ("size=4k", "No space left on device")])
 def test_a_full_or_read_only_disk_costs_the_record_and_not_the_job(options, why, store):
@@ -127,6 +128,7 @@ def test_a_pipe_among_the_records_is_named_and_not_waited_for(store):
     assert (loaded, "0000000a.json cannot be read: it is not a regular file" in said) == ([incident()], True)
 
 
+@pytest.mark.processes
 @pytest.mark.skipif(not can_mount(), reason="needs user namespaces")
 def test_a_job_without_a_home_a_user_name_or_a_working_directory_survives_and_is_told_of_its_crashes(tmp_path):
     (tmp_path / "gone").mkdir()

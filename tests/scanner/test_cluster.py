@@ -10,6 +10,7 @@ from tests.scanner import targets
 from tests.support import ROLLCAGE, can_mount, run_program
 
 pytestmark = [
+    pytest.mark.processes,
     pytest.mark.skipif(not can_mount(), reason="needs user namespaces"),
     pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray"),
 ]
@@ -33,6 +34,7 @@ def test_two_nodes_find_what_one_machine_does_though_one_is_killed_and_a_sick_on
     assert faults <= {key for key in loaded_there if key % 10 == 5}
 
 
+@pytest.mark.thorough
 def test_a_private_instance_gives_the_same_findings(isolated):
     (isolated["cwd"] / "ray_bootstrap_config.yaml").unlink()
     source = (
@@ -44,6 +46,7 @@ def test_a_private_instance_gives_the_same_findings(isolated):
     assert (run.returncode, json.loads(run.stdout)["bad_samples"]) == (1, [9]), run.stderr
 
 
+@pytest.mark.thorough
 def test_a_private_instance_keeps_to_loopback_though_the_target_has_imported_ray(isolated):
     del isolated["env"]["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
     code = """from ray._private import ray_constants, services

@@ -38,6 +38,7 @@ def warned(result, kind):
     return [warning["key"] for warning in result.warnings if warning["kind"] == kind]
 
 
+@pytest.mark.processes
 def test_each_kind_of_bad_sample_is_found_grouped_and_named(tmp_path, store):
     contents = {
         "crash": [0, 17, 18],
@@ -59,12 +60,14 @@ def test_each_kind_of_bad_sample_is_found_grouped_and_named(tmp_path, store):
     assert (len(stored(store)), generator_states()) == (7, states)
 
 
+@pytest.mark.processes
 def test_a_loaders_collate_fn_is_run_and_the_sample_that_fits_no_batch_is_the_one_named(tmp_path):
     dataset = make_files(tmp_path / "data", 40, long=[8, 21], **{"raise": [23]})
     assert rollcage.scan(dataset, workers=1).bad_samples == [23]
     assert rollcage.scan(DataLoader(dataset, 8, shuffle=True), workers=2).bad_samples == [8, 21, 23]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("loader", "bad", "together"),
     [
@@ -88,17 +91,20 @@ def test_any_shape_of_loader(loader, bad, together):
     assert [(finding["key"], finding["companions"]) for finding in result.findings if not finding["alone"]] == together
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("fault", [segfault, unreadable])
 def test_a_failure_that_does_not_come_again_is_only_a_warning(fault, tmp_path):
     result = rollcage.scan(Augmented(50, [20], Passing(fault, tmp_path)))
     assert (result.findings, warned(result, "unsteady"), result.scanned) == ([], [20], 50)
 
 
+@pytest.mark.processes
 def test_random_crashes_blame_no_sample():
     result = rollcage.scan(Calls(lambda index: random.SystemRandom().random() < 0.01 and segfault(), size=600))
     assert (result.findings, result.scanned) == ([], 600)
 
 
+@pytest.mark.processes
 def test_errors_that_come_by_chance_blame_no_sample():
     loads = collections.Counter()
 
@@ -110,12 +116,14 @@ def test_errors_that_come_by_chance_blame_no_sample():
     assert rollcage.scan(Calls(read, size=200), workers=1).bad_samples == [150]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("odd", [[0, 8], [12]], ids=["both controls", "alone in the last batch"])
 def test_the_samples_of_the_rarer_shape_are_the_bad_ones(odd):
     dataset = [torch.zeros(2 + (index in odd)) for index in range(13)]
     assert rollcage.scan(DataLoader(dataset, 4, shuffle=True), workers=1).bad_samples == odd
 
 
+@pytest.mark.processes
 def test_samples_that_a_batch_sampler_keeps_apart_are_good():
     shapes = {1: 3, 6: 3}
     dataset = [None if index == 4 else torch.zeros(shapes.get(index, 2)) for index in range(8)]
@@ -123,6 +131,7 @@ def test_samples_that_a_batch_sampler_keeps_apart_are_good():
     assert ([finding["key"] for finding in result.findings], result.scanned) == ([4], 8)
 
 
+@pytest.mark.processes
 def test_an_error_that_breaks_the_worker_blames_only_its_own_sample():
     def decode(index, broken):
         if index == 20:
@@ -133,6 +142,7 @@ def test_an_error_that_breaks_the_worker_blames_only_its_own_sample():
     assert rollcage.scan(Calls(decode, [], size=50), workers=1).bad_samples == [20]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("fault", [segfault, unreadable])
 def test_when_every_sample_fails_it_stops_early_and_blames_the_set_up(fault, store):
     with pytest.raises(RuntimeError, match="the set-up is at fault, not the data: all 16 samples tried"):
@@ -140,6 +150,7 @@ def test_when_every_sample_fails_it_stops_early_and_blames_the_set_up(fault, sto
     assert stored(store) == []
 
 
+@pytest.mark.processes
 def test_an_outage_stops_the_scan_and_blames_no_sample(tmp_path):
     def read(index):
         if index == 100 and not (tmp_path / "repaired").exists():
@@ -159,6 +170,7 @@ class Endless(IterableDataset):
         return (torch.tensor(float("inf") if position == 70 else 0.0) for position in range(10**12))
 
 
+@pytest.mark.processes
 def test_a_stream_may_end_with_a_second_answer_waiting(monkeypatch):
     local_scan = rollcage.scanner.local.LocalScan(plan_for(Stream(0), None, "auto", None), 1)
     supply = local_scan._supply
@@ -167,6 +179,7 @@ def test_a_stream_may_end_with_a_second_answer_waiting(monkeypatch):
         assert [update.part.end for update in local_scan.run([range(100)]) if update.part.end is not None] == [0]
 
 
+@pytest.mark.processes
 def test_a_stream_is_scanned_by_position():
     endless = rollcage.scan(Endless(), limit=100)
     assert (endless.scanned, endless.complete, warned(endless, "not-finite")) == (100, True, [70])
@@ -181,6 +194,7 @@ def test_a_stream_is_scanned_by_position():
     )
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "SIGKILL"])
 def test_the_same_command_continues_with_nothing_lost_or_doubled(number, tmp_path, store):
     command = [
@@ -214,6 +228,7 @@ def test_the_same_command_continues_with_nothing_lost_or_doubled(number, tmp_pat
     assert (tmp_path / "again.csv").read_text() == (tmp_path / "bad.csv").read_text()
 
 
+@pytest.mark.processes
 def test_the_status_tells_clean_from_could_not_run():
     clean, absent = (run_rollcage("scan", f"tests.datasets:{name}") for name in ("Augmented", "Absent"))
     assert (clean.returncode, absent.returncode) == (0, 2)
@@ -255,6 +270,7 @@ class Named:
         return index
 
 
+@pytest.mark.processes
 def test_the_progress_file_keeps_the_name_that_the_first_release_gave_it(store):
     """With another name, a scan that was interrupted before an upgrade would begin anew."""
     rollcage.scan(DataLoader(Subset(Named(), range(1, 40, 2)), batch_size=4), workers=1)

@@ -3,15 +3,18 @@
 import pytest
 from msgspec.structs import replace
 
+from tests.marks import thorough
 from tests.soak import one_round
 from tests.soak.plan import ROUNDS
 
-SHORT = ["fork-map-stateful-threads", "forkserver-stream-persistent"]
+pytestmark = pytest.mark.processes
+
+PLANS = {plan.name: plan for plan in ROUNDS}
 
 
-@pytest.mark.parametrize("plan", [one for one in ROUNDS if one.name in SHORT], ids=lambda plan: plan.name)
-def test_under_chaos_the_batches_are_torchs_and_nothing_leaks(plan):
-    result = one_round.run(replace(plan, deaths=20, seed=7))
+@pytest.mark.parametrize("name", ["fork-map-stateful-threads", thorough("forkserver-stream-persistent")])
+def test_under_chaos_the_batches_are_torchs_and_nothing_leaks(name):
+    result = one_round.run(replace(PLANS[name], deaths=20, seed=7))
     assert result.problems == []
     assert sum(result.deaths.values()) >= 20
     assert result.batches >= 100

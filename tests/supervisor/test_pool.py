@@ -6,6 +6,7 @@ import signal
 import threading
 
 import psutil
+import pytest
 from torch.utils.data import get_worker_info
 
 import rollcage
@@ -14,6 +15,8 @@ from rollcage.capture import inspector
 from rollcage.supervisor.pool import Pool
 from tests.datasets import hang, hard_exit
 from tests.support import eventually
+
+pytestmark = pytest.mark.processes
 
 
 class Pids:

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import PROGRAMS
 
+pytestmark = pytest.mark.processes
+
 
 @pytest.mark.parametrize("end", ["exit", "sigkill"])
 def test_a_command_that_a_dataset_started_still_has_standard_error_after_the_job(end, tmp_path):

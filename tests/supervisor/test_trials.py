@@ -1,12 +1,15 @@
 import multiprocessing
 import pickle
 
+import pytest
 from torch.utils.data import default_collate
 
 from rollcage.records.protocol import TaskRun, Trial, WorkerConfig
 from rollcage.supervisor.hangs import HangLimits
 from rollcage.supervisor.pool import Pool
 from rollcage.supervisor.trials import run_trials
+
+pytestmark = pytest.mark.processes
 
 
 def test_the_imports_of_a_clean_interpreter_do_not_count_as_a_hang():

@@ -17,6 +17,8 @@ from rollcage.transport import leases
 from tests.datasets import Images, Passing, sigkill
 from tests.support import can_mount, run_program
 
+pytestmark = pytest.mark.processes
+
 
 def after_share_memory(tensor):
     array = tensor.numpy()

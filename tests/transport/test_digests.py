@@ -93,6 +93,7 @@ class Keys(torch.utils.data.IterableDataset):
         return iter(range(4))
 
 
+@pytest.mark.processes
 def test_an_old_state_from_a_stream_that_had_only_raised_goes_on():
     def collate(key):
         return key if key > 1 else unreadable()
@@ -110,6 +111,7 @@ def test_an_old_state_from_a_stream_that_had_only_raised_goes_on():
     assert (list(batches), rollcage.incidents()) == ([2, 3], [])
 
 
+@pytest.mark.processes
 def test_a_stream_of_sets_resumes_under_another_hash_seed(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "1")
     first = run_program("sets_in_a_stream.py", tmp_path / "state")

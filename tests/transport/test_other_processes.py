@@ -16,6 +16,8 @@ from tests.datasets import Images
 from tests.support import processes_of
 from tests.transport.test_batches import arena_bytes, values
 
+pytestmark = pytest.mark.processes
+
 FORK = multiprocessing.get_context("fork")
 SHAPES = pytest.mark.parametrize("shape", [(3, 1000), (64, 256)], ids=["small", "large"])
 

@@ -11,6 +11,8 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor
 import rollcage
 from tests.support import eventually, processes_of
 
+pytestmark = pytest.mark.processes
+
 
 class Labelled(torch.Tensor):
     """Pickled by `Tensor.__reduce_ex__`, as torchvision's tensors are."""

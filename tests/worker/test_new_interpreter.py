@@ -11,6 +11,7 @@ OVERRUN = """#include <stdlib.h>
 int main(void) { volatile char *block = malloc(13); block[13] ^= 0x55; free((void *)block); }"""
 
 
+@pytest.mark.processes
 def test_the_heap_checks_see_one_byte_too_many_though_the_job_has_turned_them_off(tmp_path, monkeypatch):
     subprocess.run(["gcc", "-w", "-x", "c", "-o", tmp_path / "overrun", "-"], input=OVERRUN, text=True, check=True)
     monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.check=0")

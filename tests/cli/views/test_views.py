@@ -33,6 +33,7 @@ def hostile(number, **fields):
     )
 
 
+@pytest.mark.processes
 def test_both_terminal_views_of_a_real_crash_fit_80_columns(native, store):
     run_job("crashes.py", native, "null_read")
     (crash,), _ = Store(store).load()
@@ -49,11 +50,13 @@ def test_both_terminal_views_of_a_real_crash_fit_80_columns(native, store):
         assert expected in details
 
 
+@pytest.mark.processes
 def test_hostile_text_stays_text_on_the_terminal(store):
     Store(store).save(hostile(0))
     assert "\x1b" not in run_rollcage("show", "0").stdout + run_rollcage("show").stdout
 
 
+@pytest.mark.processes
 def test_the_page_leaves_locals_out_unless_asked(store, tmp_path):
     Store(store).save(hostile(0))
     for flags, expected in ([], False), (["--locals"], True):
@@ -61,11 +64,13 @@ def test_the_page_leaves_locals_out_unless_asked(store, tmp_path):
         assert ("only" + "-in-locals" in (tmp_path / "page.html").read_text()) == expected
 
 
+@pytest.mark.processes
 def test_an_empty_store_gives_a_page_and_a_bad_path_gives_a_message(tmp_path):
     assert run_rollcage("show", "--html", tmp_path / "page.html").stdout.startswith("Wrote 0 incidents")
     assert "Give --html another file" in run_rollcage("show", "--html", tmp_path / "no" / "page.html").stderr
 
 
+@pytest.mark.processes
 def test_a_damaged_or_newer_record_gets_a_message_and_the_others_still_show(store):
     Store(store).save(incident(1))
     Store(store).save(incident(2, version=2))
@@ -76,6 +81,7 @@ def test_a_damaged_or_newer_record_gets_a_message_and_the_others_still_show(stor
     assert "cut.json is damaged" in shown.stderr
 
 
+@pytest.mark.processes
 @pytest.mark.skipif(BROWSER is None, reason="needs Chromium")
 def test_in_a_browser_the_page_has_its_charts_and_runs_nothing(store, tmp_path):
     for number in range(4):

@@ -32,6 +32,7 @@ def jobs(tmp_path_factory):
     return folder
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("case", CASES)
 def test_a_new_process_gets_the_batches_that_would_have_come(jobs, case):
     whole, resumed = (pickle.loads((jobs / case / f"{action}.pickle").read_bytes()) for action in ("save", "resume"))
@@ -40,6 +41,7 @@ def test_a_new_process_gets_the_batches_that_would_have_come(jobs, case):
     assert [stop for stop, seen in resumed.items() if seen != whole[stop[1] :]] == []
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("case", ["shuffled:none", "lazy-sampler:two", "stateful-stream:persistent"])
 def test_taking_states_leaves_the_batches_as_torch_gives_them(case):
     seed_everything(0)
@@ -63,6 +65,7 @@ def resumed(loader, state):
     return [frozen(batch) for batch in loader]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("case", ["shuffled:none", "stateful-stream:two", "stateful-dataset:persistent"])
 def test_a_job_that_is_resumed_after_every_batch_misses_nothing(case):
     seed_everything(0)
@@ -78,6 +81,7 @@ def test_a_job_that_is_resumed_after_every_batch_misses_nothing(case):
     assert (found, resumed(loader, state)) == (expected, [])
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("workers", [0, 2])
 def test_samples_already_seen_are_not_loaded_again(workers, tmp_path):
     def make(log):
@@ -88,6 +92,7 @@ def test_samples_already_seen_are_not_loaded_again(workers, tmp_path):
     assert sorted(map(int, (tmp_path / "second").read_text().split())) == list(range(18, 30))
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_stream_with_a_state_redoes_only_the_batches_that_check_it(workers, tmp_path):
     def make(log):
@@ -98,6 +103,7 @@ def test_a_stream_with_a_state_redoes_only_the_batches_that_check_it(workers, tm
     assert list(map(int, (tmp_path / "second").read_text().split())) == list(range(9, 30))
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_samplers_iterator_is_given_its_state(workers):
     def make():
@@ -118,6 +124,7 @@ class WaitsAtZero(Augmented):
         return super().__getitem__(index)
 
 
+@pytest.mark.processes
 def test_out_of_order_each_sample_still_comes_once_and_an_overtaken_one_with_its_draws():
     gate = torch.multiprocessing.Event()
 
@@ -136,6 +143,7 @@ def test_out_of_order_each_sample_still_comes_once_and_an_overtaken_one_with_its
     assert dict(late)[0, 1] == rest[0, 1]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_worker_that_dies_after_the_resume_is_replaced_exactly(stream, tmp_path):
     def make(*bad):
@@ -147,6 +155,7 @@ def test_a_worker_that_dies_after_the_resume_is_replaced_exactly(stream, tmp_pat
     assert loader.statistics().restarts == 1
 
 
+@pytest.mark.processes
 def test_a_blamed_sample_kills_no_worker_after_the_resume():
     def make():
         policy = rollcage.Policy(on_bad_sample="replace")
@@ -160,6 +169,7 @@ def test_a_blamed_sample_kills_no_worker_after_the_resume():
     assert (loader.bad_samples, loader.statistics().restarts, loader.statistics().samples_left_out) == ([1], 0, 2)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("workers", [0, 1])
 def test_the_epochs_budget_of_bad_samples_is_not_renewed(workers):
     def make():
@@ -171,6 +181,7 @@ def test_the_epochs_budget_of_bad_samples_is_not_renewed(workers):
         resumed(make(), loader.state_dict())
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_state_taken_after_a_bad_sample_stopped_the_job_begins_with_that_batch(workers):
     def make(*bad):
@@ -206,6 +217,7 @@ def test_an_epoch_set_before_loading_is_kept():
     assert keys_in(other) == keys_in(loader)
 
 
+@pytest.mark.processes
 def test_a_loader_can_go_back_to_its_own_earlier_state():
     loader = rollcage.StatefulDataLoader(Augmented(20), 3, shuffle=True, generator=seeded(), **MODES["persistent"])
     state, rest = interrupted(loader, 2)
@@ -213,6 +225,7 @@ def test_a_loader_can_go_back_to_its_own_earlier_state():
     assert (resumed(loader, state), [frozen(batch) for batch in loader]) == (rest, following)
 
 
+@pytest.mark.processes
 def test_workers_that_are_not_forked_resume_too():
     def make():
         return rollcage.StatefulDataLoader(
@@ -223,6 +236,7 @@ def test_workers_that_are_not_forked_resume_too():
     assert resumed(make(), state) == rest
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("case", ["blamed:two", "stateful-stream:persistent", "torchdata-distributed:none"])
 def test_the_saved_sample_of_format_1_still_resumes(case):
     name_when_saved = {"blamed:two": "convicted:two"}.get(case, case)

@@ -38,6 +38,7 @@ class Lessons(Levelled, IterableDataset):
         return iter([self.level])
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("mid_epoch", [False, True])
 def test_later_workers_start_from_the_dataset_as_the_loop_had_changed_it(mid_epoch):
     first, second = (StatefulDataLoader(Curriculum(), batch_size=None, num_workers=1) for _ in range(2))
@@ -49,6 +50,7 @@ def test_later_workers_start_from_the_dataset_as_the_loop_had_changed_it(mid_epo
     assert [*second, *second] == [30, 31, 30, 31][mid_epoch:]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("workers", "level"), [(0, 0), (1, 0), (1, 3)])
 def test_a_change_to_a_stream_that_is_not_restored_is_named(workers, level, caplog):
     first, second = (StatefulDataLoader(Lessons(), num_workers=workers) for _ in range(2))
@@ -77,6 +79,7 @@ class Transformed(Dataset):
         return self.transform(index)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_generators_of_a_transform_and_a_collator_are_restored(workers, caplog):
     first, second = (StatefulDataLoader(Transformed(), collate_fn=Jitter(), num_workers=workers) for _ in range(2))
@@ -103,6 +106,7 @@ class Unrepeatable(IterableDataset):
             yield os.urandom(8)
 
 
+@pytest.mark.processes
 def test_workers_whose_replay_differs_are_not_reported_as_deaths():
     first, second = (StatefulDataLoader(Unrepeatable(), num_workers=2) for _ in range(2))
     batches = iter(first)
@@ -129,6 +133,7 @@ class FirstIsStuck(Dataset):
         return index, random.random()
 
 
+@pytest.mark.processes
 def test_no_draw_is_repeated_after_a_batch_was_moved_from_a_slow_worker():
     slow, quick = FirstIsStuck(0.05), FirstIsStuck(0)
     first, second = (StatefulDataLoader(one, None, num_workers=2, in_order=False) for one in (slow, quick))

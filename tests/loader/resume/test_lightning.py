@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import ISOLATED, can_mount, run_program
 
-pytestmark = pytest.mark.skipif(not can_mount(), reason="needs user namespaces")
+pytestmark = [pytest.mark.processes, pytest.mark.skipif(not can_mount(), reason="needs user namespaces")]
 EXACT = [
     *("map:step6", "map:end4", "map:failed5"),
     "stream:step3",

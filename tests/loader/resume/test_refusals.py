@@ -92,6 +92,7 @@ class Shuffles:
         return iter(random.Random(os.urandom(8)).sample(range(100), 100))
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
     ("options", "culprit"),
@@ -116,6 +117,7 @@ class NoState(OwnGenerator):
         raise NotImplementedError
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_failed_state_dict_warns_at_once_and_is_refused_later(workers, caplog):
     loader = StatefulDataLoader(NoState(12), 3, num_workers=workers)

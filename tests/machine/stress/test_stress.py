@@ -50,6 +50,7 @@ def results(doctor, pid):
     return json.loads(doctor.communicate()[0])
 
 
+@pytest.mark.processes
 def test_sound_hardware_passes_and_is_told_how_little_that_proves(environment):
     done = subprocess.run(environment.command("doctor", "--stress", 0.5, "--json"), capture_output=True, check=True)
     profile = json.loads(done.stdout)
@@ -57,6 +58,7 @@ def test_sound_hardware_passes_and_is_told_how_little_that_proves(environment):
     assert not [sentence for sentence in profile["not_checked"] if "stress" in sentence]
 
 
+@pytest.mark.processes
 def test_a_flipped_bit_is_caught_and_its_cpu_named(environment):
     with stressing(environment) as (doctor, pid, address):
         assert os.sched_getaffinity(pid) == {CPU}
@@ -74,6 +76,7 @@ def test_a_flipped_bit_is_caught_and_its_cpu_named(environment):
     assert doctor.returncode == 1
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("name", "check", "status"), [("SIGSEGV", "stress", 1), ("SIGKILL", "stress-killed", 0)])
 def test_a_death_names_its_cpu_and_only_a_crash_is_a_fault(environment, name, check, status):
     with stressing(environment) as (doctor, pid, _):
@@ -84,6 +87,7 @@ def test_a_death_names_its_cpu_and_only_a_crash_is_a_fault(environment, name, ch
     assert "The rest of the stress test: it was interrupted." in profile["not_checked"]
 
 
+@pytest.mark.processes
 def test_no_stress_process_outlives_the_command(environment):
     with stressing(environment) as (doctor, pid, _):
         doctor.kill()

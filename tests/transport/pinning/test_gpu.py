@@ -18,7 +18,10 @@ from tests.datasets import Images, Passing, sigkill
 from tests.support import START_METHODS, frozen, run_program
 from tests.transport.test_batches import ALIASES, arena_mappings, values
 
-pytestmark = pytest.mark.skipif(not torch.cuda.device_count() or not torch.version.cuda, reason="needs a CUDA GPU")
+pytestmark = [
+    pytest.mark.processes,
+    pytest.mark.skipif(not torch.cuda.device_count() or not torch.version.cuda, reason="needs a CUDA GPU"),
+]
 
 SHAPE = (1, 64, 256)
 RESCUE_SECONDS = 60

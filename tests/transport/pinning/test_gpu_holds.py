@@ -106,6 +106,7 @@ def device(monkeypatch):
     assert (device.faults, device.registered) == ([], set())
 
 
+@pytest.mark.processes
 def test_slots_are_registered_once_and_reused(device):
     for batch in batches_of(Images(200)):
         device.copy(batch)
@@ -116,6 +117,7 @@ def test_slots_are_registered_once_and_reused(device):
     assert not arena_mappings()
 
 
+@pytest.mark.processes
 def test_a_stalled_device_keeps_its_slots_and_the_arena_stays_bounded(device):
     batches = batches_of(Images(300))
     for _ in range(3):
@@ -126,6 +128,7 @@ def test_a_stalled_device_keeps_its_slots_and_the_arena_stays_bounded(device):
     device.copy(next(batches))
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("kept", [False, True])
 def test_a_slot_being_read_outlasts_its_loader(device, kept):
     batches = batches_of(Images(9))
@@ -137,6 +140,7 @@ def test_a_slot_being_read_outlasts_its_loader(device, kept):
     assert device.run() == [1]
 
 
+@pytest.mark.processes
 def test_a_slot_being_read_outlasts_its_worker(device, tmp_path):
     class Dies(Images):
         def __getitem__(self, index):
@@ -148,6 +152,7 @@ def test_a_slot_being_read_outlasts_its_worker(device, tmp_path):
     assert device.run() == list(range(20))
 
 
+@pytest.mark.processes
 def test_a_forked_child_lets_go_of_slots_being_read_without_calling_the_device(device):
     batches = batches_of(Images(30))
     for index in range(30):
@@ -159,12 +164,14 @@ def test_a_forked_child_lets_go_of_slots_being_read_without_calling_the_device(d
             assert device.run() == list(range(index + 1))
 
 
+@pytest.mark.processes
 def test_slots_that_are_refused_are_copied(device):
     device.refuses = True
     assert [int(batch.max()) for batch in list(batches_of(Images(20)))] == list(range(20))
     assert not arena_mappings()
 
 
+@pytest.mark.processes
 def test_batches_are_copied_once_a_second_device_is_in_use(device):
     batches = batches_of(Images(20))
     device.copy(next(batches))
@@ -175,6 +182,7 @@ def test_batches_are_copied_once_a_second_device_is_in_use(device):
     assert device.run() == [0]
 
 
+@pytest.mark.processes
 def test_slots_given_up_are_not_unregistered_under_a_busy_device(device, monkeypatch):
     class Grows(Images):
         def __getitem__(self, index):
@@ -191,6 +199,7 @@ def test_slots_given_up_are_not_unregistered_under_a_busy_device(device, monkeyp
     device.copy(next(batches))
 
 
+@pytest.mark.processes
 def test_a_pinned_tensor_shares_no_memory_with_the_one_it_was_made_from(device):
     ((pinned, other),) = batches_of(
         Images(1), lambda samples: [SelfPinning(samples), SimpleNamespace(tensor=samples[0])]
@@ -204,6 +213,7 @@ def test_a_context_that_exists_is_preferred_to_a_new_one(current, in_use, chosen
     assert chosen_device(current, in_use) == chosen
 
 
+@pytest.mark.processes
 def test_no_fence_is_recorded_during_a_capture(device):
     class Graph:
         def capture_begin(self): ...
