@@ -2,6 +2,7 @@
 
 import ast
 import multiprocessing.popen_fork
+import os
 import re
 import subprocess
 import sys
@@ -31,8 +32,19 @@ OPTIONAL = [
 DOCUMENTED = {"sys._getframe", "sys._xoptions", "os._exit"}
 
 JOB = """
-import ctypes, importlib, multiprocessing, sys, threading, warnings
+import ctypes, importlib, multiprocessing, os, pathlib, sys, threading, warnings
 import torch
+
+# Each case goes on in a fork of its own, so that torch is imported only once.
+for case in sys.argv[1:]:
+    if not os.fork():
+        break
+    pathlib.Path(f"{case}.status").write_text(str(os.wait()[1]))
+else:
+    sys.exit()
+for descriptor in (1, 2):
+    os.dup2(os.open(f"{case}.{descriptor}", os.O_WRONLY | os.O_CREAT), descriptor)
+modules, missing = case.split(":")
 
 def rename(module, old):
     '''Give a name another spelling throughout a module, as a later Python might.'''
@@ -49,9 +61,9 @@ def rename(module, old):
             setattr(owner, old + "_2", vars(owner)[old])
             delattr(owner, old)
 
-for module in filter(None, sys.argv[1].split(",")):
-    rename(importlib.import_module(module), sys.argv[2])
-if sys.argv[2] == "_signal":
+for module in filter(None, modules.split(",")):
+    rename(importlib.import_module(module), missing)
+if missing == "_signal":
     signal_module, sys.modules["_signal"] = sys.modules["_signal"], None
     import rollcage.capture.handler
     sys.modules["_signal"] = signal_module
@@ -72,10 +84,19 @@ except RuntimeError as error:
 """
 
 
-def run_without(modules, name):
-    job = subprocess.run([sys.executable, "-c", JOB, modules, name], capture_output=True, text=True, timeout=200)
-    assert job.returncode == 0, job.stderr
-    return job.stdout.splitlines(), [line for line in job.stderr.splitlines() if "rollcage does not" in line]
+@pytest.fixture(scope="module")
+def run_without(tmp_path_factory):
+    """Run every case, and return a function that gives one case's output and its warnings."""
+    folder, cases = tmp_path_factory.mktemp("stdlib"), map(":".join, NEEDED + OPTIONAL)
+    variables = {**os.environ, "ROLLCAGE_DIR": str(folder / "store")}
+    subprocess.run([sys.executable, "-c", JOB, *cases], cwd=folder, env=variables, check=True, timeout=200)
+
+    def result(modules, name):
+        status, output, errors = ((folder / f"{modules}:{name}.{part}").read_text() for part in ("status", 1, 2))
+        assert status == "0", errors
+        return output.splitlines(), [line for line in errors.splitlines() if "rollcage does not" in line]
+
+    return result
 
 
 def test_this_python_is_recognised():
@@ -90,7 +111,7 @@ def test_a_method_that_another_library_has_wrapped_is_not_taken_for_a_change(mon
 
 @pytest.mark.processes
 @pytest.mark.parametrize(("modules", "name"), NEEDED)
-def test_without_a_needed_name_a_loader_gets_torchs_iterator_and_one_warning(modules, name):
+def test_without_a_needed_name_a_loader_gets_torchs_iterator_and_one_warning(modules, name, run_without):
     (*epochs, refusal), (warning,) = run_without(modules, name)
     assert epochs == ["torch [0, 1, 2]"] * 2
     assert all(f".{name} is missing. Upgrade rollcage" in text for text in (warning, refusal))
@@ -98,7 +119,7 @@ def test_without_a_needed_name_a_loader_gets_torchs_iterator_and_one_warning(mod
 
 @pytest.mark.processes
 @pytest.mark.parametrize(("modules", "name"), OPTIONAL)
-def test_without_an_optional_name_a_loader_keeps_our_iterator(modules, name):
+def test_without_an_optional_name_a_loader_keeps_our_iterator(modules, name, run_without):
     assert run_without(modules, name) == (["rollcage [0, 1, 2]", "rollcage [0, 1, 2]", "3"], [])
 
 
