@@ -1,5 +1,6 @@
 """The suite's own guard, which keeps `make test-fast` free of processes."""
 
+import os
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -46,7 +47,9 @@ def failures(tmp_path_factory):
     (folder / "test_ways.py").write_text(source)
     (folder / "pytest.ini").write_text("[pytest]\nmarkers = processes\n")
     options = ["--disable-plugin-autoload", "-p", "tests.process_guard", "--junit-xml", "results.xml"]
-    subprocess.run([sys.executable, "-m", "pytest", *options], cwd=folder, timeout=200)
+    subprocess.run(
+        [sys.executable, "-m", "pytest", *options], cwd=folder, env=os.environ | {"PYTEST_ADDOPTS": ""}, timeout=200
+    )
     cases = ElementTree.parse(folder / "results.xml").iter("testcase")
     return {case.get("name"): next((problem.get("message") for problem in case), None) for case in cases}
 
