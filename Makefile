@@ -16,7 +16,7 @@ test: CHOICE := not thorough
 test test-all: .venv/dev.installed
 	$(BIN)/python -m compileall -q src tests
 	$(BIN)/python -m pytest $(ALONE)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --ignore $(ALONE) -m '$(CHOICE)'
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal --ignore $(ALONE) -m '$(CHOICE)'
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -20,6 +20,12 @@ from tests.support import ISOLATED, eventually
 
 pytest_plugins = ["tests.process_guard"]
 
+ROOT = Path(__file__).parents[1]
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("last") is not None)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def environment():
@@ -27,7 +33,13 @@ def environment():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGQUIT, signal.SIG_DFL)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
-    os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests" / "site")])
+
+
+@pytest.fixture
+def ordinary_interpreters(monkeypatch):
+    """Start this test's interpreters without tests/site/sitecustomize.py, so that they end as a user's do."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
 
 
 @pytest.fixture(scope="session")
@@ -87,6 +99,12 @@ def no_pauses(monkeypatch):
 
 
 @pytest.fixture
+def quick_stock_shutdown(monkeypatch):
+    """Shorten the 5 s that torch's loader waits for each worker when the garbage collector closes its iterator."""
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.2)
+
+
+@pytest.fixture
 def no_snapshots(monkeypatch):
     """Reading the locals of a fork of pytest takes seconds, so these loaders start with their quota used up."""
     used_up = list(range(1, MOST_KNOWN + 1))
@@ -114,6 +132,7 @@ def isolated(tmp_path):
     with tempfile.TemporaryDirectory(prefix="ray") as short:  # For the paths of its sockets.
         variables = {"HOME": str(tmp_path), "RAY_TMPDIR": short, "RAY_USAGE_STATS_ENABLED": "0"}
         variables |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+        variables["RAY_worker_niceness"] = "0"  # At Ray's default of 15, other tests leave its workers almost no CPU.
         yield {
             "prefix": ISOLATED,
             "cwd": tmp_path,

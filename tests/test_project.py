@@ -235,7 +235,7 @@ def test_elsewhere_than_linux_the_loader_is_torchs_with_one_warning(monkeypatch)
 
 
 @pytest.mark.processes
-def test_the_demo_kills_torch_and_names_the_damaged_files(tmp_path):
+def test_the_demo_kills_torch_and_names_the_damaged_files(tmp_path, ordinary_interpreters):
     merged = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     demo = subprocess.run([sys.executable, ROOT / "examples" / "demo.py"], cwd=tmp_path, **merged)
     assert demo.returncode == 0, demo.stdout

@@ -11,7 +11,7 @@ from tests.equivalence.comparison import compare
 from tests.equivalence.data import MAPS, STREAMS
 from tests.support import seeded
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("quick_stock_shutdown")]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

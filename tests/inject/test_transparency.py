@@ -14,7 +14,7 @@ import pytest
 import rollcage
 from tests.support import PROGRAMS, ROLLCAGE, can_mount, eventually, is_gone, run_job
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("ordinary_interpreters")]
 
 SIGNALS = [*ROLLCAGE, "run", sys.executable, PROGRAMS / "signals.py"]
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}

@@ -113,7 +113,7 @@ def test_a_streams_own_clean_up_runs_in_the_worker(tmp_path):
         for method in START_METHODS
     ],
 )
-def test_no_process_outlives_the_job(end, method, store):
+def test_no_process_outlives_the_job(end, method, store, ordinary_interpreters):
     command = [sys.executable, PROGRAMS / "stuck_job.py", method, end]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as job:
@@ -134,6 +134,6 @@ def test_no_process_outlives_the_job(end, method, store):
     assert not store.exists()
 
 
-def test_a_job_that_ends_with_live_workers_says_nothing():
+def test_a_job_that_ends_with_live_workers_says_nothing(ordinary_interpreters):
     result = run_program("ends_with_workers.py")
     assert (result.returncode, result.stdout, result.stderr) == (0, "8 0\n", "")

@@ -19,7 +19,7 @@ from tests.batch_types import LEAVES, SIDES, Built, filled, graph, plans
 from tests.datasets import Augmented, InBulk, Stream, draws, hang
 from tests.support import START_METHODS, epochs, frozen, generator_states, seed_everything, seeded
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("quick_stock_shutdown")]
 
 LOADERS = stock.DataLoader, rollcage.DataLoader
 DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
@@ -149,7 +149,7 @@ def test_spawn_gives_the_same(dataset):
 BATCHINGS = [{"batch_size": 3}, {"batch_size": None}, {"batch_size": 3, "collate_fn": list}]
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(scope="module")
 def has_graphs():
     """Imports PyG before any fork."""
     with warnings.catch_warnings():
@@ -162,6 +162,8 @@ def has_graphs():
     return True
 
 
+@pytest.mark.last
+@pytest.mark.usefixtures("has_graphs")
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @seeded(50)
 @given(plans(LEAVES), st.sampled_from(BATCHINGS))
@@ -170,9 +172,9 @@ def test_any_nesting_of_batch_types_arrives_the_same(plan, batching):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("leaf", LEAVES)
-def test_every_kind_of_leaf_arrives_the_same(leaf, has_graphs):
-    if leaf == "graph" and not has_graphs:
+@pytest.mark.parametrize("leaf", [pytest.param(leaf, marks=[pytest.mark.last] * (leaf == "graph")) for leaf in LEAVES])
+def test_every_kind_of_leaf_arrives_the_same(leaf, request):
+    if leaf == "graph" and not request.getfixturevalue("has_graphs"):
         pytest.skip("needs torch_geometric")
     for batching in BATCHINGS:
         assert_same(lambda kind, b=batching: kind(Built(("list", [(leaf, s) for s in SIDES])), num_workers=1, **b))
@@ -196,6 +198,7 @@ def test_every_dtype_arrives_bit_for_bit(dtype):
         assert bits(column) == (dtype, (2, *first.shape), bits(first)[2] + bits(second)[2])
 
 
+@pytest.mark.last
 def test_graph_batches_arrive_the_same(has_graphs):
     if not has_graphs:
         pytest.skip("needs torch_geometric")

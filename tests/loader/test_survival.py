@@ -308,6 +308,8 @@ def test_a_lock_held_at_the_fork_is_escaped_with_a_new_template():
 
 
 def test_a_worker_that_cannot_be_started_is_retried_and_then_explained(no_pauses, monkeypatch):
+    # Without a descriptor to spare, the loader cannot see that its template has ended, and waits this long twice.
+    monkeypatch.setattr("rollcage.supervisor.template._EXIT_SECONDS", 0.5)
     batches = iter(rollcage.DataLoader(Augmented(40, [20], sigkill), num_workers=1))
     assert eventually(lambda: processes_of(batches)[0]._status_page.fields()[1] == 2)
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -12,6 +12,8 @@ import pytest
 from tests.manual.pages import PAGES, ROOT, blocks, commands, missing_from, parts
 from tests.support import can_mount
 
+pytestmark = pytest.mark.usefixtures("ordinary_interpreters")
+
 TRAINED = "trained on 1200 clips"
 CRASH = "rollcage run -- python train.py"
 

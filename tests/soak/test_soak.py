@@ -7,7 +7,7 @@ from tests.marks import thorough
 from tests.soak import one_round
 from tests.soak.plan import ROUNDS
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("ordinary_interpreters")]
 
 PLANS = {plan.name: plan for plan in ROUNDS}
 

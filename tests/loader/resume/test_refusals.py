@@ -139,6 +139,7 @@ def test_a_sampler_that_shares_its_generator_for_too_long_is_refused():
         loader.load_state_dict(loader.state_dict())
 
 
+@pytest.mark.last
 def test_batches_taken_through_accelerates_copy_are_not_passed_off_as_unseen():
     from accelerate.data_loader import prepare_data_loader
 
