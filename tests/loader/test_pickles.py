@@ -73,6 +73,7 @@ class CyclicState:
         pass
 
 
+@pytest.mark.processes
 def test_pickling_does_not_look_into_the_datasets_state():
     batches = iter(loader := rollcage.StatefulDataLoader(CyclicState(), 2, num_workers=1))
     next(batches)

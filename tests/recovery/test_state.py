@@ -28,9 +28,7 @@ def started(worker_id=0, history=None, tasks=0):
 
 
 def answer(worker, **fields):
-    one = reply(serial=worker.tasks[0].serial, **fields)
-    assert worker.expects(one)
-    return worker.accept(one, epoch=0)
+    return worker.accept(reply(serial=worker.tasks[0].serial, **fields), epoch=0)
 
 
 @pytest.mark.parametrize("kind", [WorkerState, TaskState])
@@ -63,8 +61,10 @@ def test_every_task_finishes_once_and_is_sent_only_while_there_is_a_process(step
     assert finished == tasks and TaskState.PENDING not in {task.state for task in tasks}
 
 
-def test_a_reply_to_any_task_but_the_oldest_is_not_due():
-    assert not started(tasks=2).expects(reply(serial=2))
+def test_a_reply_to_any_task_but_the_oldest_is_not_accepted():
+    worker = started(tasks=2)
+    assert (worker.accept(reply(serial=2), 0), worker.accept_exception(reply(serial=2))) == (None, False)
+    assert worker.accept_exception(reply(serial=1)) and len(worker.tasks) == 2
 
 
 def test_past_the_end_of_a_stream_only_the_start_of_an_epoch_is_sent():

@@ -175,13 +175,17 @@ class Dispatcher:
 
     # Tasks go out.
 
-    def submit(self, keys: Any, origin: Any = None) -> None:
-        """Give what the sampler has yielded to the worker whose turn it is."""
-        if (worker := self.assignment.next_worker()) is not None:
-            self.submit_to(worker, keys, self._epoch.count_task(), origin)
+    def submit(self, keys: Any, origin: Any, saved: tuple[int, int, BatchEdit | None] | None = None) -> None:
+        """Give what the sampler has yielded to the worker whose turn it is.
 
-    def submit_to(self, worker: Worker, keys: Any, number: int, origin: Any, edit: BatchEdit | None = None) -> None:
-        """Give a task to one particular worker. With an `edit`, its bad samples are those of a saved state."""
+        A task from a saved state comes with its worker's id, its number and its edit instead.
+        """
+        if saved is not None:
+            worker, number, edit = self.workers[saved[0]], saved[1], saved[2]
+        elif (turn := self.assignment.next_worker()) is not None:
+            worker, number, edit = turn, self._epoch.count_task(), None
+        else:
+            return
         try:
             task = Task(worker.id, next(self._serials), protocol.TASK, self._pickler.dumps(keys), number, origin)
         except Exception as error:
@@ -298,13 +302,11 @@ class Dispatcher:
             return None
         if (drill := self._recovery.drill) is not None and not worker.id and drill.withholds(process, reply):
             return None
-        if worker.expects(reply):
-            if reply.kind == protocol.RAISED:
-                worker.note_answer(reply)
-                return Raised(reply.body)
-            task = worker.accept(reply, self._reporter.epoch)
+        if reply.kind in _ANSWERS and (task := worker.accept(reply, self._reporter.epoch)) is not None:
             if self._pinner is not None and reply.kind == protocol.BATCH:
                 task.begin_pinning(self._pinner.submit(reply.body))
+        elif reply.kind == protocol.RAISED and worker.accept_exception(reply):
+            return Raised(reply.body)
         elif reply.kind == protocol.DIVERGED:
             return Diverged(position_repeated=bool(reply.body))
         elif reply.kind == protocol.OVER_MEMORY:

@@ -203,17 +203,18 @@ class MultiprocessIterator(_torch.WorkerIterator):
                     self._finished = True
                     dispatcher.close()
                 raise StopIteration
-            if task.result is None and isinstance(task.body, WorkerError):
+            result = task.result
+            if result is None and isinstance(task.body, WorkerError):
                 dispatcher.close()
                 return task
-            if task.result == protocol.END:
+            if result == protocol.END:
                 if not (worker := dispatcher.workers[task.worker_id]).is_active:
                     continue
                 dispatcher.end_stream(worker, for_good=not self._persistent_workers)
             elif task.edit is not None and task.edit.bad:
                 self._record.count_left_out(len(task.edit.bad))
             self._submit_another(dispatcher)
-            if task.result != protocol.END and (task.result is not None or task.state is TaskState.FAILED):
+            if result != protocol.END and (result is not None or task.state is TaskState.FAILED):
                 return task
 
     def _unpack(self, task: Task) -> Any:

@@ -129,6 +129,8 @@ class MapHistory(Struct, frozen=True):
 
     def after(self, reply: Reply, task: bytes) -> MapHistory:
         random = self.random if reply.random == UNCHANGED else updated(self.random, reply.random)
+        if random is self.random and self.saved == (random, reply.saved) and self.unsaved is None:
+            return self
         if reply.saved is None:
             return MapHistory(random, self.saved, (task, self.unsaved))
         return MapHistory(random, (random, reply.saved))

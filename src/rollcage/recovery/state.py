@@ -100,6 +100,7 @@ class Worker:
         self.tasks: deque[Task] = deque()
         """The tasks that it has not answered yet, oldest first."""
         self.history = history
+        self._is_map_style = isinstance(history, MapHistory)
         self.recent = RecentTasks()
         self.restart_state = restart_state
         self.interruption: Interruption | None = None
@@ -154,40 +155,40 @@ class Worker:
         self.tasks.append(task)
         return self.state is _RUNNING or self.state is _STARTING
 
-    def expects(self, reply: Reply) -> bool:
-        """Return whether the reply is to its oldest task."""
-        return bool(self.tasks) and self.tasks[0].serial == reply.serial
-
-    def note_answer(self, reply: Reply) -> None:
-        """Note that the process has answered the oldest task, and so has proved that it works."""
-        if self.state is _STARTING:
-            self.state, self.open_incident = _RUNNING, None
-            self.restart_state = replace(self.restart_state, seeds_have_changed=False)
-        if self._withdrawn:  # Replies come in order, so the process has passed over these.
-            self._withdrawn = {serial: task for serial, task in self._withdrawn.items() if serial > reply.serial}
-
-    def accept(self, reply: Reply, epoch: int) -> Task:
-        """Finish the oldest task with the reply that it expects."""
-        task, kind = self.tasks.popleft(), reply.kind
+    def accept(self, reply: Reply, epoch: int) -> Task | None:
+        """Finish the oldest task with the reply, and return that task. Returns None if the reply is to another."""
+        tasks = self.tasks
+        if not tasks or tasks[0].serial != reply.serial:
+            return None
         if self.state is _STARTING or self._withdrawn:
-            self.note_answer(reply)
-        self._record(reply, task.payload)
-        task.state, task.result, task.body, task.history = _DONE, kind, reply.body, self.history
+            self._note_answer(reply)
+        task, kind, history = tasks.popleft(), reply.kind, self.history
+        task.history = self.history = history.after(reply, task.payload)
+        task.state, task.result, task.body = _DONE, kind, reply.body
         if kind == BATCH:
+            if self._is_map_style:
+                self.recent.add(task.payload, history.random, reply.seconds)
             self.last_good, self.seconds = task.payload, reply.seconds
             if not self.made:
                 self.made_since = epoch, task.number
             self.made += 1
         elif kind == END:
-            while self.tasks:
-                self.tasks.popleft().finish(_DONE, END)
+            while tasks:
+                tasks.popleft().finish(_DONE, END)
         return task
 
-    def _record(self, reply: Reply, payload: Any) -> None:
-        history = self.history
-        if reply.kind == BATCH and type(history) is MapHistory:
-            self.recent.add(payload, history.random, reply.seconds)
-        self.history = history.after(reply, payload)
+    def accept_exception(self, reply: Reply) -> bool:
+        """Note that the oldest task has raised a listed exception. Returns False if the reply is to another."""
+        if is_expected := bool(self.tasks) and self.tasks[0].serial == reply.serial:
+            self._note_answer(reply)
+        return is_expected
+
+    def _note_answer(self, reply: Reply) -> None:
+        if self.state is _STARTING:  # The process has now proved that it works.
+            self.state, self.open_incident = _RUNNING, None
+            self.restart_state = replace(self.restart_state, seeds_have_changed=False)
+        # Replies come in order, so the process has passed over the earlier ones.
+        self._withdrawn = {serial: task for serial, task in self._withdrawn.items() if serial > reply.serial}
 
     def note_first_sample(self, digest: int) -> None:
         if not isinstance(self.history, MapHistory):
@@ -205,7 +206,7 @@ class Worker:
         # A task that was moved here may be taken before those that this worker had finished earlier.
         if task.history is not None and task.serial > self._taken_serial:
             self.taken_history, self._taken_serial = task.history, task.serial
-        if task.result in (BATCH, PINNING):
+        if task.result == BATCH or task.result == PINNING:
             self.taken_batch = task.payload
 
     def set_active(self, is_active: bool) -> None:
@@ -235,8 +236,10 @@ class Worker:
         """Note a reply to a task that the process had begun before it was withdrawn. Returns False for any other."""
         if (payload := self._withdrawn.pop(reply.serial, None)) is None:
             return False
+        if reply.kind == BATCH:
+            self.recent.add(payload, self.history.random, reply.seconds)
         if reply.kind != protocol.RAISED:
-            self._record(reply, payload)
+            self.history = self.history.after(reply, payload)
         return True
 
     # Processes come and go.

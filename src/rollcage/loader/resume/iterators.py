@@ -155,9 +155,7 @@ class SavableWorkerIterator(_TracksProgress, MultiprocessIterator):
             edit = None
             if task.edit is not None and self._epoch.mode != "raise":
                 edit = known_bad.read_edit(task.edit, keys_in(keys, self._auto_collation))
-            dispatcher.submit_to(
-                dispatcher.workers[task.worker], keys, task.number, TaskOrigin(task.step, checkpoint), edit
-            )
+            dispatcher.submit(keys, TaskOrigin(task.step, checkpoint), (task.worker, task.number, edit))
         dispatcher.assignment.begin_at(saved.turn)
         for worker_id in saved.ended:
             dispatcher.workers[worker_id].set_active(False)
