@@ -19,7 +19,7 @@ from rollcage.records.keys import identity
 from rollcage.records.protocol import UNCHANGED, Checkpoint, TaskRun
 from rollcage.records.verdict import Verdict
 from rollcage.recovery.blame import BlameResult, Keys
-from rollcage.transport.tasks import TaskPickler, is_batch, keys_in, shaped_like
+from rollcage.transport.tasks import TaskPickler, keys_in, with_keys
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +65,7 @@ class FailureContext:
     def task_of(self, keys: Keys) -> bytes:
         """Return a pickled task for these keys, in the kind of container that the sampler uses."""
         model = pickle.loads(self.task_runs[-1].tasks[-1])
-        return TaskPickler().dumps(shaped_like(model, keys) if is_batch(model, self.batched) else keys[0])
+        return TaskPickler().dumps(with_keys(model, keys, self.batched))
 
     @functools.cached_property
     def batch(self) -> Keys:
@@ -79,7 +79,7 @@ class FailureContext:
     @property
     def in_flight(self) -> Keys:
         """Return the keys being loaded at the failure: one sample if that is known, or else the batch, or else none."""
-        if self.iterable or self.failure.stage in ("init", "idle"):
+        if self.iterable or self.failure.is_outside_tasks:
             return []
         position = self.failure.position
         return self.batch if position is None else self.batch[position : position + 1]

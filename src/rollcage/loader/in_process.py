@@ -129,7 +129,7 @@ class InProcessIterator(_torch.InProcessIterator):
         bad_samples, edit = self._record.bad_samples, BatchEdit.of(keys_in(task, self._auto_collation))
         self._epoch.bad_samples.give_another_chance(edit.keys)  # An exception is cheap to meet again.
         decision = None
-        if bad_samples.quarantined and any(map(bad_samples.in_quarantine, edit.keys)):
+        if bad_samples.any_in_quarantine(edit.keys):
             decision = self._decide(
                 Sending(), task, TaskFacts(serial=0, edit=edit), self._last_good or bad_samples.spare_keys
             )

@@ -121,7 +121,7 @@ class Recovery:
     def remove_known_bad(self, worker: Worker, task: Task, keys: Any) -> None:
         """Before a task is sent, take out of it the samples that are quarantined or known to be bad."""
         bad_samples, rows = self._record.bad_samples, keys_in(keys, self._config.batched)
-        is_quarantined = bad_samples.quarantined and any(map(bad_samples.in_quarantine, rows))
+        is_quarantined = bad_samples.any_in_quarantine(rows)
         if not is_quarantined and (not bad_samples.known or bad_samples.known.keys().isdisjoint(map(identity, rows))):
             return
         facts, decision = self._handle(self._facts(Sending(), worker, task), worker, task)

@@ -58,7 +58,7 @@ class Reporter:
         return self.draft(failure, worker.id, task.number if task else None, self._in_flight(task, failure))
 
     def _in_flight(self, task: Task | None, failure: Failure) -> list[Any]:
-        if task is None or task.number is None or self._iterable or failure.stage in ("init", "idle"):
+        if task is None or task.number is None or self._iterable or failure.is_outside_tasks:
             return []
         with contextlib.suppress(Exception):
             keys = keys_in(pickle.loads(task.payload), self._batched)

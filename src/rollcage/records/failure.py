@@ -66,6 +66,11 @@ class Failure:
         return self.kind, self.signal, self.exit_code, self.exception
 
     @property
+    def is_outside_tasks(self) -> bool:
+        """Return whether the process was starting or waiting, and so was not working on any task's samples."""
+        return self.stage in ("init", "idle")
+
+    @property
     def may_be_shutdown(self) -> bool:
         """Return whether the signal is one that terminals and schedulers send to a whole job."""
         return self.signal in ("SIGTERM", "SIGINT", "SIGHUP")

@@ -75,6 +75,9 @@ class BadSamples:
     def in_quarantine(self, key: Any) -> bool:
         return bool(self.quarantined) and key_cell(key) in self.quarantined
 
+    def any_in_quarantine(self, keys: Sequence[Any]) -> bool:
+        return bool(self.quarantined) and any(map(self.in_quarantine, keys))
+
     def set_quarantined(self, keys: dict[str, Any]) -> None:
         self.quarantined = keys
 

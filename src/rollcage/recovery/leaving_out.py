@@ -50,7 +50,7 @@ class _Effect(Struct, frozen=True):
 def before_sending(facts: Facts) -> Recheck | Decision:
     """Take the next quarantined or known bad sample out of a task, or let the task go if it has none left."""
     edit, epoch = facts.edit, facts.loader.bad_samples
-    if any(map(epoch.of_loader.in_quarantine, edit.loaded_keys)):
+    if epoch.of_loader.any_in_quarantine(edit.loaded_keys):
         return _without_quarantined(facts)
     for key in edit.loaded_keys:
         if (known := epoch.of_loader.known.get(identity(key))) is None:

@@ -89,7 +89,7 @@ def after_failed_start(facts: Facts, error: str | None) -> RenewTemplate | Decis
 
 def was_in_the_samples(facts: Facts, failure: Failure) -> bool:
     """Return whether the process died while it was working on the task's samples."""
-    in_task = failure.serial == facts.task.serial and failure.stage not in ("init", "idle")
+    in_task = failure.serial == facts.task.serial and not failure.is_outside_tasks
     return in_task and facts.task.edit is not None
 
 

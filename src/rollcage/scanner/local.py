@@ -130,7 +130,7 @@ class LocalScan:
             self._close_process(worker)
             return
         serial, span = worker.tasks[0]
-        if failure.serial != serial or failure.stage in ("init", "idle"):
+        if failure.serial != serial or failure.is_outside_tasks:
             yield from self._replace(worker, None, failure)
         elif failure.position is not None:
             yield from self._replace(worker, span[failure.position : failure.position + 1], failure)

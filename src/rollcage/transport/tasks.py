@@ -50,7 +50,7 @@ def keys_in(task: Any, batched: bool) -> list[Any]:
     return list(task) if is_batch(task, batched) else [task]
 
 
-def shaped_like(task: object, keys: list[Any]) -> object:
+def _shaped_like(task: object, keys: list[Any]) -> object:
     """Return `keys` in the kind of container that the sampler used, which `__getitems__` may rely on."""
     if isinstance(task, torch.Tensor):
         return torch.stack([torch.as_tensor(key) for key in keys])
@@ -61,4 +61,4 @@ def shaped_like(task: object, keys: list[Any]) -> object:
 
 def with_keys(task: object, keys: list[Any], batched: bool) -> Any:
     """Return a task like this one that loads other keys. Without batching there must be exactly one."""
-    return shaped_like(task, keys) if is_batch(task, batched) else keys[0]
+    return _shaped_like(task, keys) if is_batch(task, batched) else keys[0]

@@ -9,16 +9,18 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rollcage import _torch
+from rollcage.capture import stacks
 from rollcage.dataset import random_state, reachable
 from rollcage.dataset.loaded_position import LoadedPosition
 from rollcage.dataset.parts import has_position, move_to, parts_of, pickled, position_of, sample_reader, state_holders
+from rollcage.records.failure import Failure
 from rollcage.records.protocol import Checkpoint, RandomState, Reachable, WorkerConfig
 from rollcage.transport import digests
 from rollcage.transport.arena import Arena
 from rollcage.transport.collation import direct_collation
 from rollcage.transport.encoding import Packed, Packer
 from rollcage.worker.private_generators import PrivateGenerators
-from rollcage.worker.status_page import COLLATE, FETCH, INIT, POSITION, REPLAYED, SEND, STAGE, STOP
+from rollcage.worker.status_page import COLLATE, FETCH, INIT, POSITION, REPLAYED, SEND, STAGE, STOP, stage_name
 
 _LARGEST_UNASKED_STATE = 64 << 20
 """A stream with more bytes of tensors and arrays in its `state_dict` is replayed, unless the user wants states."""
@@ -259,6 +261,11 @@ class Fetcher:
         if self._config.iterable:
             return self._take(task)
         return fetch_samples(self.dataset, self._read, task, self._config.batched, self._position, self._stop)
+
+    def failure_of(self, error: Exception) -> Failure:
+        """Describe an exception, with the stage and the sample that the status page shows."""
+        position = self._status[POSITION]
+        return stacks.failure_of(error, stage_name(self._status[STAGE]), position if position >= 0 else None)
 
     def next_item(self) -> Any:
         """Return the next item of an iterable dataset, with no batching."""

@@ -19,7 +19,6 @@ from rollcage.capture import handler, stacks
 from rollcage.dataset import random_state, sample_names
 from rollcage.machine.processes import ExitWatch
 from rollcage.records import protocol
-from rollcage.records.failure import Failure
 from rollcage.records.protocol import UNCHANGED, Descriptors, RandomState, Resume, Start, Step, Trial, WorkerConfig
 from rollcage.transport import digests, encoding
 from rollcage.transport.arena import Arena
@@ -30,7 +29,7 @@ from rollcage.worker.fetch import Exhausted, Fetcher, PositionRepeated, Stopped
 from rollcage.worker.memory_limit import MemoryLimit
 from rollcage.worker.private_generators import made_in_tasks
 from rollcage.worker.replies import ReplyWriter
-from rollcage.worker.status_page import IDLE, POSITION, REPLAYED, SERIAL, STAGE, STOP, WITHDRAWN
+from rollcage.worker.status_page import IDLE, REPLAYED, SERIAL, STAGE, STOP, WITHDRAWN
 from rollcage.worker.trial import TrialRun
 
 _CHEAP_SAVE = 50e-6
@@ -260,7 +259,7 @@ class TaskServer:
             kind, body = protocol.END, None
         except Exception as error:
             marks_sample = filtered and not self._config.iterable and isinstance(error, self._config.skip_exceptions)
-            if marks_sample and (failure := self._failure(error)).stage in ("fetch", "collate"):
+            if marks_sample and (failure := fetcher.failure_of(error)).stage in ("fetch", "collate"):
                 self._save_due = 0.0  # A replay would not repeat this attempt's effect on the dataset.
                 if failure.position is not None:
                     keys = keys_in(pickle.loads(task), self._config.batched)
@@ -309,9 +308,3 @@ class TaskServer:
         except Exception:  # The exception's class may be defined inside a function.
             wrapper.exc_type = RuntimeError
             return pickle.dumps(wrapper)
-
-    def _failure(self, error: Exception) -> Failure:
-        position = self._status[POSITION]
-        return stacks.failure_of(
-            error, status_page.stage_name(self._status[STAGE]), position if position >= 0 else None
-        )

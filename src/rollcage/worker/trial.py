@@ -14,16 +14,16 @@ from collections.abc import Iterator
 from functools import partial
 
 from rollcage import _torch
-from rollcage.capture import handler, resources, stacks
+from rollcage.capture import handler, resources
 from rollcage.dataset import pickling, sample_names
 from rollcage.records import protocol
 from rollcage.records.protocol import UNCHANGED, Descriptors, ResourceUse, Start, Trial, WorkerConfig
 from rollcage.transport.arena import Arena
-from rollcage.transport.tasks import is_batch, shaped_like
+from rollcage.transport.tasks import keys_in, with_keys
 from rollcage.worker import new_interpreter, status_page
 from rollcage.worker.fetch import Exhausted, Fetcher, Stopped
 from rollcage.worker.replies import ReplyWriter
-from rollcage.worker.status_page import INIT, POSITION, SERIAL, STAGE, STOP
+from rollcage.worker.status_page import INIT, SERIAL, STAGE, STOP
 
 _PR_SET_PDEATHSIG = 1
 
@@ -57,8 +57,7 @@ class TrialRun:
         except pickling.NotPortable as error:
             self._note("set_up_errors", str(error))
         except Exception as error:
-            position, stage = self.status[POSITION], status_page.stage_name(self.status[STAGE])
-            failure = stacks.failure_of(error, stage, position if position >= 0 else None)
+            failure = self.fetcher.failure_of(error)
         self.replies.send(protocol.LOADED, 1, failure)
 
     def _note(self, name: str, entry: object) -> None:
@@ -142,10 +141,10 @@ class TrialRun:
 
         Only the child returns. The parent waits for it, and then ends in the same way.
         """
-        task = pickle.loads(self.trial.task_runs[0].tasks[0])
+        task, batched = pickle.loads(self.trial.task_runs[0].tasks[0]), self.config.batched
         with contextlib.suppress(Exception):
             self.fetcher.open()
-            self.fetcher.fetch(shaped_like(task, list(task)[:1]) if is_batch(task, self.config.batched) else task)
+            self.fetcher.fetch(with_keys(task, keys_in(task, batched)[:1], batched))
         if not (child := os.fork()):
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
             return
