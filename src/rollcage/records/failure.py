@@ -40,6 +40,10 @@ class Failure:
     """This says which of the task's samples was being fetched, if they are fetched one by one."""
     booting: bool = False
     """This is true if the process failed before it had reached rollcage's code."""
+    was_active: bool = False
+    """For a hang, this is true if the process was using the CPU or doing I/O, so that others may have slowed it."""
+    awaits_shared_lock: bool = False
+    """For a hang, this is true if the process was waiting, with no time limit, for a lock that processes share."""
 
     @classmethod
     def of(cls, incident: Incident, position: int | None) -> Failure:

@@ -263,7 +263,7 @@ class WorkerProcess:
         """Collect the evidence of a hang, and kill the process."""
         # Hang up first, so that nothing made after our signal has interrupted the worker can be taken for a batch.
         self.channel.hang_up()
-        where = self.current_step()
+        where = dataclasses.replace(self.current_step(), was_active=not self.clock.is_quiet)
         try:
             if self.is_trial:
                 return
