@@ -54,7 +54,7 @@ def assert_same(build, limits=(99,), seed=0):
         seed_everything(seed)
         transcripts.append(transcript(build(kind), limits))
     assert transcripts[0] == transcripts[1]
-    assert rollcage.incidents() == []
+    assert all((one.kind, one.action) == ("exception", "raised") for one in rollcage.incidents())
 
 
 class EagerSampler:

@@ -14,6 +14,7 @@ from rollcage import _torch
 from rollcage.loader.drill import Drill
 from rollcage.loader.epoch import Epoch
 from rollcage.loader.processes import Processes
+from rollcage.loader.raised import ExceptionReporter
 from rollcage.loader.record import LoaderRecord
 from rollcage.loader.recover import Recovery
 from rollcage.loader.reporter import Reporter
@@ -33,6 +34,7 @@ from rollcage.supervisor.process import WorkerProcess
 from rollcage.transport import encoding
 from rollcage.transport.pinning.by_copy import Pinner
 from rollcage.transport.tasks import TaskPickler
+from rollcage.worker.error_reply import ErrorReply
 
 _SHARE_OF_GROUP_TIMEOUT = 0.8
 _REREAD_SECONDS = 1.0
@@ -105,6 +107,8 @@ class Dispatcher:
         self._pool = Pool(config, context, policy.start_method is not None, limits, record.snapshotted)
         self._processes = Processes(self._pool)
         self._recovery = Recovery(self._processes, config, policy, record, self._reporter, workers)
+        self._config = config
+        self._exceptions = ExceptionReporter(self._reporter, policy, config.dataset, config.collate_fn, config.batched)
         self.poller = self._processes.poller
         _open.add(self)
         job.at_exit(_close_all, priority=20)
@@ -240,6 +244,12 @@ class Dispatcher:
         self.queue.remove(task)
         self.workers[task.worker_id].hand_over(task)
         return task
+
+    def report_exception(self, error: Exception, reply: ErrorReply, task: Task) -> None:
+        """Report a task's exception, which is about to be raised in the training loop."""
+        self._exceptions.from_worker(
+            error, reply, task, self._epoch, self.workers, self._config, self._pool.start_method
+        )
 
     def _finished(self) -> Task | None:
         if self._in_order:

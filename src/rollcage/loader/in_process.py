@@ -12,7 +12,7 @@ import threading
 import time
 import types
 from collections import deque
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
@@ -22,11 +22,13 @@ from rollcage.capture import context, handler, stacks
 from rollcage.dataset import random_state, sample_names
 from rollcage.dataset.parts import sample_reader
 from rollcage.loader import epoch
+from rollcage.loader.raised import ExceptionReporter
 from rollcage.loader.record import LoaderRecord
 from rollcage.loader.reporter import Reporter
 from rollcage.records.failure import Failure
 from rollcage.records.incident import WorkerError
 from rollcage.records.policy import Policy
+from rollcage.records.protocol import UNCHANGED, RandomState
 from rollcage.recovery.batch_edit import BatchEdit
 from rollcage.recovery.blame import BlameRequest, BlameResult, Keys, blame
 from rollcage.recovery.decide import decide
@@ -36,6 +38,7 @@ from rollcage.recovery.facts import Facts, TaskFacts
 from rollcage.recovery.map_rules import LISTED_EXCEPTION
 from rollcage.recovery.questions import Blame, SampleName
 from rollcage.transport.tasks import keys_in, with_keys
+from rollcage.worker import exceptions
 from rollcage.worker.fetch import fetch_samples
 
 _TASKS_AHEAD = 3
@@ -62,6 +65,13 @@ class InProcessIterator(_torch.InProcessIterator):
         self._ahead: deque[Any] = deque()
         """Tasks that were taken from the sampler early, to find stand-ins in."""
         self._last_good: Keys = []
+        self._exceptions = ExceptionReporter(
+            self._reporter, policy, self._dataset, self._collate_fn, self._auto_collation
+        )
+        self._uncollated: Sequence[Any] | None = None
+        """The samples that collate_fn is working on, or has raised an exception on."""
+        self._random: RandomState = UNCHANGED
+        """The states of the global generators when the latest load began."""
 
     @_torch.uncompiled
     def __next__(self) -> Any:
@@ -81,12 +91,18 @@ class InProcessIterator(_torch.InProcessIterator):
         status.batch, status.position, status.context = self._num_yielded, -1, self._context
         self._position = context.POSITION if is_first else [-1]
         try:
-            if self._iterable:
-                batch = self._dataset_fetcher.fetch(self._noted(self._next_index()))
-            elif self._is_filtering():
+            if not self._iterable and self._is_filtering():
                 batch = self._next_filtered()
             else:
-                batch = self._load(self._next_index())
+                task = self._next_index()
+                number = self._epoch.count_task()
+                try:
+                    batch = self._dataset_fetcher.fetch(self._noted(task)) if self._iterable else self._load(task)
+                except Exception as error:
+                    self._exceptions.in_process(
+                        error, self._describe(error, task), task, self._epoch, number, self._random
+                    )
+                    raise
             if self._pin_memory:
                 batch = _torch.pin(batch, self._pin_memory_device)
             batches = 1
@@ -99,15 +115,24 @@ class InProcessIterator(_torch.InProcessIterator):
         """Tell the crash handler which keys are about to be loaded, and with which random draws."""
         if self._position is context.POSITION:
             keys = [task] if not self._auto_collation else task if isinstance(task, Sized) else []
-            self._notes.add(keys, () if self._iterable else random_state.capture()[:3])
+            self._random = UNCHANGED if self._iterable else random_state.capture()
+            self._notes.add(keys, self._random[:3])
         return task
 
     def _load(self, task: Any) -> Any:
         position = self._position
-        position[0] = -1
+        position[0], self._uncollated = -1, None
         samples = fetch_samples(self._dataset, self._read, self._noted(task), self._auto_collation, position)
         position[0] = -1
-        return self._collate_fn(samples)
+        self._uncollated = (self._auto_collation and exceptions.before_collation(samples)) or ()
+        batch = self._collate_fn(samples)
+        self._uncollated = None
+        return batch
+
+    def _describe(self, error: Exception, task: Any) -> Failure:
+        """Describe the exception that loading this task has just raised, and name its sample."""
+        samples, self._uncollated = self._uncollated, None
+        return self._exceptions.describe(error, task, self._position[0], samples)
 
     def _is_filtering(self) -> bool:
         """Return whether samples may be left out. If so, `_next_filtered` notes the keys of each good batch."""
@@ -135,20 +160,25 @@ class InProcessIterator(_torch.InProcessIterator):
             )
             edit = decision.edit or edit
         while edit.rows or not edit.bad:
+            edited = with_keys(task, edit.loaded_keys, self._auto_collation) if edit.bad else task
             try:
-                return [self._load(with_keys(task, edit.loaded_keys, self._auto_collation) if edit.bad else task)], edit
-            except self._policy.skip_exceptions as error:
-                facts = TaskFacts(serial=0, edit=edit, attempts=decision.attempts if decision else Attempts())
-                if (decision := self._after_exception(error, task, facts, edit)).action is Action.PROPAGATE:
-                    raise
-                edit = decision.edit or edit
+                return [self._load(edited)], edit
+            except Exception as error:
+                failure, random = self._describe(error, edited), self._random
+                if isinstance(error, self._policy.skip_exceptions):
+                    facts = TaskFacts(serial=0, edit=edit, attempts=decision.attempts if decision else Attempts())
+                    decision = self._after_exception(error, failure, task, facts, edit)
+                    if decision.action is not Action.PROPAGATE:
+                        edit = decision.edit or edit
+                        continue
+                self._exceptions.in_process(error, failure, edited, self._epoch, self._epoch.tasks - 1, random)
+                raise
         return [], edit
 
-    def _after_exception(self, error: Exception, task: Any, facts: TaskFacts, edit: BatchEdit) -> Decision:
-        row = self._position[0] if self._position[0] >= 0 else None
-        failure = stacks.failure_of(error, "main", row)
-        if row is not None:
-            failure = dataclasses.replace(failure, sample_name=self._name(edit.loaded_keys[row], error).text)
+    def _after_exception(
+        self, error: Exception, failure: Failure, task: Any, facts: TaskFacts, edit: BatchEdit
+    ) -> Decision:
+        row, failure = failure.position, dataclasses.replace(failure, stage="main")
         # Taking tasks from the sampler early may change its random draws, so that is done only where it is needed.
         needs_control = row is None and bool(edit.suspects(row))
         needs_stand_in = self._epoch.mode == "replace" and (

@@ -224,7 +224,14 @@ class MultiprocessIterator(_torch.WorkerIterator):
         elif result == PINNING:
             batch = body.result()
         elif result == protocol.ERROR:
-            batch = pickle.loads(body)
+            reply = pickle.loads(body)
+            self._at_risk = _ERROR
+            try:
+                _reraise(reply)
+            except Exception as error:
+                assert self._dispatcher is not None
+                self._dispatcher.report_exception(error, reply, task)
+                raise
         else:
             self._at_risk = _ERROR
             raise body
@@ -244,7 +251,7 @@ class MultiprocessIterator(_torch.WorkerIterator):
             self._dispatcher.close()
 
 
-def _reraise(wrapper: _torch.ExceptionWrapper) -> NoReturn:
+def _reraise(wrapper: Any) -> NoReturn:
     try:
         wrapper.reraise()
     except Exception as error:

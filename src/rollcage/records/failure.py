@@ -38,6 +38,9 @@ class Failure:
     """This is the serial number of the task that the process was working on."""
     position: int | None = None
     """This says which of the task's samples was being fetched, if they are fetched one by one."""
+    suspect: int | None = None
+    """For an exception with no `position`, this is the sample that the traceback or a comparison of the batch's samples
+    points to. `sample_name` is then that sample's. No trial has confirmed it."""
     booting: bool = False
     """This is true if the process failed before it had reached rollcage's code."""
     was_active: bool = False
@@ -68,6 +71,11 @@ class Failure:
 
     def _manner(self) -> tuple[object, ...]:
         return self.kind, self.signal, self.exit_code, self.exception
+
+    @property
+    def named_position(self) -> int | None:
+        """Return which of the task's samples the message is to name, if any."""
+        return self.suspect if self.position is None else self.position
 
     @property
     def is_outside_tasks(self) -> bool:

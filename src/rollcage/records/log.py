@@ -148,9 +148,12 @@ def attach(incident: Incident, suffix: str, text: str | bytes) -> Path | None:
     return None
 
 
-def publish(incident: Incident, on_incident: Callable[[Incident], object] | None) -> str:
-    """Store, log and count an incident in its final form, and return its message. Call this once for each."""
-    text = revise(incident, series="new")
+def publish(incident: Incident, on_incident: Callable[[Incident], object] | None, may_repeat: bool = False) -> str:
+    """Store, log and count an incident in its final form, and return its message. Call this once for each.
+
+    An incident that is raised is always logged in full, unless `may_repeat` says that the job may go on after it.
+    """
+    text = revise(incident, "new", may_repeat)
     with _state.lock:
         _state.deaths += incident.kind != "exception"
         _state.bad_samples += len(incident.bad_samples) * (incident.action != "raised")
@@ -161,15 +164,25 @@ def publish(incident: Incident, on_incident: Callable[[Incident], object] | None
     return text
 
 
-def revise(incident: Incident, series: str = "revised") -> str:
+def revise(incident: Incident, series: str = "revised", may_repeat: bool = False) -> str:
     """Store and log an incident again because the outcome of its recovery has changed. Return its message."""
     text = messages.describe(incident, stored=keep(incident))
     with _state.lock:
         news = incident.verdict is not None and incident.verdict.same_as is None and incident.kind != "killed"
-        entry = text if incident.action == "raised" or news else _log_entry(incident, text, series)
+        entry = text if (incident.action == "raised" and not may_repeat) or news else _log_entry(incident, text, series)
     if entry:
         say(entry)
     return text
+
+
+def count_repeat(incident: Incident, series: str) -> tuple[object, int]:
+    """Count an incident among those like it in a series. Return its group, and how many that group has had."""
+    group: object = series, messages.signature(incident)
+    with _state.lock:
+        if group not in _state.repeats and len(_state.repeats) >= _MOST_GROUPS:
+            group = series, "all other kinds"
+        _state.repeats[group] += 1
+        return group, _state.repeats[group]
 
 
 def _log_entry(incident: Incident, text: str, series: str) -> str | None:
@@ -178,11 +191,7 @@ def _log_entry(incident: Incident, text: str, series: str) -> str | None:
     The first few of a kind are logged in full, the next few in a line each, and then one line comes at 20, 50, 100, 200
     and so on.
     """
-    group: object = series, messages.signature(incident)
-    if group not in _state.repeats and len(_state.repeats) >= _MOST_GROUPS:
-        group = "all other kinds"
-    _state.repeats[group] += 1
-    count = _state.repeats[group]
+    group, count = count_repeat(incident, series)
     if count <= _IN_FULL:
         return text
     if count <= _IN_ONE_LINE:

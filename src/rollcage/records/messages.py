@@ -58,7 +58,7 @@ def subject(incident: Incident) -> str:
     keys = incident.samples if damaged_earlier else incident.bad_samples or incident.samples
     if keys:
         return samples(keys) + (f", {incident.sample_name}" if incident.sample_name and len(keys) == 1 else "")
-    return "" if incident.batch is None else f"batch {incident.batch}"
+    return "" if incident.batch is None else ", ".join(filter(None, [f"batch {incident.batch}", incident.sample_name]))
 
 
 def who(incident: Incident) -> str:

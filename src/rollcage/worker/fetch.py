@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rollcage import _torch
@@ -19,6 +19,7 @@ from rollcage.transport import digests
 from rollcage.transport.arena import Arena
 from rollcage.transport.collation import direct_collation
 from rollcage.transport.encoding import Packed, Packer
+from rollcage.worker import exceptions
 from rollcage.worker.private_generators import PrivateGenerators
 from rollcage.worker.status_page import COLLATE, FETCH, INIT, POSITION, REPLAYED, SEND, STAGE, STOP, stage_name
 
@@ -89,6 +90,8 @@ class Fetcher:
         self._packer = Packer()
         self._iterator: Iterator[Any] | None = None
         self._exhausted = False
+        self._uncollated: Sequence[Any] | None = None
+        """These are the samples of the last batch, if collate_fn raised an exception on them."""
         # A map-style dataset has no position, so only a StatefulDataLoader has a reason to call its `state_dict`.
         self._holders = state_holders(self.dataset) if config.iterable or config.always_save else []
         self.stateful = any(map(has_position, self._holders))
@@ -231,7 +234,9 @@ class Fetcher:
         try:
             samples = self.fetch(task)
             self._status[STAGE], self._status[POSITION] = COLLATE, -1
+            self._uncollated = exceptions.before_collation(samples) if self._config.batched else None
             batch = self._collate(samples)
+            self._uncollated = None
         except StopIteration:
             if not self._config.iterable:
                 raise
@@ -266,6 +271,12 @@ class Fetcher:
         """Describe an exception, with the stage and the sample that the status page shows."""
         position = self._status[POSITION]
         return stacks.failure_of(error, stage_name(self._status[STAGE]), position if position >= 0 else None)
+
+    def describe(self, error: Exception, keys: Sequence[Any]) -> Failure:
+        """Describe the exception that `load` has just raised for these keys, and name its sample."""
+        stage, position = stage_name(self._status[STAGE]), self._status[POSITION]
+        samples, self._uncollated = self._uncollated if stage == "collate" else None, None
+        return exceptions.describe(error, self.dataset, keys, stage, position if position >= 0 else None, samples)
 
     def next_item(self) -> Any:
         """Return the next item of an iterable dataset, with no batching."""

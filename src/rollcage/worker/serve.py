@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import pickle
 import signal
@@ -16,15 +15,14 @@ from typing import Any
 
 from rollcage import _torch
 from rollcage.capture import handler, stacks
-from rollcage.dataset import random_state, sample_names
+from rollcage.dataset import random_state
 from rollcage.machine.processes import ExitWatch
 from rollcage.records import protocol
 from rollcage.records.protocol import UNCHANGED, Descriptors, RandomState, Resume, Start, Step, Trial, WorkerConfig
 from rollcage.transport import digests, encoding
 from rollcage.transport.arena import Arena
 from rollcage.transport.channel import Channel, Closed
-from rollcage.transport.tasks import keys_in
-from rollcage.worker import new_generators, parent_death, status_page
+from rollcage.worker import error_reply, exceptions, new_generators, parent_death, status_page
 from rollcage.worker.fetch import Exhausted, Fetcher, PositionRepeated, Stopped
 from rollcage.worker.memory_limit import MemoryLimit
 from rollcage.worker.private_generators import made_in_tasks
@@ -133,10 +131,10 @@ class TaskServer:
                 fetcher.open()
             elif not fetcher.restore(resume.checkpoint, resume.remakes_generators):
                 raise Diverged
-        except Exception:
+        except Exception as error:
             if resume.init_worked:
                 raise
-            self._init_error = self._wrap_error()
+            self._init_error = error_reply.encode(error, self._id)
             return
         steps = list(resume.steps)
         # The predecessor reported its generators before it called `iter(dataset)`.
@@ -243,8 +241,8 @@ class TaskServer:
         self._init_error = None
         try:
             self._fetcher.open(shared_seed)
-        except Exception:
-            self._init_error = self._wrap_error()
+        except Exception as error:
+            self._init_error = error_reply.encode(error, self._id)
 
     def _answer(self, serial: int, task: bytes, before: RandomState, filtered: bool) -> int:
         """Do one task, send the reply, and return its kind. With `filtered`, `skip_exceptions` applies."""
@@ -258,18 +256,15 @@ class TaskServer:
         except Exhausted:
             kind, body = protocol.END, None
         except Exception as error:
+            keys = [] if self._config.iterable else exceptions.keys_of(task, self._config.batched)
+            failure = fetcher.describe(error, keys)
             marks_sample = filtered and not self._config.iterable and isinstance(error, self._config.skip_exceptions)
-            if marks_sample and (failure := fetcher.failure_of(error)).stage in ("fetch", "collate"):
+            if marks_sample and failure.stage in ("fetch", "collate"):
                 self._save_due = 0.0  # A replay would not repeat this attempt's effect on the dataset.
-                if failure.position is not None:
-                    keys = keys_in(pickle.loads(task), self._config.batched)
-                    name = sample_names.look_up(fetcher.dataset, keys[failure.position]).text(
-                        sample_names.files_in(error)
-                    )
-                    failure = dataclasses.replace(failure, sample_name=name)
                 self._replies.send(protocol.RAISED, serial, failure)
                 return protocol.RAISED
-            kind, body = protocol.ERROR, self._wrap_error()
+            is_reported = not exceptions.is_control_flow(error, fetcher.dataset, keys)
+            kind, body = protocol.ERROR, error_reply.encode(error, self._id, failure if is_reported else None, before)
         seconds = time.perf_counter() - began
         self._save_due -= seconds
         saved: bytes | None = None
@@ -299,12 +294,3 @@ class TaskServer:
     def _random_changes(self) -> RandomState:
         before, self._reported = self._reported, self._random_state()
         return random_state.changes(before, self._reported)
-
-    def _wrap_error(self) -> bytes:
-        """Pickle the exception that is being handled, in the wrapper that torch uses to raise it again."""
-        wrapper = _torch.ExceptionWrapper(where=f"in DataLoader worker process {self._id}")
-        try:
-            return pickle.dumps(wrapper)
-        except Exception:  # The exception's class may be defined inside a function.
-            wrapper.exc_type = RuntimeError
-            return pickle.dumps(wrapper)

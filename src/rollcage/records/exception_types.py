@@ -1,0 +1,71 @@
+"""Names an exception's class as `--skip-exceptions` takes it, and says how a job can go on after that exception."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import sys
+from dataclasses import dataclass
+
+from rollcage.records.policy import Policy
+
+_TRANSIENT_ERRNOS = frozenset({errno.EAGAIN, errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH})
+
+
+@dataclass(frozen=True)
+class ExceptionType:
+    """Describes an exception's class in a form that pickles even if the class does not."""
+
+    names: tuple[str, ...]
+    """These are the names of the class and of its bases, as far as a flag could take them, most specific first."""
+    is_transient: bool
+    """This is true for a timeout or a lost connection, which says nothing about the sample."""
+
+    @classmethod
+    def of(cls, error: BaseException) -> ExceptionType:
+        kinds = [kind for kind in type(error).__mro__ if issubclass(kind, Exception)]
+        # The timeouts of many libraries derive from neither TimeoutError nor ConnectionError.
+        is_transient = any("Timeout" in kind.__name__ or "Connection" in kind.__name__ for kind in kinds)
+        number = error.errno if isinstance(error, OSError) else None
+        is_transient = is_transient or (isinstance(number, int) and number in _TRANSIENT_ERRNOS)
+        return cls(tuple(filter(None, map(_flag_name, kinds))), is_transient)
+
+    def is_among(self, listed: tuple[type[Exception], ...]) -> bool:
+        return any(_flag_name(kind) in self.names for kind in listed)
+
+
+def _flag_name(kind: type) -> str | None:
+    """Return the name by which a job can look the class up, or None if it has none."""
+    module = str(kind.__module__)
+    try:
+        found = functools.reduce(getattr, kind.__qualname__.split("."), sys.modules[module])
+    except Exception:
+        return None
+    if found is not kind:  # type: ignore[comparison-overlap]
+        return None
+    # In a spawned worker, the main script has another name.
+    return kind.__name__ if module == "builtins" else f"{module.replace('__mp_main__', '__main__')}.{kind.__qualname__}"
+
+
+def advice(kind: ExceptionType, policy: Policy, iterable: bool, stops_at_bad_sample: bool) -> str:
+    """Return the sentence that says how the job can go on after such an exception."""
+    if iterable:
+        return "An iterable dataset has no keys to leave a sample out by. To go on, catch the exception in __iter__."
+    retried = getattr(policy, "retry_exceptions", ())
+    if kind.is_transient and not kind.is_among(retried):
+        return f"To wait and try again: {_options('retry_exceptions', retried, kind, False)}."
+    if kind.is_transient:
+        return "Policy.retry_exceptions lists it, but it did not pass. Check the storage or the connection."
+    if kind.is_among(policy.skip_exceptions):
+        return "Policy.skip_exceptions lists it, but trials blamed no sample for it, so none was left out."
+    return (
+        f"To leave out bad samples: {_options('skip_exceptions', policy.skip_exceptions, kind, stops_at_bad_sample)}."
+    )
+
+
+def _options(field: str, listed: tuple[type[Exception], ...], kind: ExceptionType, sets_mode: bool) -> str:
+    """Return the flags, and the equivalent Policy, that add the class to those that a field lists already."""
+    names = [*filter(None, map(_flag_name, listed)), kind.names[0]]
+    classes = ", ".join(name.removeprefix("__main__.") for name in names) + "," * (len(names) == 1)
+    flags = f"--{field.replace('_', '-')} {','.join(names)}" + " --on-bad-sample skip" * sets_mode
+    return f"rollcage run {flags}, or Policy({field}=({classes})" + ", on_bad_sample='skip'" * sets_mode + ")"
