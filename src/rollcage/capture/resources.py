@@ -28,11 +28,13 @@ _KILL_WINDOW = 5.0
 """An out-of-memory kill is attributed to a worker if it was counted at most twice this long before its death."""
 
 _STATUS = {"VmRSS": "resident_bytes", "VmHWM": "peak_resident_bytes", "RssAnon": "private_bytes", "Threads": "threads"}
+_MAPPED = {"VmSize": "address_space_bytes", "VmPeak": "peak_address_space_bytes", "VmData": "data_bytes"}
 _LIMITS = {
     "open files": "open_files_limit",
     "processes": "processes_limit",
     "stack size": "stack_limit_bytes",
     "address space": "address_space_limit_bytes",
+    "data size": "data_limit_bytes",
 }
 
 
@@ -95,6 +97,12 @@ def unshared_bytes(pid: int | str = "self") -> int:
     return anonymous_bytes(pid) if private is None or anonymous is None else min(private, anonymous)
 
 
+def mapped_bytes() -> dict[str, int]:
+    """Return how much this process has mapped, whether or not it has touched that memory."""
+    status = text("/proc/self/status")
+    return {name: number(status, field) or 0 for field, name in _MAPPED.items()}
+
+
 def open_files() -> int:
     try:
         return len(os.listdir("/proc/self/fd")) - 1
@@ -121,7 +129,7 @@ def gather(status: str, limits: str) -> dict[str, int]:
 
     What is unlimited or cannot be read is left out.
     """
-    found = {name: number(status, field) for field, name in _STATUS.items()}
+    found = {name: number(status, field) for field, name in (_STATUS | _MAPPED).items()}
     limits = limits or text("/proc/self/limits")
     for title, name in _LIMITS.items():
         if soft := re.search(rf"^Max {title} +(\d{{1,20}}) ", limits, re.MULTILINE):

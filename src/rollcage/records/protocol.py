@@ -132,10 +132,11 @@ class TaskRun(NamedTuple):
     """This is the time that the whole run took."""
 
 
-StartMode = Literal["usual", "after-use", "clean", "configured", "checked"]
+StartMode = Literal["usual", "after-use", "used", "clean", "configured", "checked"]
 """This says how a trial's process starts. With "usual" it starts as the pool's workers do. With "after-use" it is
-forked from such a process after that has loaded a sample. With "clean" it is a new interpreter. "configured" is a
-new interpreter that is given the settings in the user's modules, and "checked" is one with glibc's heap checks on."""
+forked from such a process after that has loaded a sample, and "used" is the same without that fork. With "clean" it is
+a new interpreter. "configured" is a new interpreter that is given the settings in the user's modules, and "checked" is
+one with glibc's heap checks on."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,6 +170,8 @@ class Trial:
     """If this is true, the trial reports the files that the dataset's code handles."""
     measure: bool = False
     """If this is true, the trial reports its `ResourceUse` before the first task and after each one."""
+    checksums: bool = False
+    """If this is true, the trial reports a checksum of each batch, or of each sample if it does not collate."""
     call: Callable[[WorkerConfig], object] | None = None
     """If this is set, the trial loads nothing. It calls this function with the dataset as a worker is given it."""
 
@@ -184,6 +187,8 @@ class ResourceUse(NamedTuple):
     anonymous: int
     unshared: int
     open_files: int
+    mapped: dict[str, int]
+    """This has the sizes that `ulimit -v` and `ulimit -d` apply to, under their names in an incident's resources."""
 
 
 @dataclass(frozen=True, kw_only=True)

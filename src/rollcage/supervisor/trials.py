@@ -43,6 +43,8 @@ class Outcome:
     lost_settings: list[str] = field(default_factory=list)
     """These name the settings of the user's modules that a new interpreter did not have as the training process has."""
     resource_use: list[ResourceUse] = field(default_factory=list)
+    checksums: list[list[int] | None] = field(default_factory=list)
+    """With `Trial.checksums`, this has a list for each of the first tasks, and None where a stream has ended."""
     answers: list[Any] = field(default_factory=list)
     """This has what `Trial.call` returned."""
     set_up_errors: list[str] = field(default_factory=list)

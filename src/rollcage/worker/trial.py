@@ -19,6 +19,7 @@ from rollcage.dataset import pickling, sample_names
 from rollcage.records import protocol
 from rollcage.records.protocol import UNCHANGED, Descriptors, ResourceUse, Start, Trial, WorkerConfig
 from rollcage.transport.arena import Arena
+from rollcage.transport.encoding import Packer
 from rollcage.transport.tasks import keys_in, with_keys
 from rollcage.worker import new_interpreter, status_page
 from rollcage.worker.fetch import Exhausted, Fetcher, Stopped
@@ -26,6 +27,7 @@ from rollcage.worker.replies import ReplyWriter
 from rollcage.worker.status_page import INIT, SERIAL, STAGE, STOP
 
 _PR_SET_PDEATHSIG = 1
+_MOST_CHECKSUMS = 100_000
 
 
 @dataclasses.dataclass
@@ -38,6 +40,7 @@ class TrialRun:
     arena: Arena
     status: memoryview
     replies: ReplyWriter
+    _checksums_sent: int = 0
 
     def run(self, start: Start, descriptors: Descriptors) -> None:
         # On Ctrl-C the training process sets STOP, which ends the trial between two samples.
@@ -75,8 +78,10 @@ class TrialRun:
             _torch.forget_worker_info()
         for key in trial.about:
             self._note("names", sample_names.look_up(fetcher.dataset, pickle.loads(key)))
+        if trial.start_mode in ("after-use", "used"):
+            self._load_one_sample()
         if trial.start_mode == "after-use":
-            self._use_and_fork()
+            _go_on_in_a_fork()
         self.status[STAGE] = INIT
         with sample_names.observing(
             partial(self._note, "seen") if trial.observe else None, partial(self._note, "opened")
@@ -92,6 +97,7 @@ class TrialRun:
                 try:
                     self._load(pickle.loads(task))
                 except Exhausted:
+                    self._note_checksums(None)
                     if not trial.rounds_until:
                         return
                     fetcher.open()
@@ -118,37 +124,58 @@ class TrialRun:
 
     def _load(self, task: object) -> None:
         if self.trial.collate:
-            self.fetcher.load(task).digest(0, whole=True)  # The digest reads the batch's memory, as sending would.
+            # The digest reads the batch's memory, as sending would.
+            self._note_checksums([self.fetcher.load(task).digest(0, whole=True)])
             self.arena.finish_batch()
             return
         try:
-            self.fetcher.fetch(task)
+            samples = self.fetcher.fetch(task)
         except StopIteration:
             if self.config.iterable:
                 raise Exhausted from None
             raise
+        if self._wants_checksums():
+            self._note_checksums(list(map(_checksum, samples if self.config.batched else [samples])))
+
+    def _wants_checksums(self) -> bool:
+        return self.trial.checksums and self._checksums_sent < _MOST_CHECKSUMS
+
+    def _note_checksums(self, checksums: list[int] | None) -> None:
+        if self._wants_checksums():
+            self._checksums_sent += len(checksums or [None])
+            self._note("checksums", checksums)
 
     def _held(self) -> int:
         """Return the memory that this process holds, and report its resource use if the trial is to measure that."""
         if not self.trial.measure:
             return resources.anonymous_bytes()
-        measure = ResourceUse(resources.anonymous_bytes(), resources.unshared_bytes(), resources.open_files())
+        measure = ResourceUse(
+            resources.anonymous_bytes(), resources.unshared_bytes(), resources.open_files(), resources.mapped_bytes()
+        )
         self._note("resource_use", measure)
         return measure.unshared
 
-    def _use_and_fork(self) -> None:
-        """Load one sample and fork, like a training process that looked at its dataset before it started workers.
-
-        Only the child returns. The parent waits for it, and then ends in the same way.
-        """
+    def _load_one_sample(self) -> None:
+        """Do as a training process does that looks at its dataset before it starts workers."""
         task, batched = pickle.loads(self.trial.task_runs[0].tasks[0]), self.config.batched
         with contextlib.suppress(Exception):
             self.fetcher.open()
             self.fetcher.fetch(with_keys(task, keys_in(task, batched)[:1], batched))
-        if not (child := os.fork()):
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-            return
-        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        if code < 0:
-            os.kill(os.getpid(), -code)
-        os._exit(code)
+
+
+def _checksum(sample: object) -> int:
+    try:
+        return Packer().pack(sample).digest(0, whole=True)
+    except Exception:  # A sample need not pickle; only a batch must.
+        return 0
+
+
+def _go_on_in_a_fork() -> None:
+    """Fork, and return only in the child. The parent waits for it, and then ends in the same way."""
+    if not (child := os.fork()):
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        return
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if code < 0:
+        os.kill(os.getpid(), -code)
+    os._exit(code)
