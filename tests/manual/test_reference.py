@@ -99,7 +99,7 @@ def test_the_variables_that_a_report_gives_away_are_listed():
 def test_every_variable_cause_and_format_version_is_documented():
     variables = {name for path in MODULES for name in re.findall(r"ROLLCAGE_[A-Z]+", path.read_text())}
     assert variables == set(re.findall(r"ROLLCAGE_[A-Z]+", section("docs/commands.md#environment-variables")))
-    assert list(sections("docs/causes.md"))[1:] == [*(cause.NAME for cause in causes.in_order()), "unknown"]
+    assert list(sections("docs/causes.md"))[1:] == [*{cause.NAME: 0 for cause in causes.in_order()}, "unknown"]
     versions = [str(module.FORMAT_VERSION) for module in (incident, replay, quarantine, state_format, scan, profile)]
     assert re.findall(r"\| (\d+) \|", section("docs/formats.md#file-formats")) == versions
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 import rollcage
 
@@ -63,6 +63,28 @@ class Endless(IterableDataset):
 
     def __iter__(self):
         return (self.samples[index % 256] for index in range(10**9))
+
+
+class Divided(IterableDataset):
+    """Each worker reads its share of the samples, after `shuffle` if there is one."""
+
+    def __init__(self, samples, shuffle=None):
+        self.samples, self.shuffle = samples, shuffle
+
+    def __iter__(self):
+        worker = get_worker_info()
+        indices = list(range(worker.id, len(self.samples), worker.num_workers))
+        if self.shuffle:
+            self.shuffle(indices)
+        yield from map(self.samples.__getitem__, indices)
+
+
+def with_the_seed(indices):
+    random.shuffle(indices)
+
+
+def by_entropy(indices):
+    random.SystemRandom().shuffle(indices)
 
 
 def segfault():
@@ -142,6 +164,27 @@ def native_leak_meets_the_address_limit(work):
     return Native(work, "leak_heap", size=1024)
 
 
+def leak_unchecked(index, fail):
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    if libc.malloc((60 if random.Random(index).random() < 0.1 else 1) << 20) is None:
+        fail()
+
+
+@case("memory")
+def unchecked_malloc_meets_the_address_limit(work):
+    limit = psutil.Process().memory_info().vms + (600 << 20)
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    return Calls(leak_unchecked, segfault, size=1024)
+
+
+@case("memory")
+def library_exits_without_a_word_at_the_data_limit(work):
+    limit = psutil.Process().memory_info().data + (600 << 20)
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+    return Calls(leak_unchecked, lambda: os._exit(3), size=1024)
+
+
 @case("memory")
 def copy_on_read_of_a_large_list(work):
     rows = [bytes([index % 256]) * 3000 for index in range(256 * 600)]
@@ -168,6 +211,11 @@ def one_code_path_uses_3dnow(work):
 @case("bad-sample", [43])
 def null_pointer_on_one_sample(work):
     return Native(work, "null_read", [43])
+
+
+@case("bad-sample")
+def one_record_of_a_stream(work):
+    return Divided(Native(work, "null_read", [43]))
 
 
 def complains_at_first(index):
@@ -250,6 +298,11 @@ def fork_hazard_in_a_dataset_that_does_not_pickle(work):
     return dataset
 
 
+@case("fork-hazard")
+def forks_of_a_stream_fail_only_now_and_then(work):
+    return Divided(used(Native(work, "stale_session", size=4096)), with_the_seed)
+
+
 def through_scratch(index, path):
     frames = np.memmap(path, np.uint8, "w+", shape=(1 << 20,))
     for row in frames.reshape(16, -1):
@@ -326,6 +379,23 @@ def one_item_in_100_of_a_stream(work):
     return Endless(Native(work, "by_chance"))
 
 
+@case("flaky")
+def one_item_in_100_of_a_shuffled_stream(work):
+    return Divided(Native(work, "by_chance", size=4096), with_the_seed)
+
+
+@case("flaky")
+def one_seeded_draw_in_100_of_a_stream(work):
+    return Divided(Calls(random_crop, size=4096))
+
+
+@case("flaky")
+def crashes_by_chance_far_below_an_address_limit(work):
+    limit = psutil.Process().memory_info().vms + (1000 << 20)
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    return Native(work, "by_chance", size=4096)
+
+
 # These have none of the causes, and look as if they had.
 
 
@@ -366,6 +436,21 @@ def crashes_once_after_an_unrelated_overrun(work):
 def native_then_once(index, native, mark):
     native[index]
     crashes_once(index, mark)
+
+
+@case("unknown")
+def one_record_of_a_shuffled_stream(work):
+    return Divided(Native(work, "null_read", [43]), with_the_seed)
+
+
+@case("unknown")
+def one_record_of_a_stream_shuffled_by_entropy(work):
+    return Divided(Native(work, "null_read", [43]), by_entropy)
+
+
+@case("unknown")
+def counter_wraps_in_every_worker_of_a_stream(work):
+    return Divided(Native(work, "wrap_around", size=4096))
 
 
 def with_backend(index):

@@ -18,9 +18,14 @@ CHOSEN = {
     "workers_share_a_files_position": "/records",
     "sigsegv_sent_by_another_process": "sh (pid",
     "one_seeded_draw_in_100": "The same random draws",
+    "one_record_of_a_shuffled_stream": "one bad record would look the same",
+    "unchecked_malloc_meets_the_address_limit": "until `ulimit -v` refuses",
     "sample_is_only_slow": "is only slow",
 }
 THOROUGH = {
+    "one_record_of_a_stream": "item 21 of the stream of worker 1",
+    "one_item_in_100_of_a_shuffled_stream": "samples that also loaded",
+    "library_exits_without_a_word_at_the_data_limit": "until `ulimit -d` refuses",
     "copy_on_read_of_a_large_list": "copy-on-read",
     "decoder_fails_on_a_pair_in_one_batch": "each passes alone",
     "memory_that_forks_do_not_inherit": "--start-method spawn",

@@ -84,6 +84,10 @@ class FailureContext:
         position = self.failure.position
         return self.batch if position is None else self.batch[position : position + 1]
 
+    def item_at(self, place: tuple[int, int | None]) -> int:
+        """Return how many items of a stream come before a place, which is a task counted from 1 and a position."""
+        return max(0, place[0] - 1) * self.batch_size + (place[1] or 0)
+
     @functools.cached_property
     def spare_tasks(self) -> list[bytes]:
         """Return up to some hundreds of different tasks, for trials that need ordinary work."""

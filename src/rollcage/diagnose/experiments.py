@@ -5,8 +5,10 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from rollcage.diagnose import stream_order
 from rollcage.diagnose.runner import TrialRunner, Untested, once
 from rollcage.records.failure import Failure
 from rollcage.records.protocol import TaskRun, Trial
@@ -135,7 +137,13 @@ def tasks_needed(runner: TrialRunner) -> int:
 def repeat_tasks(runner: TrialRunner, tasks: Sequence[bytes], count: int, seconds: float, **changes: object) -> Trial:
     """Return a trial that cycles through the tasks with new random draws, until `count` are done or time is up."""
     limits = {"rounds_until": max(1, count), "most_seconds": seconds}
-    return runner.trial([TaskRun(tuple(tasks))], redraw=next(runner.redraws), **limits, **changes)
+    return runner.trial([TaskRun(tuple(tasks))], **{"redraw": next(runner.redraws), **limits, **changes})
+
+
+def longer(trial: Trial, outcome: Outcome, seconds: float, **changes: Any) -> Trial:
+    """Return a trial from `repeat_tasks` again, set to go well past the place that it reached."""
+    tasks = outcome.begun if outcome.failure is None else 2 * outcome.begun
+    return replace(trial, rounds_until=max(1, tasks), most_seconds=seconds, **changes)
 
 
 @dataclass
@@ -153,12 +161,55 @@ class RunsUntilFailure:
     """
     samples_reached: list[int] = field(default_factory=list)
     """This says how many samples each of those runs reached."""
+    stream_runs: list[tuple[Trial, Outcome]] = field(default_factory=list)
+    """For a stream, these are all the runs."""
+    ambiguous: int = 0
+    """This counts a stream's failures that may all be one record's, as the runs are not known to have read the same."""
 
 
 @once
 def run_until_failures(runner: TrialRunner) -> RunsUntilFailure:
     """Run one worker at a time, until enough have failed or it is clear that none will."""
     _require_history(runner)
+    return _run_stream(runner) if runner.context.iterable else _run_tasks(runner)
+
+
+def _run_stream(runner: TrialRunner) -> RunsUntilFailure:
+    """Read a stream from its start again and again.
+
+    The runs have the job's random draws, as others may shuffle it. Only if those always fail at one place are others
+    tried.
+    """
+    context, began = runner.context, time.monotonic()
+    found, failed = RunsUntilFailure(context.spare_tasks), dict[int, tuple[int, int | None]]()
+    first_share, whole_share = runner.share(10), runner.share(3)
+    while max(len(found.failures), found.ambiguous) < ENOUGH_FAILURES:
+        left = (whole_share if failed else first_share) - (time.monotonic() - began)
+        if left <= 0 or found.begun >= tasks_needed(runner) * (1 + len(failed)):
+            break
+        outcomes = [outcome for _, outcome in found.stream_runs]
+        redraws = len(outcomes) >= REPEATS and is_steady(runner, outcomes[:REPEATS])
+        changes = {
+            "redraw": next(runner.redraws) * redraws,
+            "collate": context.collates and context.failure.stage != "fetch",
+        }
+        trial = repeat_tasks(runner, found.tasks, tasks_needed(runner), left, **changes)
+        outcomes.append(outcome := runner.one(ONE_AT_A_TIME, trial))
+        found.stream_runs.append((trial, outcome))
+        found.begun, found.seconds = found.begun + outcome.begun, found.seconds + outcome.seconds
+        if outcome.place is not None:
+            if not runner.repeats(outcome) or (len(outcomes) == 2 * REPEATS and is_steady(runner, outcomes)):
+                found.tasks = []
+                break
+            failed[len(outcomes) - 1] = outcome.place
+        cleared = {run: failed[run] for run in stream_order.failed_on_sound_records(outcomes)}
+        found.failures, found.samples_reached = dict(cleared), [context.item_at(at) + 1 for at in cleared.values()]
+        found.ambiguous = 0 if cleared else len(failed)
+    return found
+
+
+def _run_tasks(runner: TrialRunner) -> RunsUntilFailure:
+    """Load the spare tasks of a map-style dataset in turn, with new random draws in each run."""
     context, began = runner.context, time.monotonic()
     found, tasks = RunsUntilFailure([]), deque(context.spare_tasks)
     first_share, whole_share = runner.share(10), runner.share(3)
@@ -172,12 +223,12 @@ def run_until_failures(runner: TrialRunner) -> RunsUntilFailure:
         outcome = runner.one(ONE_AT_A_TIME, repeat_tasks(runner, tasks, tasks_needed(runner), left))
         found.begun, found.seconds = found.begun + outcome.begun, found.seconds + outcome.seconds
         done = max(0, outcome.begun - (outcome.failure is not None))
-        loaded |= dict.fromkeys(range(done) if context.iterable else list(tasks)[:done], float("inf"))
+        loaded |= dict.fromkeys(list(tasks)[:done], float("inf"))
         tasks.rotate(-done)  # The next run begins with the task that this one failed in.
         position = outcome.failure.position if outcome.failure else None
         samples_reached.append(done * context.batch_size + (position or 0) + 1)
         if outcome.failure is not None:
-            task = done if context.iterable else tasks[0]
+            task = tasks[0]
             loaded[task] = max(loaded.get(task, 0), position or 0)
             always = list(failed.values()).count((task, position)) > 1 and not _has_loaded(loaded, task, position)
             if always or not runner.repeats(outcome):

@@ -79,6 +79,7 @@ def _unknown(runner: TrialRunner, ruled_out: list[str]) -> Verdict:
 def restated(verdict: Verdict, origin: str, context: FailureContext) -> Verdict:
     """Adapt the verdict on incident `origin` to another incident with the same stack."""
     verdict = msgspec.structs.replace(verdict, culprits=context.blamed[-1:], same_as=origin, script=None)
-    cause = next((cause for cause in causes.in_order() if verdict.cause == cause.NAME), None)
+    named = [cause for cause in causes.in_order() if verdict.cause == cause.NAME]
+    cause = max(named, key=lambda cause: cause.suggests(context), default=None)  # Streams may have their own module.
     restate = getattr(cause, "restate", None)
     return restate(context, verdict) if restate else verdict

@@ -79,6 +79,7 @@ class TrialRunner:
             "start_mode": self.start_mode,
             "most_growth": self.most_growth,
             "hang_seconds": self.hang_seconds,
+            "checksums": context.iterable,
         }
         return Trial(task_runs=tuple(task_runs), **(usual | changes))
 

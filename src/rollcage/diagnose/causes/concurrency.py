@@ -14,14 +14,16 @@ from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.experiments import ENOUGH_FAILURES
 from rollcage.diagnose.runner import TrialRunner, Untested
 from rollcage.records import messages
-from rollcage.records.protocol import TaskRun
+from rollcage.records.protocol import TaskRun, Trial
 from rollcage.records.verdict import Verdict
+from rollcage.supervisor.trials import Outcome
 from rollcage.worker import inherited_files
 
 NAME, RANK = "concurrency", 100
 
 _MOST_AT_ONCE = 4
 _LEAST_FAILURES = 8
+_EACH_ALONE = "each of those that failed, on its own"
 
 
 def suggests(context: FailureContext) -> bool:
@@ -32,18 +34,24 @@ def examine(runner: TrialRunner) -> Verdict | str:
     if (
         experiments.is_steady(runner, experiments.replay(runner))
         or (alone := experiments.run_until_failures(runner)).failures
+        or alone.ambiguous
     ):
         return "one worker on its own fails too."
     if not alone.tasks:
         raise Untested("no batch loads")
     count = min(runner.context.workers, _MOST_AT_ONCE)
-    failures, begun, moved = _together(runner, alone.tasks, count)
-    if not failures:
+    failed, begun, moved = _together(runner, alone.tasks, count)
+    if not (failures := len(failed)):
         return f"{count} workers at once got through {begun * runner.context.batch_size:,} samples."
     if failures < _LEAST_FAILURES:
         raise Untested(
             f"workers failed too seldom to compare; there is time with {runner.context.command(10 * runner.budget)}"
         )
+    # Another worker's id or other draws may have led to other data, so each trial that failed is repeated on its own.
+    for trial, outcome in failed:
+        again = experiments.longer(trial, outcome, runner.left, shares_files=False)
+        if runner.one(_EACH_ALONE, again).failure is not None:
+            return "one worker on its own fails too."
     done = 0
     while done < begun:  # One worker gets as much work as the several had, and it runs after them as well as before.
         outcome = runner.one(
@@ -61,15 +69,18 @@ def examine(runner: TrialRunner) -> Verdict | str:
     return _verdict(runner.context, evidence, failures >= ENOUGH_FAILURES, written, moved)
 
 
-def _together(runner: TrialRunner, tasks: list[bytes], count: int) -> tuple[int, int, list[str]]:
-    """Run several workers at once. Return their failures, their tasks, and the files whose position they share."""
-    failures = begun = 0
+def _together(
+    runner: TrialRunner, tasks: list[bytes], count: int
+) -> tuple[list[tuple[Trial, Outcome]], int, list[str]]:
+    """Run several workers at once. Return those that failed, their tasks, and the files whose position they share."""
+    failed: list[tuple[Trial, Outcome]] = []
+    begun = 0
     positions = inherited_files.read_positions()
     moved: set[str] = set()
     shares = not runner.context.own_file_positions
     began, first_share, whole_share = time.monotonic(), runner.share(8), runner.share(3)
-    while failures < ENOUGH_FAILURES and begun < experiments.tasks_needed(runner) * (1 + failures):
-        if (left := (whole_share if failures else first_share) - (time.monotonic() - began)) <= 0:
+    while len(failed) < ENOUGH_FAILURES and begun < experiments.tasks_needed(runner) * (1 + len(failed)):
+        if (left := (whole_share if failed else first_share) - (time.monotonic() - began)) <= 0:
             break
         trials = []
         for worker in range(count):
@@ -84,9 +95,11 @@ def _together(runner: TrialRunner, tasks: list[bytes], count: int) -> tuple[int,
             outcomes = runner.run(f"{count} workers at once", trials, race=True)
         finally:  # This is checked after each run, as any one run may happen to end at the position where it began.
             moved.update(inherited_files.put_back(positions))
-        failures += any(map(runner.repeats, outcomes))
+        failed += [
+            (trial, outcome) for trial, outcome in zip(trials, outcomes, strict=True) if runner.repeats(outcome)
+        ][:1]
         begun += max(1, sum(outcome.begun for outcome in outcomes))
-    return failures, begun, sorted(moved)
+    return failed, begun, sorted(moved)
 
 
 def _written_by_all(runner: TrialRunner, tasks: list[bytes]) -> dict[str, bool]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rollcage.diagnose import experiments
+from rollcage.diagnose import experiments, stream_order
 from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.experiments import ENOUGH_FAILURES
 from rollcage.diagnose.runner import TrialRunner, Untested
@@ -32,6 +32,10 @@ def examine(runner: TrialRunner) -> Verdict | str:
         raise Untested("interrupted")
     if not trials.tasks and context.task_runs:
         return "it fails every time."
+    if trials.ambiguous >= _LEAST_PLACES:
+        raise Untested(
+            "the stream's records cannot be matched from one trial to the next, so one bad record would look the same"
+        )
     failures, samples = len(trials.failures), trials.begun * context.batch_size
     if len(places := set(trials.failures.values())) >= _LEAST_PLACES:
         if max(trials.samples_reached) < 2 * min(trials.samples_reached):
@@ -57,11 +61,29 @@ def _from_the_job(runner: TrialRunner, trials: experiments.RunsUntilFailure) -> 
     regular = len(ages) > 1 and max(ages) < 1.3 * min(ages)
     if len(places) < _LEAST_PLACES or regular or suggests_heap_damage(context.incident.message):
         raise Untested(f"it has come too seldom to measure; there is time with {command}")
+    if context.iterable and not _stream_got_past(runner, trials):
+        raise Untested(f"it has come too seldom to measure; there is time with {command}")
     evidence = [
         f"In the job it came {context.deaths} times in {context.samples_loaded:,} samples, at different ones.",
         f"Trials got through only {trials.begun * context.batch_size:,}. To settle it: {command}.",
     ]
     return _verdict(runner, context.samples_per_failure, evidence, proven=False)
+
+
+def _stream_got_past(runner: TrialRunner, trials: experiments.RunsUntilFailure) -> bool:
+    """Return whether the records at which the job's earlier workers died were then read by their replacements.
+
+    That is so if the stream can be replayed, and no place has failed twice.
+    """
+    context = runner.context
+    deaths = [*context.similar, context.incident]
+    places = {(death.worker, death.epoch, death.batch) for death in deaths}
+    if len(places) < len(deaths) or any(death.action != "retried" for death in context.similar):
+        return False
+    outcomes = [outcome for _, outcome in trials.stream_runs]
+    if len(outcomes) == 1:
+        outcomes.append(runner.one(None, experiments.longer(*trials.stream_runs[0], runner.share(20))))
+    return stream_order.is_fixed(outcomes)
 
 
 def _verdict(runner: TrialRunner, rate: int, evidence: list[str], proven: bool) -> Verdict:

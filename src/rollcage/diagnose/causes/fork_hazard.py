@@ -7,11 +7,13 @@ than the fork needed to fail, or a failure that comes by chance could miss it.
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
+from collections.abc import Iterator
 
 from rollcage.dataset import pickling
-from rollcage.diagnose import experiments
+from rollcage.diagnose import experiments, stream_order
 from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.experiments import ENOUGH_FAILURES, REPEATS
 from rollcage.diagnose.runner import TrialRunner, Untested
@@ -35,19 +37,22 @@ def suggests(context: FailureContext) -> bool:
 
 
 def examine(runner: TrialRunner) -> Verdict | str:
-    if experiments.is_steady(runner, experiments.replay(runner)):
-        return _every_time(runner, "usual")
+    if experiments.is_steady(runner, replays := experiments.replay(runner)):
+        return _every_time(runner, "usual", replays)
     # Under `rollcage why`, this process has not done what the job did before its fork.
     if runner.context.target is not None:
         changed = "the same, forked after one sample was loaded"
         trial = runner.trial(experiments.history(runner), start_mode="after-use", most_seconds=runner.share(6))
         outcomes = experiments.repeated(runner, changed, trial)
         if outcomes[0].begun and experiments.is_steady(runner, outcomes):
-            return _every_time(runner, "after-use")
+            # Loading a sample may also move the dataset on to other data, as it does if `__iter__` counts epochs.
+            if runner.one("the same, without that fork", dataclasses.replace(trial, start_mode="used")).failure:
+                return "it fails after one sample was loaded, with or without a fork."
+            return _every_time(runner, "after-use", outcomes)
     return _now_and_then(runner)
 
 
-def _every_time(runner: TrialRunner, start_mode: StartMode) -> Verdict | str:
+def _every_time(runner: TrialRunner, start_mode: StartMode, forks: list[Outcome]) -> Verdict | str:
     """Decide for a failure that every fork repeats at the same place."""
     context, task_runs = runner.context, experiments.history(runner)
     tasks = experiments.count_tasks(task_runs)
@@ -57,8 +62,10 @@ def _every_time(runner: TrialRunner, start_mode: StartMode) -> Verdict | str:
             outcome = runner.one(_CLEAN, runner.trial(task_runs, start_mode="clean", **({} if run else more)))
             if outcome.failure is not None:
                 return _fails_clean(runner, outcome)
-            if outcome.begun < tasks and not context.iterable:
+            if outcome.begun < (min(tasks, forks[0].begun) if context.iterable else tasks):
                 raise Untested("a clean interpreter did not get through the same batches in time")
+            if context.iterable and start_mode == "usual":
+                _require_same_records(forks, outcome)
     except Untested as why:
         if runner.interrupted or runner.out_of_time or not (signs := _signs(runner)):
             raise
@@ -72,30 +79,49 @@ def _every_time(runner: TrialRunner, start_mode: StartMode) -> Verdict | str:
     return _checked(runner, task_runs, evidence, proven=True)
 
 
+def _require_same_records(forks: list[Outcome], clean: Outcome) -> None:
+    """Raise Untested if a clean interpreter has read other records, as it may with its other hash seed."""
+    if stream_order.agree(forks) and not stream_order.agree([*forks, clean]):
+        raise Untested("a clean interpreter reads other records from the stream, so that its passing proves nothing")
+
+
 def _now_and_then(runner: TrialRunner) -> Verdict | str:
     """Decide for a failure that forks have only now and then, by giving a clean interpreter as much work."""
     forked = experiments.run_until_failures(runner)
-    if not forked.failures:
+    if not forked.tasks and runner.context.iterable:
+        return "forks fail too, but not in the job's way or place."
+    if not (failures := len(forked.failures) or forked.ambiguous):
         return "a forked worker on its own does not fail."
-    if len(forked.failures) < _LEAST_FAILURES:
+    if failures < _LEAST_FAILURES:
         raise Untested("forks failed too seldom to compare")
-    begun = 0
-    while begun < forked.begun:
-        outcome = runner.one(
-            _CLEAN,
-            experiments.repeat_tasks(runner, forked.tasks, forked.begun - begun, runner.left, start_mode="clean"),
-        )
+    for outcome in _as_much_when_clean(runner, forked):
         if outcome.failure is not None:
             return _fails_clean(runner, outcome)
-        begun += max(1, outcome.begun)
     if not runner.repeats(
         runner.one(None, experiments.repeat_tasks(runner, forked.tasks, forked.begun, runner.share(3)))
     ):
         return "forks have stopped failing too."
     samples = f"{forked.begun * runner.context.batch_size:,} samples"
-    evidence = [f"Over {samples}, forked workers failed {len(forked.failures)} times and a clean interpreter never."]
+    evidence = [f"Over {samples}, forked workers failed {failures} times and a clean interpreter never."]
     task_runs = [TaskRun(tuple(forked.tasks))]
-    return _checked(runner, task_runs, evidence, proven=len(forked.failures) >= ENOUGH_FAILURES)
+    return _checked(runner, task_runs, evidence, proven=failures >= ENOUGH_FAILURES)
+
+
+def _as_much_when_clean(runner: TrialRunner, forked: experiments.RunsUntilFailure) -> Iterator[Outcome]:
+    """Give clean interpreters at least the work that the forks had."""
+    if forked.ambiguous:  # One long run of such a stream might never come to the records that many short ones did.
+        for trial, outcome in forked.stream_runs:
+            yield runner.one(_CLEAN, experiments.longer(trial, outcome, runner.left, start_mode="clean"))
+        return
+    begun = 0
+    while begun < forked.begun:
+        trial = experiments.repeat_tasks(runner, forked.tasks, forked.begun - begun, runner.left, start_mode="clean")
+        if forked.stream_runs:
+            model = forked.stream_runs[-1][0]
+            trial = dataclasses.replace(trial, redraw=model.redraw, collate=model.collate)
+        yield (outcome := runner.one(_CLEAN, trial))
+        _require_same_records([outcome for _, outcome in forked.stream_runs], outcome)
+        begun += max(1, outcome.begun)
 
 
 def _fails_clean(runner: TrialRunner, outcome: Outcome) -> str:
@@ -105,7 +131,7 @@ def _fails_clean(runner: TrialRunner, outcome: Outcome) -> str:
         how = outcome.failure.message.rpartition("\n")[2] or outcome.failure.signal or outcome.failure.kind
         raise Untested(f"a clean interpreter fails in another way ({how})")
     if runner.context.iterable and experiments.replay(runner)[0].place == outcome.place:
-        item = max(0, outcome.begun - 1) * runner.context.batch_size + (outcome.failure.position or 0)
+        item = runner.context.item_at((outcome.begun, outcome.failure.position))
         return f"a clean interpreter fails too, like every fork at item {item:,} of this worker's stream."
     return "a clean interpreter fails too."
 

@@ -1,7 +1,8 @@
 """Tests whether the worker grew until it was killed, or was refused more memory.
 
 SIGKILL does not say who sent it. So unless the kernel has counted the kill, or the worker has said that it was
-refused, growth makes this cause only likely.
+refused, growth makes this cause only likely. Under `ulimit -v` or `ulimit -d`, native code often crashes without a word
+when it is refused memory. There the proof is that the worker had less room left than a batch needs.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import re
 
-from rollcage.diagnose import experiments
+from rollcage.diagnose import experiments, mapping_limits
 from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.runner import TrialRunner, Untested
 from rollcage.records import words
@@ -30,7 +31,11 @@ def suggests(context: FailureContext) -> bool:
     incident = context.incident
     if incident.kind == "killed":  # earlyoom and its like send SIGTERM first.
         return incident.signal == "SIGKILL" or "oom" in Sender.parse(incident.sender).name
-    return "CUDA" not in incident.message and _REFUSED.search(context.last_error) is not None
+    return _was_refused(context) or (not context.from_outside and bool(mapping_limits.in_reach(incident)))
+
+
+def _was_refused(context: FailureContext) -> bool:
+    return "CUDA" not in context.incident.message and _REFUSED.search(context.last_error) is not None
 
 
 @dataclasses.dataclass
@@ -60,8 +65,17 @@ def examine(runner: TrialRunner) -> Verdict | str:
     evidence = []
     if counted := incident.kind == "killed" and bool(incident.resources.get("recent_oom_kills")):
         evidence.append("The cgroup's count of out-of-memory kills went up at the time.")
-    if incident.kind != "killed" and (refusal := _REFUSED.search(runner.context.last_error)):
+    if incident.kind != "killed" and _was_refused(context) and (refusal := _REFUSED.search(context.last_error)):
         evidence.append(f"Its last error says {refusal[0]!r}.")
+    if incident.kind != "killed" and mapping_limits.in_reach(incident):
+        try:
+            if (reached := mapping_limits.reached(runner)) is not None:
+                return _at_limit(runner, reached, evidence)
+        except Untested:
+            if not evidence:
+                raise
+        if not evidence:
+            return "the worker had not grown to the limit that `ulimit` sets."
     certain, growth = bool(evidence), _Growth()
     try:
         if blamed := experiments.blame_in_flight(runner).blamed:
@@ -114,17 +128,47 @@ def _growing(runner: TrialRunner, growth: _Growth, grown: int, certain: bool, ev
     confirmed = False
     with runner.if_possible():
         confirmed = bool(context.workers) and not context.iterable and _limit_helps(runner, mebibytes * _MIB)
-    limit = context.option("max_worker_memory", f"{mebibytes}M", f"{mebibytes} << 20")
-    needs = " (an iterable dataset needs state_dict for that)" * context.iterable
     return Verdict(
         cause=NAME,
         culprits=[],
         confidence="proven" if certain else "likely",
         summary=summary,
         evidence=evidence,
-        fix=f"{cure}. Until then, have workers replaced in time{needs}: {limit}." if context.workers else f"{cure}.",
+        fix=f"{cure}. {_replace_in_time(context, mebibytes)}" if context.workers else f"{cure}.",
         fix_confirmed=confirmed,
     )
+
+
+def _at_limit(runner: TrialRunner, reached: mapping_limits.Reached, evidence: list[str]) -> Verdict:
+    """Return the verdict for a worker that has grown until `ulimit` refused it more."""
+    context, limit = runner.context, reached.limit
+    evidence = [
+        *evidence,
+        f"`{limit.command}` allows it {words.size(reached.allowed)} of {limit.what}. It had grown by "
+        f"{words.size(reached.grown)}, which left {words.size(reached.left)}, and a batch takes up to "
+        f"{words.size(reached.needed)}.",
+        f"In a trial its {limit.what} grew by {words.size(reached.slope)} for each sample.",
+    ]
+    fix = f"Free or bound what {context.line} keeps after each sample; a higher `{limit.command}` only gains time."
+    # `max_worker_memory` counts the memory that was touched, which may be a small part of what is mapped.
+    mebibytes = int(_measure(runner).leaked * reached.grown / reached.slope) // 2 // _MIB // 16 * 16
+    if mebibytes >= 32 and context.workers:
+        fix += f" {_replace_in_time(context, mebibytes)}"
+    return Verdict(
+        cause=NAME,
+        culprits=[],
+        confidence="proven",
+        summary=f"Each worker keeps about {words.size(reached.slope)} more for every sample, a leak or a cache, until "
+        f"`{limit.command}` refuses it memory.",
+        evidence=evidence,
+        fix=fix,
+    )
+
+
+def _replace_in_time(context: FailureContext, mebibytes: int) -> str:
+    limit = context.option("max_worker_memory", f"{mebibytes}M", f"{mebibytes} << 20")
+    needs = " (an iterable dataset needs state_dict for that)" * context.iterable
+    return f"Until then, have workers replaced in time{needs}: {limit}."
 
 
 def _limit_helps(runner: TrialRunner, limit: int) -> bool:
