@@ -107,6 +107,11 @@ def fork_server_pid() -> int | None:
     return pid
 
 
+def semaphore_address(semaphore: Any) -> int | None:
+    """Return the address of a lock or semaphore of `multiprocessing` in this process, or None if that is unknown."""
+    return getattr(getattr(semaphore, "_semlock", None), "handle", None)
+
+
 def light_signal_module() -> Any:
     """Return the C module beneath `signal`, which does not import `enum`. If it is missing, return `signal`."""
     try:

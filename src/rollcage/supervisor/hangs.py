@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 _NEVER = float("inf")
+LOST_LOCK_SECONDS = 20.0
 _IDLE_SHARE = 0.02
 """A process that uses less of a core than this is only waking up to wait again."""
 
@@ -20,6 +21,8 @@ class HangLimits:
     """After this long without CPU or I/O activity, the worker is killed."""
     busy: float = _NEVER
     """After this long, the worker is killed even if it is active."""
+    lost_lock: float = _NEVER
+    """After waiting this long for a lock that a dead process seems to hold, the worker is killed, also as it starts."""
     in_init: bool = False
     """This says whether `quiet` and `busy` also apply while a worker starts."""
 
@@ -32,13 +35,13 @@ class HangLimits:
         if hang_timeout is None:
             return cls()
         if not isinstance(hang_timeout, str):
-            return cls(quiet=hang_timeout, busy=hang_timeout, in_init=True)
+            return cls(quiet=hang_timeout, busy=hang_timeout, lost_lock=LOST_LOCK_SECONDS, in_init=True)
         # The hang, its trials and the replacement each get a third of the time.
         share = _NEVER if deadline is None else deadline / 3
-        warn = min(60, share / 2)
+        warn, lost_lock = min(60, share / 2), min(LOST_LOCK_SECONDS, share)
         if iterable:  # A stream may be meant to wait for data, and it may not be resumable.
-            return cls(warn=warn)
-        return cls(warn=warn, quiet=min(120, share), busy=min(600, share))
+            return cls(warn=warn, lost_lock=lost_lock)
+        return cls(warn=warn, quiet=min(120, share), busy=min(600, share), lost_lock=lost_lock)
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,11 @@ from rollcage import _stdlib, _torch
 from rollcage.records import log
 from rollcage.records.incident import Frame
 from rollcage.records.protocol import Resume, Start, Trial, WorkerConfig
+from rollcage.supervisor.deaths import Deaths
 from rollcage.supervisor.fork_launcher import ForkLauncher
 from rollcage.supervisor.hangs import HangLimits
 from rollcage.supervisor.launcher import Launcher, ProcessIdentity, TemplateReplaced, poll_intervals, retry_start
+from rollcage.supervisor.lost_locks import LostLocks
 from rollcage.supervisor.process import SNAPSHOT_THREAD, WorkerProcess
 from rollcage.supervisor.spawn_launcher import SpawnLauncher
 from rollcage.supervisor.stderr_relay import RelayShell
@@ -78,6 +80,8 @@ class Pool:
         self._workers: list[WorkerProcess] = []
         self._observer: weakref.ref[Observer] | None = None
         self._closing = False
+        self._deaths = Deaths()
+        self._lost_locks = LostLocks(self._deaths)
         self._relay_shell = RelayShell()
         self.threads_at_fork = _other_threads() if self.forks else []
         self._launcher: Launcher = ForkLauncher(config) if self.forks else SpawnLauncher(config, context, by_value)
@@ -111,7 +115,9 @@ class Pool:
         worker = None
         while worker is None:
             with contextlib.suppress(TemplateReplaced):
-                worker = WorkerProcess(self._launcher, self._identities[worker_id], start, limits, self._snapshotted)
+                worker = WorkerProcess(
+                    self._launcher, self._identities[worker_id], start, limits, self._snapshotted, self._deaths
+                )
         self._workers = [*(other for other in self._workers if not other.closed), worker]
         self.wake_watcher()
         # This is done once for all the first workers. The watcher thread does it for later ones.
@@ -183,9 +189,10 @@ class Pool:
     def _check(self, seconds: float) -> None:
         observer = self._observer and self._observer()
         in_snapshot = any(worker.is_in_snapshot for worker in self._workers)
-        for worker in self._workers:
-            awaited = worker.is_trial or bool(observer and observer.awaits(worker))
-            stack = worker.check(seconds, awaited, may_read_stack=not in_snapshot)
+        workers = self._workers
+        awaited = [worker for worker in workers if worker.is_trial or (observer and observer.awaits(worker))]
+        for worker in workers:
+            stack = worker.check(seconds, worker in awaited, may_read_stack=not in_snapshot)
             in_snapshot |= worker.is_in_snapshot
             if observer and not worker.is_trial and not worker.closed:
                 with log.guarded("report on a worker"):
@@ -193,6 +200,8 @@ class Pool:
                         observer.is_slow(worker, stack)
                     if worker.failure:
                         observer.on_death(worker)
+        for worker in self._lost_locks.overdue(seconds, workers, awaited):
+            worker.end_as_hung()
 
     def close(self) -> None:
         if self._closing or os.getpid() != self.pid:

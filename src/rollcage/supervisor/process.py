@@ -28,6 +28,7 @@ from rollcage.records.failure import Failure
 from rollcage.records.incident import Frame
 from rollcage.records.protocol import Descriptors, Reply, Start, Trial
 from rollcage.supervisor import failures, stderr_relay
+from rollcage.supervisor.deaths import Deaths
 from rollcage.supervisor.hangs import Activity, HangClock, HangLimits
 from rollcage.supervisor.launcher import Launcher, ProcessIdentity, poll_intervals
 from rollcage.transport import forks
@@ -52,15 +53,24 @@ class WorkerProcess:
     """Starts one child process, exchanges messages with it, and finds out how it failed."""
 
     def __init__(
-        self, launcher: Launcher, identity: ProcessIdentity, start: Start, limits: HangLimits, snapshotted: list[int]
+        self,
+        launcher: Launcher,
+        identity: ProcessIdentity,
+        start: Start,
+        limits: HangLimits,
+        snapshotted: list[int],
+        deaths: Deaths,
     ) -> None:
         self._snapshotted = snapshotted
+        self._deaths = deaths
         self.worker_id = start.worker_id
         self.is_trial = isinstance(start.job, Trial)
         self.failure: Failure | None = None
         """This says how the process ended. It is None while it runs, and if it was asked to stop."""
         self.failed_at = 0.0
         self.closed = False
+        self.has_moved = True
+        """This says whether the process had gone on to another step when it was last checked."""
         self.clock = HangClock(limits)
         self._launcher = launcher
         self._lock = threading.RLock()
@@ -140,6 +150,21 @@ class WorkerProcess:
     def is_in_snapshot(self) -> bool:
         return self._snapshot_thread is not None and self._snapshot_thread.is_alive()
 
+    @property
+    def is_live(self) -> bool:
+        """Return whether the process is neither known to have ended nor asked to."""
+        return not (self.closed or self._stopping or self.failure)
+
+    @property
+    def was_in_dataset(self) -> bool:
+        """Return whether the process was starting or loading when it was last checked."""
+        return not self._place or self._place[STAGE] < BLOCKED
+
+    def end_as_hung(self) -> None:
+        """Begin to end the process as a hang, unless it has moved on since it was last checked."""
+        if not self.is_in_snapshot:
+            self._on_own_thread(self._end_hang)
+
     def check(self, seconds: float, awaited: bool, may_read_stack: bool) -> tuple[Frame, ...] | None:
         """Notice a death, or begin to end a hang. Return the worker's stack when it is time to warn that it is slow.
 
@@ -164,6 +189,7 @@ class WorkerProcess:
         self._tell_known()
         place = self._status_page.fields()
         moved, self._place = place != self._place, place
+        self.has_moved = moved
         resting = not moved and place[STAGE] in (IDLE, BLOCKED) and not awaited
         # A death closes the stderr pipe, which ends this rest. Only if a child of the worker holds the pipe is the
         # death noticed late.
@@ -263,7 +289,10 @@ class WorkerProcess:
         """Collect the evidence of a hang, and kill the process."""
         # Hang up first, so that nothing made after our signal has interrupted the worker can be taken for a batch.
         self.channel.hang_up()
-        where = dataclasses.replace(self.current_step(), was_active=not self.clock.is_quiet)
+        awaits_lock = blocking.shared_lock_awaited(self.pid) is not None
+        where = dataclasses.replace(
+            self.current_step(), was_active=not self.clock.is_quiet, awaits_shared_lock=awaits_lock
+        )
         try:
             if self.is_trial:
                 return
@@ -308,6 +337,7 @@ class WorkerProcess:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
             self.wait(_KILL_SECONDS)
+            self._deaths.count += 1
 
     def await_failure(self) -> Failure:
         """Return how the process failed, after its channel has closed or has carried a garbled reply."""
@@ -374,6 +404,7 @@ class WorkerProcess:
                 if "snapshot" in written:
                     self._note_snapshot(written.numbers.get("signature"))
                 failure = failures.with_evidence(failure, written, self._memory, self._blocked_on)
+        self._deaths.add(None if self.is_trial else self.worker_id, failure)
         self.failure = failure
         self.channel.hang_up()  # This wakes the thread that waits for a reply.
 
