@@ -139,9 +139,9 @@ COMMANDS = {
 """A flag that takes a value ends in "="."""
 FIELDS = {
     "incident": "id version time job host profile pid rank worker loader epoch batch kind signal exit_code message "
-    "stage samples sample_name bad_samples stand_ins quarantine action explanation verdict python_stack native_stack "
-    "stack library library_function package fault_address fault_region fault_file instruction cpu_lacks sender "
-    "blocked_on threads cpu resources memory_history environment core executable missing",
+    "stage samples sample_name difference bad_samples stand_ins quarantine action explanation verdict "
+    "python_stack native_stack stack library library_function package fault_address fault_region fault_file "
+    "instruction cpu_lacks sender blocked_on threads cpu resources memory_history environment core executable missing",
     "frame": "function file line module source locals",
     "thread": "id name holds_gil stack",
     "verdict": "cause culprits confidence summary evidence trials fix fix_confirmed warning script same_as",
@@ -242,7 +242,7 @@ def test_the_demo_kills_torch_and_names_the_damaged_files(tmp_path, ordinary_int
     assert "The job ended with exit status 1." in demo.stdout
     assert sorted(re.findall(r"path='.*/(\d+)\.npy'", demo.stdout)) == ["0087", "0342", "0518"]
     assert re.findall(r"(\d+)\.npy", demo.stdout.partition("The damaged files:")[2]) == ["0342", "0518", "0087"]
-    (shown,) = (block.text for block in blocks("README.md") if block.language == "text")
+    _, shown = (block.text for block in blocks("README.md") if block.language == "text")
     # Which of its messages torch gives is a race.
     usual = "RuntimeError: DataLoader worker (pid 1) is killed by signal: Segmentation fault."
     output = re.sub(

@@ -1,13 +1,16 @@
 """An exception from a sample reaches the training loop as it does in torch, and is reported with that sample."""
 
+import h5py
+import numpy as np
 import pytest
+import soundfile
 import torch
 from torch.utils.data import IterableDataset, Subset
 
 import rollcage
 from rollcage import DataLoader, Policy
-from rollcage.records import settings
-from tests.support import stored
+from rollcage.records import log, loop_exceptions, messages, settings
+from tests.support import run_rollcage, stored
 
 pytestmark = pytest.mark.processes
 both_loaders = pytest.mark.parametrize("workers", [0, 2])
@@ -58,6 +61,57 @@ class Nested:
 
     def __getitem__(self, index):
         return torch.cat(list(DataLoader(Clips(), 4)))
+
+
+class Photos:
+    """The photo at `odd` is grey."""
+
+    def __init__(self, odd):
+        self.paths, self.odd = [f"photo{index}.png" for index in range(32)], odd
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return torch.zeros(1 if index == self.odd else 3, 4, 4), index
+
+
+class Retrying(Clips):
+    def __getitem__(self, index):
+        try:
+            return super().__getitem__(index)
+        except DamagedClip:
+            return self[index + 1]
+
+
+class Sounds(Clips):
+    def __getitem__(self, index):
+        return soundfile.read(__file__)
+
+
+class Features:
+    """Rows 16 to 31 lie in a damaged chunk."""
+
+    def __init__(self, path):
+        self.path, self.rows = path, None
+        with h5py.File(path, "w") as file:
+            rows = file.create_dataset("x", data=np.random.rand(128, 16), chunks=(16, 16), compression="gzip")
+            offset = rows.id.get_chunk_info(1).byte_offset
+        with open(path, "r+b") as file:
+            file.seek(offset + 40)
+            file.write(b"\xff" * 64)
+
+    def __len__(self):
+        return 128
+
+    def __getitem__(self, index):
+        self.rows = self.rows or h5py.File(self.path)["x"]
+        return self.rows[index]
+
+
+def sorting_collate(samples):
+    samples.sort(key=lambda sample: -sample[1])
+    return torch.stack([photo for photo, _ in samples])
 
 
 def errors_of(loader):
@@ -140,6 +194,41 @@ def test_loop_that_catches_thousands_floods_neither_the_log_nor_the_store(store,
     assert len(errors_of(DataLoader(Clips(bad=range(2000), size=2000)))) == 2000
     assert len(caplog.records) < 20
     assert len(stored(store)) == 100
+    loop_exceptions.store_latest()
+    assert stored(store)[-1].samples == [1999]
+
+
+@both_loaders
+@pytest.mark.parametrize("collate_fn", [None, sorting_collate])
+def test_odd_sample_is_named_when_it_comes_first(workers, collate_fn, caplog):
+    assert errors_of(DataLoader(Photos(8), 8, num_workers=workers, collate_fn=collate_fn)) == [RuntimeError]
+    assert "while collating sample 8, path='photo8.png'" in caplog.text
+    assert "sample[0] has shape (1, 4, 4), where the others have (3, 4, 4)" in caplog.text
+
+
+def test_exception_keeps_the_text_that_torch_would_lose():
+    with pytest.raises(soundfile.LibsndfileError, match="Format not recognised") as caught:
+        list(DataLoader(Sounds(), num_workers=1))
+    assert "soundfile.read(__file__)" in str(caught.value.__cause__)
+
+
+def test_recursive_retry_shows_the_first_error(caplog):
+    with pytest.raises(RecursionError):
+        list(DataLoader(Retrying(bad=range(5, 5000)), 4))
+    assert "on sample 5, path='clip5.mp4'" in caplog.text
+    assert "It began with DamagedClip: no header" in caplog.text
+
+
+def test_damaged_chunk_has_its_file_named_once_with_the_users_line(tmp_path, caplog):
+    policy = Policy(skip_exceptions=(OSError,), on_bad_sample="skip", max_bad_samples=16)
+    dataset = Features(str(tmp_path / "features.h5"))
+    order = np.random.default_rng(0).permutation(128).tolist()
+    assert sum(map(len, DataLoader(dataset, 8, sampler=order, policy=policy))) == 112
+    assert caplog.text.count("features.h5") == 1
+    assert "in __getitem__   return self.rows[index]" in messages.place_lines(rollcage.incidents()[0])[-1]
+    log._summarise()
+    assert f"16 samples from path='{dataset.path}': 16, 17," in caplog.text
+    assert "".join(run_rollcage("show").stdout.split()).count("features.h5") == 1
 
 
 @both_loaders

@@ -37,7 +37,7 @@ def framework(name, file="train.py"):
 
 
 SETTINGS = {
-    "README.md": Setting(prints=(f"{TRAINED} ... {TRAINED}",)),
+    "README.md": Setting(after="! rollcage run -- python failing.py truncated", prints=(f"{TRAINED} ... {TRAINED}",)),
     "docs/frameworks.md#Accelerate and the Hugging Face Trainer": Setting(
         framework("accelerate") + framework("trainer", "train_with_trainer.py"),
         prints=("DONE 32 ... 1 worker death ... DONE 32 ... 1 worker death",),
@@ -48,10 +48,15 @@ SETTINGS = {
     "docs/commands.md": Setting(prints=("Commands: ... rollcage, version",)),
     "docs/frameworks.md#Containers": Setting(after="ls incidents/incidents/*.json", prints=(TRAINED,)),
     "docs/doctor.md": Setting("rollcage doctor --json | tee node1.json > node2.json; ulimit -n 256"),
-    "docs/errors.md": Setting(prints=(TRAINED,)),
+    "docs/errors.md": Setting(after="! rollcage run -- python failing.py grey", prints=(TRAINED,)),
     "docs/formats.md": Setting("rollcage scan train.py:dataset --out bad.csv || cat bad.csv"),
     "docs/gpu.md": Setting(checks={"pin_memory": "assert loader.statistics().batches == 19"}),
-    "docs/incidents.md": Setting(CRASH, "grep 0412.mp4 report.html bad.csv", prints=("report.html: ... bad.csv:",)),
+    "docs/incidents.md": Setting(
+        CRASH,
+        "grep 0412.mp4 report.html bad.csv\n"
+        "rollcage run --skip-exceptions OSError --max-bad-samples 16 -- python failing.py features",
+        prints=("report.html: ... bad.csv:",),
+    ),
     "docs/frameworks.md#Jupyter": Setting(),
     "docs/frameworks.md#Lightning": Setting(
         framework("lightning"),

@@ -107,7 +107,7 @@ def test_every_variable_cause_and_format_version_is_documented():
 @pytest.mark.skipif(f"torch=={torch.__version__.partition('+')[0]}" not in text_of("constraints.txt"), reason="wording")
 def test_the_error_messages_are_quoted_as_they_are_printed():
     home, page = Path(torch.__file__).parent, prose_of("docs/errors.md")
-    modules = ["utils/data/dataloader", "cuda/__init__", "multiprocessing/spawn"]
+    modules = ["utils/data/dataloader", "utils/data/_utils/collate", "cuda/__init__", "multiprocessing/spawn"]
     modules += ["distributed/elastic/multiprocessing/errors/__init__"]
     sources = [*(home / f"{name}.py" for name in modules), Path(multiprocessing.reduction.__file__)]
     joined = re.sub(r'"\s+f?"', "", "".join(path.read_text() for path in sources))

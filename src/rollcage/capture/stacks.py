@@ -6,8 +6,10 @@ import contextlib
 import linecache
 import os
 import re
+import sys
 from collections.abc import Iterable
-from types import TracebackType
+from traceback import walk_tb
+from types import FrameType, TracebackType
 
 from rollcage.records.failure import Failure
 from rollcage.records.incident import Evidence, Frame
@@ -55,28 +57,75 @@ def _is_worker_code(level: Frame) -> bool:
 def of_traceback(traceback: TracebackType | None) -> list[Frame]:
     frames = []
     while traceback is not None:
-        code = traceback.tb_frame.f_code
-        frames.append(frame(code.co_filename, traceback.tb_lineno, code.co_name))
+        frames.append(frame(_file_of(traceback.tb_frame), traceback.tb_lineno, traceback.tb_frame.f_code.co_name))
         traceback = traceback.tb_next
     return trimmed(frames, whole=True)
 
 
-def failure_of(error: BaseException, stage: str, position: int | None) -> Failure:
-    """Describe an exception as a Failure, with which a trial's result can be compared."""
-    name = type(error).__name__
+def _file_of(level: FrameType) -> str:
+    """Return a frame's source file. Cython gives a relative path, which would pass for the user's own code."""
+    file, name = level.f_code.co_filename, level.f_code.co_name
+    # Only Cython puts the module into a function's name, as in "av.error.err_check".
+    while not os.path.isabs(file) and (name := name.rpartition(".")[0]):
+        if isinstance(module := getattr(sys.modules.get(name), "__file__", None), str):
+            return os.path.join(os.path.dirname(module), os.path.basename(file))
+    return file
+
+
+def before_recursion(error: BaseException) -> BaseException:
+    """Return the exception that set off a RecursionError, or else the error itself.
+
+    A dataset that answers an exception by loading the next sample ends in a RecursionError if many in a row fail.
+    """
+    if not isinstance(error, RecursionError):
+        return error
+    # An exception that was caught in any other frame is the caller's, and has nothing to do with this one.
+    own = {level for level, _ in walk_tb(error.__traceback__)}
+    first: BaseException = error
+    for earlier in _chain(error, "__context__"):
+        if earlier.__traceback__ is not None and earlier.__traceback__.tb_frame in own:
+            first = earlier
+    return first
+
+
+def causes_of(error: BaseException) -> list[BaseException]:
+    """Return the exceptions that this one was raised from, the earliest last."""
+    return _chain(error, "__cause__")
+
+
+def _chain(error: BaseException, link: str) -> list[BaseException]:
+    """Return the exceptions that led to this one by `__cause__` or by `__context__`, the earliest last."""
+    found = {id(error): error}
+    while (error := getattr(error, link)) is not None and id(error) not in found:
+        found[id(error)] = error
+    return list(found.values())[1:]
+
+
+def _text_of(error: BaseException) -> str:
+    """Return an exception's class and text, as in "OSError: truncated"."""
     try:
         text = str(error).strip()
     except Exception:
         text = ""
     if len(text) > 2000:  # The end is kept, because an exception that comes from a worker has its real message there.
         text = f"{text[:1000]} ... {text[-1000:]}"
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def failure_of(error: BaseException, stage: str, position: int | None) -> Failure:
+    """Describe an exception as a Failure, with which a trial's result can be compared."""
+    origin, message = before_recursion(error), _text_of(error)
+    if (first := [origin, *causes_of(origin)][-1]) is not error:
+        line = _text_of(first).partition("\n")[0]
+        if line.partition(": ")[2] not in message or ":" not in line:
+            message += f"{':' * (':' not in message)}\nIt began with {line}"
     return Failure(
         kind="exception",
         stage=stage,
         pid=os.getpid(),
-        exception=name,
-        message=f"{name}: {text}" if text else name,
-        evidence=Evidence(python_stack=of_traceback(error.__traceback__)),
+        exception=type(error).__name__,
+        message=message,
+        evidence=Evidence(python_stack=of_traceback(origin.__traceback__)),
         position=position,
     )
 

@@ -12,7 +12,7 @@ import msgspec
 
 from rollcage import _stdlib, _torch
 from rollcage.capture import profiles, resources, stacks
-from rollcage.records import log
+from rollcage.records import events, log, loop_exceptions
 from rollcage.records.incident import WorkerError
 from rollcage.records.store import default_directory
 
@@ -61,6 +61,11 @@ def _record_errors_of_run(process: Any) -> None:
 def _record(error: BaseException | None) -> None:
     if isinstance(error, Exception) and not (isinstance(error, WorkerError) and error.incident is not None):
         with contextlib.suppress(Exception):
+            # A loader has made the incident already, also if a framework has raised its own exception from that one.
+            if known := next(filter(None, map(loop_exceptions.incident_id, [error, *stacks.causes_of(error)])), None):
+                loop_exceptions.store_latest()
+                events.tell("uncaught", id=known)
+                return
             incident = stacks.failure_of(error, "main", None).incident(rank=_torch.rank())
             incident = msgspec.structs.replace(incident, resources=resources.of_this_process())
             if log.keep(incident):

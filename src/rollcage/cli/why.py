@@ -15,11 +15,11 @@ from rollcage.records.verdict import plain_verdict
 
 
 @click.command()
-@click.argument("target")
+@click.argument("target", metavar="TARGET", required=False)
 @click.option("--incident", metavar="ID", help="The start of its id. The default is the latest over this dataset.")
 @click.option("--budget", type=float, default=120, metavar="SECONDS", help="How long it may take. The default is 120.")
 @click.option("--json", "as_json", is_flag=True, help="Print the verdict as JSON.")
-def why(target: str, incident: str | None, budget: float, as_json: bool) -> None:
+def why(target: str | None, incident: str | None, budget: float, as_json: bool) -> None:
     """Find the cause of a stored incident by trials, and give the fix.
 
     TARGET is FILE.py:NAME or package.module:NAME, where NAME is the loader, its dataset, or a function that
@@ -29,6 +29,12 @@ def why(target: str, incident: str | None, budget: float, as_json: bool) -> None
     rollcage why train.py:make_loader
     rollcage why data.clips:dataset --incident 7f3a --budget 600
     """
+    if target is None:
+        raise click.UsageError(
+            "Name the job's loader, its dataset, or a function that returns one, as FILE.py:NAME or "
+            "package.module:NAME. For example: rollcage why train.py:make_loader. `rollcage show` lists the incidents, "
+            "with the line that built each loader."
+        )
     if sys.platform != "linux":
         raise click.ClickException("why needs Linux. Run it on the machine where the job runs.")
     from rollcage.cli.views import layout, terminal

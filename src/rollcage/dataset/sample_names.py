@@ -136,11 +136,21 @@ def files_in(error: BaseException) -> list[str]:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for frame in reversed(frames):
         with contextlib.suppress(Exception):
-            values = [getattr(v, "name", "") if isinstance(v, io.IOBase) else v for v in frame.f_locals.values()]
+            values = map(_file_behind, frame.f_locals.values())
             paths = [path for path in map(_as_path, values) if path and not _NOT_DATA.search(path)]
             if paths := list(filter(os.path.isfile, paths)):
                 return paths
     return []
+
+
+def _file_behind(value: Any) -> object:
+    """Return the name of an open file, or of the file that holds an HDF5 object. Return any other value as it is."""
+    with contextlib.suppress(Exception):
+        if isinstance(value, io.IOBase):
+            return getattr(value, "name", "")
+        if type(value).__module__.startswith("h5py._hl."):
+            return value.file.filename
+    return value
 
 
 @contextlib.contextmanager

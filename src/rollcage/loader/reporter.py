@@ -19,6 +19,7 @@ from rollcage.machine import stored_profile
 from rollcage.records import log, messages, words
 from rollcage.records.failure import Failure
 from rollcage.records.incident import Frame, Incident, WorkerError
+from rollcage.records.keys import identity
 from rollcage.records.policy import Policy
 from rollcage.recovery.decisions import Publish, Revise
 from rollcage.recovery.state import Task, Worker
@@ -50,7 +51,8 @@ class Reporter:
         """Return a failure's incident as it stands before anything has been decided."""
         loader = self._record.description
         place = {"rank": self._rank, "worker": worker_id, "loader": loader, "epoch": self.epoch, "batch": batch}
-        return failure.incident(**place, samples=samples, profile=stored_profile.reference())
+        name = None if failure.position is None else failure.sample_name
+        return failure.incident(**place, samples=samples, sample_name=name, profile=stored_profile.reference())
 
     def draft_for(self, worker: Worker, failure: Failure) -> Incident:
         tasks = list(worker.tasks)  # The watcher thread calls this too.
@@ -106,13 +108,15 @@ class Reporter:
         with log.guarded("note a sample for the quarantine"):
             cause = messages.cause(draft)
             entries = [list(labels.entry_for(self._dataset, key, name, cause)) for key, name in notice.for_quarantine]
+        # Trials pass over a file that other samples use too, but the exception shows which file it came from.
+        is_same_sample = identity(list(notice.bad_samples)) == identity(draft.samples)
         return msgspec.structs.replace(
             draft,
             action=notice.action,
             explanation=list(notice.explanation),
             bad_samples=list(notice.bad_samples),
             stand_ins=list(notice.stand_ins),
-            sample_name=notice.sample_name,
+            sample_name=notice.sample_name or (draft.sample_name if is_same_sample else None),
             verdict=notice.verdict,
             quarantine=entries,
         )

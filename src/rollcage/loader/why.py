@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
+from rollcage.capture import stacks
 from rollcage.dataset import labels, random_state
 from rollcage.dataset.target import TargetError, resolve
 from rollcage.diagnose import replay_files
@@ -21,7 +22,7 @@ from rollcage.diagnose.investigation import BUDGET, UNKNOWN, investigate
 from rollcage.diagnose.runner import TrialRunner
 from rollcage.loader.iterator import MultiprocessIterator
 from rollcage.loader.record import LoaderRecord
-from rollcage.records import log, replay, words
+from rollcage.records import log, loop_exceptions, replay, words
 from rollcage.records.descriptions import LoaderDescription
 from rollcage.records.incident import Incident, WorkerError
 from rollcage.records.policy import Policy
@@ -72,10 +73,9 @@ def answer(target: Any, wanted: Incident | str | None, budget: float) -> Answer:
     dataset = data.dataset if isinstance(data, DataLoader) else data
     described = labels.described(dataset)
     if incident is None:
-        own = sorted(
-            (i for i in known if _dataset_in(i.loader) == described), key=lambda i: (i.kind != "exception", i.time)
-        )
-        incident = own[-1] if own else None
+        own = [i for i in known if _dataset_in(i.loader) == described]
+        # A sample that was left out for a listed exception needs no explanation as much as the other incidents do.
+        incident = max(own, key=lambda i: (i.kind != "exception" or i.action == "raised", i.time), default=None)
     elif incident.loader and _dataset_in(incident.loader) != described:
         raise TargetError(
             f"incident {incident.id} was over {incident.loader}, but the target is {described}. Its samples would "
@@ -160,6 +160,18 @@ def _any_tasks(context: FailureContext, dataset: Any) -> list[bytes]:
     return []
 
 
+def _recorded_for(error: Exception) -> tuple[Incident, Replay]:
+    """Return the incident and the replay of an exception that a loader has just raised. Raises TargetError."""
+    loop_exceptions.store_latest()
+    incident = next((one for one in log.latest() if one.id == loop_exceptions.incident_id(error)), None)
+    if incident is None:
+        said = stacks.failure_of(error, "main", None).message.splitlines()[-1]
+        raise TargetError(
+            f"the target's sampler or worker_init_fn failed, or it was asked for a sample that it lacks: {said}"
+        ) from error
+    return incident, replay.load(Store(default_directory()), incident.id) or _from_incident(incident)
+
+
 def _load_until_failure(data: Any, name: str, budget: float, deadline: float) -> Answer:
     """Load the target until a worker fails, and investigate that."""
     loader = copy.copy(data) if isinstance(data, DataLoader) else DataLoader(data, 8, num_workers=2, collate_fn=len)
@@ -185,6 +197,10 @@ def _load_until_failure(data: Any, name: str, budget: float, deadline: float) ->
         if (context := record.last_context) is None or error.incident is None:
             raise
         context = dataclasses.replace(context, incident=error.incident)
+        return _investigate(loader, context, False, name, max(deadline - time.monotonic(), budget / 10))
+    except Exception as error:
+        incident, recorded = _recorded_for(error)
+        context = replay_files.context_of(incident, recorded, isinstance(loader.dataset, IterableDataset))
         return _investigate(loader, context, False, name, max(deadline - time.monotonic(), budget / 10))
     loaded = f"{words.counted(record.batches, 'batch', 'batches')} loaded, and no worker failed."
     fix = "Put `rollcage run --` before the job's command, so that its next failure is recorded, and ask again then."

@@ -11,8 +11,9 @@ import os
 import time
 from typing import Any
 
-from rollcage.records import messages
+from rollcage.records import messages, shared_files
 from rollcage.records.incident import Incident
+from rollcage.records.keys import plain
 
 VARIABLE = "ROLLCAGE_EVENTS"
 
@@ -42,6 +43,7 @@ def tell_of(incident: Incident, stored: bool, own: bool = False) -> None:
             stored=stored,
             own=own,
             bad_samples=len(incident.bad_samples),
+            from_file=[file, plain(incident.bad_samples[0])] if (file := shared_files.file_of(incident)) else None,
             headline=messages.headline(incident),
             message=incident.message[:500],
             text=messages.describe(incident, stored),

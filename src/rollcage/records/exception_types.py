@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import errno
 import functools
+import re
 import sys
 from dataclasses import dataclass
 
 from rollcage.records.policy import Policy
 
-_TRANSIENT_ERRNOS = frozenset({errno.EAGAIN, errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH})
+_TRANSIENT_ERRNOS = (errno.EAGAIN, errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
+# The timeouts of many libraries derive from neither TimeoutError nor ConnectionError, so they are known by their names.
+_TRANSIENT = re.compile(
+    rf"^(It began with )?\w*(Timeout|Connection|BrokenPipe)|\[Errno ({'|'.join(map(str, _TRANSIENT_ERRNOS))})\]"
+    r"|\btimed out\b|\bConnection (refused|reset)\b",
+    re.MULTILINE,
+)
 
 
 @dataclass(frozen=True)
@@ -24,14 +31,17 @@ class ExceptionType:
     @classmethod
     def of(cls, error: BaseException) -> ExceptionType:
         kinds = [kind for kind in type(error).__mro__ if issubclass(kind, Exception)]
-        # The timeouts of many libraries derive from neither TimeoutError nor ConnectionError.
-        is_transient = any("Timeout" in kind.__name__ or "Connection" in kind.__name__ for kind in kinds)
-        number = error.errno if isinstance(error, OSError) else None
-        is_transient = is_transient or (isinstance(number, int) and number in _TRANSIENT_ERRNOS)
+        number = f"[Errno {error.errno}]" if isinstance(error, OSError) else ""
+        is_transient = any(sounds_transient(f"{kind.__name__}: {number}") for kind in kinds)
         return cls(tuple(filter(None, map(_flag_name, kinds))), is_transient)
 
     def is_among(self, listed: tuple[type[Exception], ...]) -> bool:
         return any(_flag_name(kind) in self.names for kind in listed)
+
+
+def sounds_transient(message: str) -> bool:
+    """Return whether an exception, in the form "Class: text", is a timeout or a lost connection."""
+    return _TRANSIENT.search(message) is not None
 
 
 def _flag_name(kind: type) -> str | None:

@@ -11,7 +11,7 @@ import msgspec
 from rollcage.records import job
 from rollcage.records.incident import Evidence, Incident, new_incident
 
-_SHARED_FIELDS = ("pid", "kind", "signal", "exit_code", "message", "stage")
+_SHARED_FIELDS = ("pid", "kind", "signal", "exit_code", "message", "stage", "difference")
 _HEAP_DAMAGE = re.compile(
     r"corrupted (double-linked list|size vs\. prev_size|top size)|double free or corruption|invalid fastbin entry"
     r"|\b(free|[mc]alloc|realloc|munmap_chunk|malloc_consolidate|mremap_chunk)\(\): |unaligned \w+ chunk detected"
@@ -41,6 +41,8 @@ class Failure:
     suspect: int | None = None
     """For an exception with no `position`, this is the sample that the traceback or a comparison of the batch's samples
     points to. `sample_name` is then that sample's. No trial has confirmed it."""
+    difference: str | None = None
+    """For an exception from collate_fn, this is a sentence on how the suspect differs from the rest of its batch."""
     booting: bool = False
     """This is true if the process failed before it had reached rollcage's code."""
     was_active: bool = False

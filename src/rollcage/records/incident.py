@@ -90,6 +90,7 @@ class Incident(Evidence, frozen=True, kw_only=True):
     stage: str
     samples: list[Any] = []
     sample_name: str | None = None
+    difference: str | None = None
     bad_samples: list[Any] = []
     stand_ins: list[Any] = []
     quarantine: list[list[str]] = []

@@ -17,9 +17,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rollcage.records import events, job, messages, words
+from rollcage.records import events, job, messages, shared_files, words
 from rollcage.records.incident import Incident
 from rollcage.records.incident_cache import IncidentCache
+from rollcage.records.keys import plain
 from rollcage.records.store import Store, default_directory
 
 _logger = logging.getLogger("rollcage")
@@ -44,6 +45,11 @@ class _State:
     left_out: int = 0
     seconds_lost: float = 0.0
     stored: bool = False
+    in_loop: int = 0
+    """This counts the exceptions from samples that have reached the training loop."""
+    latest_in_loop: Incident | None = None
+    by_file: dict[str, list[int | str]] = field(default_factory=dict)
+    """This has the keys of the samples that were left out for an exception, by their files."""
 
 
 _state = _State()
@@ -191,6 +197,12 @@ def _log_entry(incident: Incident, text: str, series: str) -> str | None:
     The first few of a kind are logged in full, the next few in a line each, and then one line comes at 20, 50, 100, 200
     and so on.
     """
+    if series == "new" and (file := shared_files.file_of(incident)):
+        keys, key = _state.by_file.setdefault(file, []), plain(incident.bad_samples[0])
+        if key not in keys[:1]:
+            keys.append(key)
+            if len(keys) > 1:
+                return _entry_for_known_file(incident, keys)
     group, count = count_repeat(incident, series)
     if count <= _IN_FULL:
         return text
@@ -200,10 +212,30 @@ def _log_entry(incident: Incident, text: str, series: str) -> str | None:
     unlogged[:] = [*unlogged[-4:], words.printable(messages.subject(incident) or incident.stage)]
     if str(count).rstrip("0") not in ("1", "2", "5"):
         return None
+    who = "the loader" if incident.worker is None else "a worker"
     return (
-        f"{count:,} times so far a worker {messages.manner(incident)}; {incident.action}. "
+        f"{count:,} times so far {who} {messages.manner(incident)}; {incident.action}. "
         f"The latest: {'; '.join(unlogged)}. All of them: rollcage show"
     )
+
+
+def _entry_for_known_file(incident: Incident, keys: list[int | str]) -> str | None:
+    """Return what to log for one more bad sample from a file that has been named already, if anything."""
+    first = words.samples(keys[:1])
+    if len(keys) == 2:
+        return words.printable(
+            f"{words.samples(keys[1:])} comes from the same file as {first}, and {messages.manner(incident)} too; "
+            f"{incident.action}. Further bad samples from that file are only counted."
+        )
+    if str(len(keys)).rstrip("0") == "1":
+        return words.printable(f"{len(keys):,} bad samples so far come from the same file as {first}.")
+    return None
+
+
+def count_in_loop(incident: Incident) -> None:
+    """Count an exception that reaches the training loop, for the line at the end of the job."""
+    with _state.lock:
+        _state.in_loop, _state.latest_in_loop = _state.in_loop + 1, incident
 
 
 def add_losses(seconds: float = 0.0, samples: int = 0) -> None:
@@ -220,5 +252,11 @@ def summarise_at_exit() -> None:
 def _summarise() -> None:
     # Under `rollcage run`, the launcher gives one summary for all processes.
     own = _state
-    if not events.tell("exit", seconds_lost=own.seconds_lost, left_out=own.left_out) and own.cache.latest():
-        say(messages.totals(own.deaths, own.seconds_lost, own.bad_samples, own.left_out, own.stored))
+    if events.tell("exit", seconds_lost=own.seconds_lost, left_out=own.left_out, in_loop=own.in_loop):
+        return
+    if own.cache.latest() and (own.deaths or own.bad_samples or own.left_out or not own.in_loop):
+        files = shared_files.summary_lines((file, key) for file, keys in own.by_file.items() for key in keys)
+        totals = messages.totals(own.deaths, own.seconds_lost, own.bad_samples, own.left_out, own.stored)
+        say("\n  ".join([totals, *files]))
+    if (latest := own.latest_in_loop) is not None:
+        say(messages.loop_totals(own.in_loop, messages.headline(latest), latest.id if own.stored else None))

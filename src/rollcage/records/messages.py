@@ -146,6 +146,8 @@ def describe(incident: Incident, stored: bool = True) -> str:
     if incident.fault_address:
         lines.append(printable(f"at    address {incident.fault_address}, {incident.fault_region}"))
     lines += [f"said  {printable(line.strip()[:300])}" for line in said]
+    if incident.difference:
+        lines.append(printable(incident.difference))
     if incident.core:
         lines.append(printable(f"core  {gdb_command(incident)}"))
     if incident.missing and not incident.native_stack:
@@ -167,6 +169,14 @@ def signature(incident: Incident) -> tuple[object, ...]:
     frame = incident.python_stack[-1] if incident.python_stack else None
     place = frame and (frame.file, frame.line)
     return incident.loader, manner(incident), incident.stage, incident.action, incident.library, place
+
+
+def loop_totals(count: int, latest: str, incident_id: str | None) -> str:
+    """Return the line on the exceptions that have reached the training loop, with the headline of the latest."""
+    lead = "1 exception reached the training loop"
+    if count > 1:
+        lead = f"{count:,} exceptions reached the training loop. The last"
+    return f"{lead}: {latest}" + (f"  Details: rollcage show {incident_id}" if incident_id else "")
 
 
 def totals(deaths: int, seconds_lost: float, bad_samples: int, times_left_out: int, stored: bool) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -22,8 +23,12 @@ class ErrorReply:
     """This is None if the exception is not to be reported."""
     random: RandomState
     """These are the states that the global generators had when the task began."""
+    original: bytes | None
+    """This is the pickled exception itself, if the one that torch's wrapper makes would lack its text."""
 
     def reraise(self) -> NoReturn:
+        if self.original is not None:
+            raise pickle.loads(self.original) from RuntimeError(f"{self.wrapper.where}:\n{self.wrapper.exc_msg}")
         self.wrapper.reraise()
         raise AssertionError("unreachable")
 
@@ -31,9 +36,27 @@ class ErrorReply:
 def encode(error: Exception, worker_id: int, failure: Failure | None = None, random: RandomState = UNCHANGED) -> bytes:
     """Return the body of the ERROR reply for the exception that is being handled."""
     wrapper = _torch.ExceptionWrapper(where=f"in DataLoader worker process {worker_id}")
-    reply = ErrorReply(wrapper, ExceptionType.of(error), failure, (*random[:3], None))
+    reply = ErrorReply(wrapper, ExceptionType.of(error), failure, (*random[:3], None), _if_text_is_lost(error, wrapper))
     try:
         return pickle.dumps(reply)
     except Exception:  # The exception's class may be defined inside a function.
         wrapper.exc_type = RuntimeError
         return pickle.dumps(reply)
+
+
+def _if_text_is_lost(error: Exception, wrapper: Any) -> bytes | None:
+    """Pickle the exception if torch's wrapper would lose its text, and a copy keeps it.
+
+    The wrapper passes a traceback to the class as its only argument, which soundfile's class takes for an error code.
+    """
+    try:
+        wrapper.reraise()
+    except Exception as remade:
+        with contextlib.suppress(Exception):
+            if wrapper.where in str(remade):
+                return None
+    with contextlib.suppress(Exception):
+        copy = pickle.loads(pickled := pickle.dumps(error))
+        if type(copy) is type(error) and str(copy) == str(error):
+            return pickled
+    return None

@@ -16,9 +16,9 @@ from types import CodeType
 from typing import Any
 
 from rollcage.capture import stacks
-from rollcage.dataset import sample_names
+from rollcage.dataset import odd_sample, sample_names
 from rollcage.records.failure import Failure
-from rollcage.records.keys import identity
+from rollcage.records.keys import identity, shown
 from rollcage.transport.tasks import keys_in
 
 
@@ -37,10 +37,10 @@ def describe(
     """
     failure = stacks.failure_of(error, stage, position)
     with contextlib.suppress(Exception):  # A dataset can raise anything, and the job can do without a name.
-        if stage == "send" or (stage == "collate" and not keys):
-            return failure
-        files = sample_names.files_in(error) if stage != "collate" else []
-        if position is None and stage != "collate" and keys:
+        files = [] if stage in ("collate", "send") else sample_names.files_in(stacks.before_recursion(error))
+        if stage == "collate":
+            failure = _with_odd_sample(failure, keys, samples or ())
+        elif position is None and stage != "send" and keys:
             failure = dataclasses.replace(failure, suspect=_position_in_traceback(error, dataset, keys))
         if not keys:
             return dataclasses.replace(failure, sample_name=sample_names.Name().text(files))
@@ -73,6 +73,16 @@ def is_control_flow(error: BaseException, dataset: Any, keys: Sequence[Any]) -> 
     except Exception:  # Such a dataset has no other way to say where it ends.
         return True
     return any(type(key) is int and key >= size for key in keys)
+
+
+def _with_odd_sample(failure: Failure, keys: Sequence[Any], samples: Sequence[Any]) -> Failure:
+    # A `__getitems__` that returns more or fewer samples than it was given keys leaves no way to match the two.
+    if (keys and len(keys) != len(samples)) or (odd := odd_sample.find(samples, failure.message)) is None:
+        return failure
+    name = f"Sample {shown(keys[odd.position])}" if keys else f"The sample at position {odd.position}"
+    return dataclasses.replace(
+        failure, suspect=odd.position, difference=f"{name} differs from the rest of its batch: {odd.text}."
+    )
 
 
 def _position_in_traceback(error: BaseException, dataset: Any, keys: Sequence[Any]) -> int | None:

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rollcage.records.messages import totals
+from rollcage.records import shared_files
+from rollcage.records.messages import loop_totals, totals
 from rollcage.records.words import counted, printable, signal_name
 
 _CONSEQUENCE = re.compile(
@@ -94,6 +95,13 @@ def _ordered(found: list[_FatalEvent]) -> list[_FatalEvent]:
 def summary(events: Sequence[dict[str, Any]], pid: int, status: int, interrupted: bool) -> Iterator[str]:
     """Yield the lines of the summary. `pid` and `status` are those of the command that was run."""
     incidents = list({event["id"]: event for event in events if event["event"] == "incident"}.values())
+    in_loop, uncaught = (
+        {event["id"] for event in events if event["event"] == name} for name in ("in loop", "uncaught")
+    )
+    # An exception that the training loop has caught is not why the job failed.
+    from_loop = [incident for incident in incidents if incident["id"] in in_loop]
+    incidents = [incident for incident in incidents if incident["id"] in uncaught or incident["id"] not in in_loop]
+    exits = [event for event in events if event["event"] == "exit"]
     trainers = {pid, *(event["pid"] for event in events if event["event"] == "loader")}
     found = [*_from_incidents(incidents, trainers), *_from_ends([] if interrupted else events, incidents)]
     failures = _ordered(found) if status else []
@@ -104,8 +112,8 @@ def summary(events: Sequence[dict[str, Any]], pid: int, status: int, interrupted
         yield from (f"  then  {follower.line}" for follower in followers[:_MOST_FOLLOWERS])
         if len(followers) > _MOST_FOLLOWERS:
             yield f"  and {len(followers) - _MOST_FOLLOWERS:,} more"
-    if deaths := [incident for incident in incidents if incident["worker"] is not None or incident["bad_samples"]]:
-        exits = [event for event in events if event["event"] == "exit"]
+    handled = [incident for incident in incidents if incident["id"] not in in_loop]
+    if deaths := [incident for incident in handled if incident["worker"] is not None or incident["bad_samples"]]:
         yield "rollcage: " + totals(
             deaths=sum(incident["kind"] != "exception" for incident in deaths),
             seconds_lost=sum(event["seconds_lost"] for event in exits),
@@ -113,6 +121,11 @@ def summary(events: Sequence[dict[str, Any]], pid: int, status: int, interrupted
             times_left_out=sum(event["left_out"] for event in exits),
             stored=any(incident["stored"] for incident in deaths),
         )
+        files = (incident["from_file"] for incident in deaths if incident.get("from_file"))
+        yield from (f"  {line}" for line in shared_files.summary_lines(files))
+    if from_loop and not (failures and uncaught >= in_loop):
+        count, last = max(len(from_loop), sum(event.get("in_loop", 0) for event in exits)), from_loop[-1]
+        yield "rollcage: " + loop_totals(count, last["headline"], last["id"] if last["stored"] else None)
     if not failures and (others := [i for i in incidents if i["worker"] is None and i["kind"] == "crash"]):
         crashes = counted(len(others), "other crash", "other crashes")
         yield f"rollcage: the job went on after {crashes}: {others[0]['headline']}"

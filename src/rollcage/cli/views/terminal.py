@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from rollcage.cli.views import facts
 from rollcage.cli.views.layout import Row, render, section, table
 from rollcage.machine import crash_patterns
-from rollcage.records import messages, words
+from rollcage.records import messages, shared_files, words
 from rollcage.records.incident import Frame, Incident, Thread
+from rollcage.records.keys import identity
 from rollcage.records.verdict import Verdict, verdict_rows, verdict_title
 
 _LISTED_PER_GROUP = 20
@@ -31,12 +32,16 @@ def listing(incidents: Sequence[Incident]) -> Iterator[Row]:
         yield from (Row(line[6:], f"  {line[:6]}") for line in messages.place_lines(first))
         if found := facts.verdict_among(group):
             yield Row(f"{verdict_title(found)}: {found.summary}", "  cause ")
-        for incident in group[:_LISTED_PER_GROUP]:
+        by_file = facts.grouped(group, lambda incident: shared_files.file_of(incident) or id(incident))
+        for incident, *alike in by_file[:_LISTED_PER_GROUP]:
             about = messages.subject(incident) or messages.who(incident)
+            if alike and (file := shared_files.file_of(incident)):
+                keys = {identity(one.bad_samples[0]): one.bad_samples[0] for one in (incident, *alike)}
+                about = shared_files.in_words(file, list(keys.values()))
             label = f"  {words.printable(incident.id)}  "
             yield Row(f"{facts.local_time(incident)}  {about}", label, label_style="yellow")
-        if len(group) > _LISTED_PER_GROUP:
-            yield Row(f"and {len(group) - _LISTED_PER_GROUP:,} more, which `rollcage show --json` lists", "  ")
+        if unlisted := sum(map(len, by_file[_LISTED_PER_GROUP:])):
+            yield Row(f"and {unlisted:,} more, which `rollcage show --json` lists", "  ")
         yield Row()
     for lead in crash_patterns.leads(incidents):
         yield from (Row(lead), Row())
@@ -46,7 +51,7 @@ def listing(incidents: Sequence[Incident]) -> Iterator[Row]:
 def details(incident: Incident, width: int = 0) -> list[str]:
     """Return the lines that show one incident in full. `width` defaults to the terminal's."""
     rows = [Row(messages.headline(incident), hang=4, style=_FAILURE)]
-    rows += [Row(sentence, "  ") for sentence in incident.explanation]
+    rows += [Row(sentence, "  ") for sentence in [incident.difference, *incident.explanation] if sentence]
     if found := incident.verdict:
         source = f", from the trials for incident {found.same_as}" if found.same_as else ""
         rows += section(f"Verdict{source}", verdict(found))

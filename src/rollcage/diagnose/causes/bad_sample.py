@@ -11,12 +11,18 @@ from rollcage.diagnose import experiments, reproduction
 from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.runner import TrialRunner, Untested
 from rollcage.records import words
-from rollcage.records.keys import identity
-from rollcage.records.verdict import Verdict
-from rollcage.recovery.blame import Keys
+from rollcage.records.exception_types import sounds_transient
+from rollcage.records.failure import Failure
+from rollcage.records.incident import Incident
+from rollcage.records.keys import identity, plain
+from rollcage.records.verdict import TrialCount, Verdict
+from rollcage.recovery.blame import BlameRequest, BlameResult, Keys, blame
 from rollcage.supervisor.trials import Outcome
 
 NAME, RANK = "bad-sample", 60
+
+_CONTROLS = 8
+"""So many other samples have to be collated without an error before one counts as odd."""
 
 
 def suggests(context: FailureContext) -> bool:
@@ -24,11 +30,22 @@ def suggests(context: FailureContext) -> bool:
 
 
 def examine(runner: TrialRunner) -> Verdict | str:
-    result = experiments.blame_in_flight(runner)
+    result, failure = experiments.blame_in_flight(runner), runner.context.failure
+    if failure.kind == "exception" and result.blamed and sounds_transient(failure.message):
+        return _unreachable(runner.context, result)
+    if failure.kind == "exception" and failure.stage == "collate" and result.companions:
+        result = _odd_sample(runner, result.blamed) or result
     if not result.alone:
         return "it fails only together with others." if result.blamed else result.text
     context, blamed = dataclasses.replace(runner.context, blame_result=result), result.blamed
     evidence, proven, confirmed, script = [result.text], True, False, None
+    if list(map(plain, context.incident.samples)) != list(map(plain, blamed)) and failure.kind == "exception":
+        # The incident's name and difference, if it has any, are those of another sample.
+        context = dataclasses.replace(context, incident=_without_suspect(context.incident))
+    evidence += filter(None, [context.incident.difference])
+    # A sample that only differs from the others loads by itself, so it is tried in their company.
+    together = next((keys for keys, ending in reversed(result.trials) if failure.is_like(ending)), blamed)
+    failing = together if failure.kind == "exception" else blamed
     if context.failure.kind == "hang":
         longer = None
         with runner.if_possible():
@@ -56,8 +73,8 @@ def examine(runner: TrialRunner) -> Verdict | str:
         rest = rest or context.keys_besides(blamed)[:1]
         confirmed = runner.one("its batch without it", runner.loading(rest, collate=context.collates)).failure is None
     with runner.if_possible():
-        script = reproduction.write(runner, blamed, evidence)
-        if script is None and context.start_method == "fork" and _loads_when_clean(runner, blamed):
+        script = reproduction.write(runner, failing, evidence)
+        if script is None and context.start_method == "fork" and _loads_when_clean(runner, failing):
             proven = False
             spawn = context.option("start_method", "spawn")
             evidence.append(f"It loads in a clean interpreter, so the fork may play a part: {spawn}.")
@@ -71,6 +88,55 @@ def examine(runner: TrialRunner) -> Verdict | str:
         script=script,
     )
     return _worded(context, verdict)
+
+
+def _without_suspect(incident: Incident) -> Incident:
+    is_about_another = not incident.bad_samples
+    return msgspec.structs.replace(incident, sample_name=None, difference=None) if is_about_another else incident
+
+
+def _odd_sample(runner: TrialRunner, together: Keys) -> BlameResult | None:
+    """Test whether just one of the samples that cannot be collated together fails among any good ones too."""
+    context = runner.context
+    spares, size = context.keys_besides(together), max(2, context.batch_size)
+    company, controls = spares[: size - 1], spares[size - 1 :][:_CONTROLS]
+    if len(controls) < _CONTROLS:
+        return None
+    # Where samples come in several shapes, a few that happen to agree would make any other look odd.
+    usual = runner.loading(*([key, *company] for key in controls))
+    if runner.one("batches of other samples", usual).failure is not None:
+        return None
+
+    def run(batches: list[Keys]) -> list[Failure | None]:
+        trials = [
+            runner.loading([*keys, *company] if identity(keys) == identity(together[:1]) else [*company, *keys])
+            for keys in batches
+        ]
+        return [outcome.failure for outcome in runner.run(None, trials)]
+
+    requests = [BlameRequest(failure=context.failure, suspects=[key], controls=[controls]) for key in together]
+    found = [result for request in requests if (result := blame(request, run)).alone]
+    if len(found) != 1:
+        return None
+    (result,), is_first = found, identity(found[0].blamed) == identity(together[:1])
+    batch = [*result.blamed, *company] if is_first else [*company, *result.blamed]
+    times = sum(failure is not None for _, failure in result.trials)
+    runner.count(TrialCount(f"{words.samples(result.blamed)} among other samples", times, times))
+    text = f"It raised {times} times of {times} among other samples in a fresh worker, where those load without it."
+    return dataclasses.replace(result, text=text, trials=[(batch, context.failure)])
+
+
+def _unreachable(context: FailureContext, result: BlameResult) -> Verdict:
+    """Return the verdict for a sample that keeps raising a timeout, which no trial can tell from a long outage."""
+    samples = words.samples(result.blamed)
+    return Verdict(
+        cause="unknown",
+        culprits=[],
+        confidence=None,
+        summary=f"Loading {samples} still raises {context.failure.exception}, which says nothing about the sample.",
+        evidence=[result.text, "An outage of the server or the storage that holds it would do the same."],
+        fix=f"Check what {context.line} connects to for {samples}, and ask again once that answers.",
+    )
 
 
 def _loads_when_clean(runner: TrialRunner, blamed: Keys) -> bool:
@@ -100,10 +166,15 @@ def _worded(context: FailureContext, verdict: Verdict) -> Verdict:
     """Return the verdict with a summary and a fix that name its culprit."""
     incident = context.incident
     sample = words.samples(verdict.culprits) + (f" ({incident.sample_name})" if incident.sample_name else "")
-    effect = {"crash": "crashes", "hang": "hangs", "exception": "raises an error in"}.get(incident.kind, "ends")
+    effect = {"crash": "crashes", "hang": "hangs"}.get(incident.kind, "ends")
     summary = f"Loading {sample} {effect} {context.library or 'the process'}, every time."
     fix = f"Repair or remove {sample}, or have {context.line} check its input first."
-    if incident.stage == "collate":
+    if incident.kind == "exception":
+        doing = "Collating" if incident.stage == "collate" else "Loading"
+        summary = f"{doing} {sample} raises {context.failure.exception}, every time."
+        if incident.stage == "collate":
+            fix = f"Repair or remove {sample}, or have the dataset return it in the same form as the others."
+    elif incident.stage == "collate":
         others = [key for other in context.similar for key in other.bad_samples]
         if others:
             summary = (
