@@ -1,6 +1,10 @@
-"""Measures what rollcage costs besides loading: a process's start, the help, a bad sample, and listing a full store."""
+"""Measures what rollcage costs besides loading: a process's start, the help, a bad sample, and listing a full store.
+
+With the argument `convictions`, it measures only the time that a bad sample takes under each start method.
+"""
 
 import ctypes
+import itertools
 import logging
 import os
 import resource
@@ -82,6 +86,27 @@ def bad_samples() -> None:
     row("Each further one", [(eleven - one) / 10 for _, one, eleven in rounds], "Under 1,000")
 
 
+def convictions() -> None:
+    """Time the `next()` calls that wait for a bad sample, with nothing but quick batches between two of them."""
+    for method in ("fork", "forkserver", "spawn"):
+        first, later = [], []
+        for _ in range(3):
+            bad = range(170, 1200, 170)
+            policy = rollcage.Policy(on_bad_sample="replace")
+            loader = rollcage.DataLoader(Rows(bad), 32, num_workers=2, multiprocessing_context=method, policy=policy)
+            batches = iter(loader)
+            waits = [timed(batches.__next__) for _ in range(len(loader))]
+            # A worker runs ahead of the loop, so the wait may come some batches before the bad one.
+            ends = [2, *(index // 32 + 1 for index in bad)]
+            seconds = [sum(waits[start:end]) for start, end in itertools.pairwise(ends)]
+            assert sorted(loader.bad_samples) == list(bad)
+            first.append(seconds[0])
+            later.append(statistics.mean(seconds[1:]))
+            del batches
+        row(f"The first conviction under {method}", first, "None")
+        row(f"Each later one under {method}", later, "Under 3,000")
+
+
 def listing(folder: Path) -> None:
     store, fullest = Store(folder), next(incident for incident in rollcage.incidents() if not incident.missing)
     for number in range(10_000):
@@ -96,7 +121,11 @@ if __name__ == "__main__":
     print("| Cost | Milliseconds, median (range) | Target |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["ROLLCAGE_DIR"] = scratch
+        if sys.argv[1:] == ["convictions"]:
+            convictions()
+            sys.exit()
         start_up()
         help_texts()
         bad_samples()
+        convictions()
         listing(Path(scratch, "many"))

@@ -156,7 +156,8 @@ class TrialRunner:
                 self.pool.settle(self.share(8))
         progress = functools.partial(self._show_progress, changed)
         grace = min(GRACE_SECONDS, self.budget / 10)
-        return run_trials(self.pool, trials, self._deadline, race=race, grace=grace, on_wait=progress)
+        # A verdict rests on how often and where trials fail, so they have to start exactly as the workers do.
+        return run_trials(self.pool, trials, self._deadline, race=race, grace=grace, on_wait=progress, may_fork=False)
 
     def _show_progress(self, changed: str | None) -> None:
         if changed is not None and time.monotonic() - (self._logged_at or 0) >= _QUIET_SECONDS:

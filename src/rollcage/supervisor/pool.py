@@ -26,8 +26,10 @@ from rollcage.supervisor.hangs import HangLimits
 from rollcage.supervisor.launcher import Launcher, ProcessIdentity, TemplateReplaced, poll_intervals, retry_start
 from rollcage.supervisor.lost_locks import LostLocks
 from rollcage.supervisor.process import SNAPSHOT_THREAD, WorkerProcess
+from rollcage.supervisor.spares import Spares
 from rollcage.supervisor.spawn_launcher import SpawnLauncher
 from rollcage.supervisor.stderr_relay import RelayShell
+from rollcage.supervisor.trial_forks import TrialForks
 from rollcage.transport import forks
 from rollcage.transport.channel import socket_pair
 
@@ -84,7 +86,17 @@ class Pool:
         self._lost_locks = LostLocks(self._deaths)
         self._relay_shell = RelayShell()
         self.threads_at_fork = _other_threads() if self.forks else []
-        self._launcher: Launcher = ForkLauncher(config) if self.forks else SpawnLauncher(config, context, by_value)
+        self.trial_forks: TrialForks | None = None
+        """Under spawn and forkserver, this makes the trials of a map-style dataset quick."""
+        self._launcher: Launcher
+        if self.forks:
+            self._launcher = ForkLauncher(config)
+        else:
+            spawner = SpawnLauncher(config, context, by_value)
+            # A bad sample takes two processes, one to confirm it and one to replace its worker.
+            self._launcher = spares = Spares(spawner, self._deaths, wanted=1 if config.iterable else 2)
+            if not config.iterable:
+                self.trial_forks = TrialForks(spawner, spares, self._identities, self._deaths)
         with contextlib.ExitStack() as undo:
             undo.callback(self._launcher.close)
             self._wake_reader, self._wake_writer = (
@@ -101,8 +113,8 @@ class Pool:
     def report_to(self, observer: Observer) -> None:
         self._observer = weakref.ref(observer)
 
-    def start(self, worker_id: int, job: Resume | Trial) -> WorkerProcess:
-        """Start a worker or a trial. Raises OSError or TemplateLost."""
+    def start(self, worker_id: int, job: Resume | Trial, as_fork: bool = False) -> WorkerProcess:
+        """Start a worker or a trial, with `as_fork` from `trial_forks`. Raises OSError or TemplateLost."""
         if isinstance(job, Trial) and any(worker.holds_id(worker_id) for worker in self._workers):
             # The trial gets another id, or its worker_init_fn would overwrite what the running worker keeps under that
             # id. In a distributed job the id is far larger, as the next few may be those of another rank's workers.
@@ -112,11 +124,12 @@ class Pool:
         limits = self._limits
         if isinstance(job, Trial) and job.hang_seconds is not None:
             limits = HangLimits.of(job.hang_seconds, iterable=False, deadline=None)
+        launcher = self.trial_forks if as_fork and self.trial_forks else self._launcher
         worker = None
         while worker is None:
             with contextlib.suppress(TemplateReplaced):
                 worker = WorkerProcess(
-                    self._launcher, self._identities[worker_id], start, limits, self._snapshotted, self._deaths
+                    launcher, self._identities[worker_id], start, limits, self._snapshotted, self._deaths
                 )
         self._workers = [*(other for other in self._workers if not other.closed), worker]
         self.wake_watcher()
@@ -219,6 +232,8 @@ class Pool:
             stack.enter_context(self._wake_writer)
             stack.callback(self._thread.join, GRACE_SECONDS)
             stack.callback(self._launcher.close)
+            if self.trial_forks is not None:
+                stack.callback(self.trial_forks.close)
             stack.callback(self._relay_shell.close)
             for worker in self._workers:
                 stack.callback(worker.close)

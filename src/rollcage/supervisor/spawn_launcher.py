@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import io
 import mmap
 import multiprocessing.context
 import os
 import pickle
+import signal
 import threading
 import types
 import warnings
+from collections.abc import Callable, Sequence
 from multiprocessing import reduction
 from typing import Any
 
@@ -21,12 +24,16 @@ from rollcage import _stdlib, _torch
 from rollcage.dataset import pickling
 from rollcage.machine.processes import ExitWatch
 from rollcage.records.policy import Policy
-from rollcage.records.protocol import Descriptors, Start, WorkerConfig
-from rollcage.supervisor.launcher import UNKNOWN_STATUS, ProcessIdentity
+from rollcage.records.protocol import Descriptors, WorkerConfig
+from rollcage.supervisor.launcher import UNKNOWN_STATUS, ProcessIdentity, poll_intervals
 from rollcage.transport import forks
 from rollcage.transport.memory import memory_file
 from rollcage.worker import serve
 
+Target = Callable[[Callable[[], WorkerConfig], Sequence[int]], None]
+"""A new process calls this with a function that loads the dataset, and with the descriptors that it was passed."""
+
+_KILL_SECONDS = 2.0
 _NO_STATUS = 255
 """`multiprocessing` gives this exit code to every child of a fork server that has died, even one that still runs."""
 
@@ -100,8 +107,15 @@ class SpawnLauncher:
         return len(self._files) - 1
 
     def launch(self, descriptors: Descriptors, identity: ProcessIdentity) -> int:
-        passed = [*descriptors, self._pickle.fileno(), *(file.fileno() for file in self._files)]
-        child = identity.process(self._context, _run_worker, tuple(map(_Passed, passed)))
+        pid = self.spawn(identity, run_worker, descriptors)
+        self.count_reader()
+        return pid
+
+    def spawn(self, identity: ProcessIdentity, target: Target, descriptors: Sequence[int]) -> int:
+        """Start a process that calls `target`, and return its pid."""
+        of_dataset = [self._pickle.fileno(), *(file.fileno() for file in self._files)]
+        arguments = target, list(map(_Passed, descriptors)), list(map(_Passed, of_dataset))
+        child = identity.process(self._context, _enter, arguments)
         with self._lock:
             try:
                 child.start()
@@ -113,10 +127,21 @@ class SpawnLauncher:
             _stdlib.forget_child(child)
             if self._context.get_start_method() == "forkserver":
                 self._served[child.pid] = ExitWatch(child.pid), ExitWatch(_stdlib.fork_server_pid() or os.getppid())
-        for storage in self._counted:
-            _torch.count_storage_user(storage, +1)
         pid: int = child.pid
         return pid
+
+    def count_reader(self) -> None:
+        """Note that one more process is about to load the pickle, which uses up a count of each shared tensor."""
+        for storage in self._counted:
+            _torch.count_storage_user(storage, +1)
+
+    def kill(self, pid: int) -> None:
+        """End a process from `spawn` that has not become a worker, and forget it."""
+        with self._lock:
+            if self.exit_code(pid) is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+                any(self.exit_code(pid) is not None for _ in poll_intervals(_KILL_SECONDS))
 
     def exit_code(self, pid: int) -> int | None:
         with self._lock:
@@ -140,18 +165,21 @@ class SpawnLauncher:
         self._kept.clear()
 
 
-def _run_worker(*passed: int) -> None:
-    """Run a worker in the new process, from the pickle and the descriptors that it was passed."""
-    descriptors, (source, *rest) = Descriptors(*passed[:4]), passed[4:]
-    _inherited[:] = rest
+def _enter(target: Target, descriptors: list[int], of_dataset: list[int]) -> None:
+    """Begin a new process, which `multiprocessing` has given the main script's imports."""
+    source, _inherited[:] = of_dataset[0], of_dataset[1:]
 
-    def get_config(_: Start) -> WorkerConfig:
+    def load_config() -> WorkerConfig:
         # The file is mapped and not read, because every worker shares the descriptor's position.
         with open(source, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             config: WorkerConfig = pickle.loads(data)
         return config
 
-    serve.main(get_config, descriptors)
+    target(load_config, descriptors)
+
+
+def run_worker(load_config: Callable[[], WorkerConfig], descriptors: Sequence[int]) -> None:
+    serve.main(lambda _: load_config(), Descriptors(*descriptors))
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

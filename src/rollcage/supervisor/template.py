@@ -172,12 +172,25 @@ def _fork(config: WorkerConfig, end: socket.socket) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
+def become_template(config: WorkerConfig, parent: int, end: socket.socket) -> NoReturn:
+    """Turn this spawned process into a template, whose forks report the start method that it was started by."""
+    multiprocessing.current_process().daemon = False  # Otherwise it would not be allowed children.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    positions = inherited_files.read_positions()
+    server = _Server(config, ExitWatch(parent), mask, gc.isenabled(), positions)
+    server.start_method = multiprocessing.get_start_method()
+    gc.disable()
+    gc.freeze()
+    server.run(end)
+
+
 class _Server:
     """Runs in the template, and answers requests to fork a worker, to copy itself or to give an exit code."""
 
     def __init__(
         self, config: WorkerConfig, parent: ExitWatch, mask: Any, collecting: bool, positions: dict[int, int]
     ) -> None:
+        self.start_method = "fork"
         self._config = config
         self._parent = parent
         self._mask = mask
@@ -259,6 +272,7 @@ class _Server:
     def _run_worker(self, descriptors: Descriptors) -> None:
         """Undo the template's changes to this new fork, and run a worker in it."""
         _rename(self._name)
+        multiprocessing.set_start_method(self.start_method, force=True)
         if self._ignored_children:
             signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         if self._collecting:

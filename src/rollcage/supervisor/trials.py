@@ -14,6 +14,8 @@ from rollcage.dataset.sample_names import Name
 from rollcage.records import protocol
 from rollcage.records.failure import Failure
 from rollcage.records.protocol import Reply, ResourceUse, Trial
+from rollcage.supervisor.fork_trust import ForkTrust
+from rollcage.supervisor.launcher import TemplateLost
 from rollcage.supervisor.poller import Poller
 from rollcage.supervisor.pool import GRACE_SECONDS, Pool
 from rollcage.supervisor.process import WorkerProcess
@@ -67,17 +69,62 @@ def run_trials(
     race: bool = False,
     grace: float = 1.0,
     on_wait: Callable[[], None] = lambda: None,
+    may_fork: bool = True,
 ) -> list[Outcome]:
     """Run the trials side by side. Raises OutOfTime, OSError or TemplateLost.
 
-    In a `race`, the first failure stops the others. A stopped trial has `grace` seconds to finish its sample.
+    In a `race`, the first failure stops the others. A stopped trial has `grace` seconds to finish its sample. Where
+    workers are spawned, the trials are forks of one spawned process if that is safe, unless `may_fork` is false.
     """
+
+    def run(some: Sequence[Trial], as_forks: bool) -> list[Outcome]:
+        return _run(pool, some, deadline, race, grace, on_wait, as_forks)
+
+    forks = pool.trial_forks
+    if forks is None or race or not may_fork or not trials or not all(map(forks.trust.allows, trials)):
+        return run(trials, False)
+    while not forks.has_started(trials[0].worker_id, 0.2):
+        if deadline is not None and time.monotonic() >= deadline:
+            raise OutOfTime
+        on_wait()
+    with contextlib.suppress(TemplateLost):
+        if forks.trust.is_intact and (outcomes := _confirmed(forks.trust, trials, run)) is not None:
+            return outcomes
+    forks.give_up()
+    return run(trials, False)
+
+
+def _confirmed(
+    trust: ForkTrust, trials: Sequence[Trial], run: Callable[[Sequence[Trial], bool], list[Outcome]]
+) -> list[Outcome] | None:
+    """Run the trials as forks, and check their failures by spawning. Return None if the fork has caused one."""
+    outcomes = run(trials, True)
+    for number, trial in enumerate(trials):
+        if trust.accepts(trial, failure := outcomes[number].failure) or failure is None:
+            continue
+        (outcomes[number],) = run([trial], False)
+        if failure.is_like(outcomes[number].failure):
+            trust.confirm(trial, failure)
+        elif run([trial], True)[0].failure is not None:  # If forks pass now too, it was chance or an outage.
+            return None
+    return outcomes
+
+
+def _run(
+    pool: Pool,
+    trials: Sequence[Trial],
+    deadline: float | None,
+    race: bool,
+    grace: float,
+    on_wait: Callable[[], None],
+    as_forks: bool,
+) -> list[Outcome]:
     outcomes = [Outcome() for _ in trials]
     running: dict[WorkerProcess, Outcome] = {}
     poller, began = Poller(), time.monotonic()
     try:
         for trial, outcome in zip(trials, outcomes, strict=True):
-            running[process := pool.start(trial.worker_id, trial)] = outcome
+            running[process := pool.start(trial.worker_id, trial, as_forks)] = outcome
             poller.add(process)
         while running and not (race and any(outcome.failure for outcome in outcomes)):
             if deadline is not None and time.monotonic() >= deadline:

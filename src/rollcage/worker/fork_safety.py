@@ -1,0 +1,76 @@
+"""Checks whether this spawned process holds anything that its forks would lose, or would share with each other."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import re
+import stat
+import threading
+from collections.abc import Container, Iterator
+from pathlib import Path
+
+import torch
+
+from rollcage.machine.kernel import text
+
+_HARMLESS_THREADS = ("jemalloc_bg_thd",)
+"""Arrow's allocator starts this thread on import, and works without it."""
+_HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
+_SHARED_MAPPING = re.compile(r"^\S+ rw.s \S+ (\w+):(\w+) (\d+) *(.*)$", re.MULTILINE)
+
+
+def obstacle(parent: int, own: Container[int]) -> str | None:
+    """Return what makes a fork of this process unsafe, or None.
+
+    `parent` is the training process. What that has open or mapped too was passed on purpose, and spawned workers share
+    it as well. `own` has descriptors to overlook.
+    """
+    if torch.cuda.is_initialized():
+        return "CUDA is initialised"
+    if threading.active_count() > 1:
+        return "a Python thread is running"
+    passed = {_file_of(status) for _, status in _open_files(parent)} | {file for file, _ in _shared_mappings(parent)}
+    for descriptor, status in _open_files(os.getpid()):
+        if descriptor > 2 and descriptor not in own and not _can_be_shared(descriptor, status, passed):
+            return f"{os.readlink(f'/proc/self/fd/{descriptor}')} is open"
+    for file, path in _shared_mappings(os.getpid()):
+        if file not in passed:
+            return f"{path} is mapped for writing"
+    return next((f"the thread {name} is running" for name in _threads_after_a_fork()), None)
+
+
+def _file_of(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino
+
+
+def _open_files(pid: int) -> Iterator[tuple[int, os.stat_result]]:
+    for link in list(Path(f"/proc/{pid}/fd").iterdir()):
+        with contextlib.suppress(OSError):
+            yield int(link.name), link.stat()
+
+
+def _shared_mappings(pid: int) -> list[tuple[tuple[int, int], str]]:
+    found = _SHARED_MAPPING.findall(text(f"/proc/{pid}/maps"))
+    return [((os.makedev(int(major, 16), int(minor, 16)), int(inode)), path) for major, minor, inode, path in found]
+
+
+def _can_be_shared(descriptor: int, status: os.stat_result, passed: Container[tuple[int, int]]) -> bool:
+    path, flags = os.readlink(f"/proc/self/fd/{descriptor}"), fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode) or path.endswith(" (deleted)"):
+        return _file_of(status) in passed
+    if stat.S_ISREG(status.st_mode):  # A fork gets a position of its own for reading, and a log needs none.
+        return flags & os.O_ACCMODE == os.O_RDONLY or flags & (os.O_ACCMODE | os.O_APPEND) == os.O_WRONLY | os.O_APPEND
+    return stat.S_ISDIR(status.st_mode) or path in _HARMLESS_DEVICES
+
+
+def _threads_after_a_fork() -> list[str]:
+    """Fork once, and name the other threads that remain. A library that expects forks, like OpenBLAS, ends its own."""
+    if not (child := os.fork()):
+        os._exit(0)
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(child, 0)
+    others = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+    names = [text(f"/proc/self/task/{thread}/comm") for thread in others]
+    return [name for name in names if name and name not in _HARMLESS_THREADS]
