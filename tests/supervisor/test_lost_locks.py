@@ -16,6 +16,7 @@ from rollcage.supervisor.hangs import HangLimits
 from rollcage.supervisor.lost_locks import LostLocks
 from rollcage.supervisor.pool import Pool
 from rollcage.supervisor.trials import run_trials
+from tests.marks import thorough
 from tests.support import eventually
 
 pytestmark = pytest.mark.processes
@@ -87,10 +88,12 @@ def after_checks(monkeypatch):
     return make
 
 
-def test_all_that_wait_for_a_lost_lock_are_ended():
-    with pool_of(Steps(), STREAM) as pool:
+@pytest.mark.parametrize("kind", ["Lock", thorough("Semaphore")])
+def test_all_that_wait_for_a_lost_lock_are_ended(kind):
+    (steps := Steps()).lock = getattr(multiprocessing.get_context("fork"), kind)()
+    with pool_of(steps, STREAM) as pool:
         failures(pool, "die_holding")
-        found = failures(pool, "take", "take_in_a_thread")
+        found = failures(pool, "take", "take_in_a_thread" if kind == "Lock" else "take")
     assert [(failure.kind, failure.awaits_shared_lock) for failure in found] == [("hang", True)] * 2
 
 
@@ -115,10 +118,14 @@ def test_a_wait_goes_on_if_the_lock_was_free_after_the_death(after_checks):
         assert failures(pool, "take", on_wait=after_checks(steps.lock.release)) == [None]
 
 
-def test_a_wait_for_an_event_goes_on(after_checks):
+def test_a_wait_for_an_event_goes_on():
+    def set_once_recognised():
+        if any(blocking.shared_lock_awaited(one.pid) in pool._lost_locks._cleared for one in pool._workers):
+            steps.event.set()
+
     with pool_of(steps := Steps(), STREAM) as pool:
         failures(pool, "die")
-        assert failures(pool, "wait", on_wait=after_checks(steps.event.set)) == [None]
+        assert failures(pool, "wait", on_wait=set_once_recognised) == [None]
 
 
 def test_a_wait_for_a_queue_goes_on_while_a_live_process_holds_its_lock(after_checks):

@@ -3,6 +3,7 @@
 A `multiprocessing.Lock` does not record its holder, and nothing releases it when that dies. So a lock counts as lost
 only when everything else is excluded: it has not been seen free since the latest death, no live process of the pool
 could be holding it, and it is not a semaphore on which processes wait for news, as those of an `Event` are.
+A plain `Semaphore` counts as a lock only where it is taken by a `with` statement.
 """
 
 from __future__ import annotations
@@ -41,10 +42,20 @@ class LostLocks:
         locks = self._awaited_by_all([process for process in processes if process.is_live])
         self._waited = {process: self._waited.get(process, 0) + seconds * (process in awaited) for process in locks}
         overdue = [process for process in awaited if self._waited.get(process, 0) >= process.clock.limits.lost_lock]
-        if overdue:
-            signals = _addresses_of_plain_semaphores()
-            self._cleared |= {lock for lock, address in self._taken.items() if address in signals}
-        return overdue if self._cleared.isdisjoint(locks.values()) else []
+        return overdue if overdue and self._are_all_locks(locks) else []
+
+    def _are_all_locks(self, awaited: dict[WorkerProcess, SharedLock]) -> bool:
+        """Return whether none of the processes is waiting for news. While a stack is being read, return False."""
+        semaphores = _addresses_of_plain_semaphores()
+        for process, lock in awaited.items():
+            if self._taken.get(lock, 0) not in semaphores:
+                continue
+            if (stack := process.stack_if_read()) is None:
+                return False
+            if not stack or stack[-1].function != "__enter__":
+                self._cleared.add(lock)
+                return False
+        return True
 
     def _clear_free_locks(self) -> None:
         if self._deaths_seen != self._deaths.count:

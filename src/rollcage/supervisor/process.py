@@ -84,6 +84,7 @@ class WorkerProcess:
         self._snapshot_thread: threading.Thread | None = None
         self._warning_due = False
         self._slow_stack: tuple[Frame, ...] | None = None
+        self._stack_read: tuple[tuple[int, ...], tuple[Frame, ...]] | None = None
         self._blocked_on: str | None = None
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
 
@@ -164,6 +165,21 @@ class WorkerProcess:
         """Begin to end the process as a hang, unless it has moved on since it was last checked."""
         if not self.is_in_snapshot:
             self._on_own_thread(self._end_hang)
+
+    def stack_if_read(self) -> tuple[Frame, ...] | None:
+        """Return the Python stack at the process's present step, or begin to read it and return None."""
+
+        def read() -> None:
+            self._stack_read = place, ()  # If the reading fails, it is not tried again.
+            self._stack_read = place, self._read_stack()
+
+        place = self._place
+        if self.is_in_snapshot:
+            return None
+        if self._stack_read is not None and self._stack_read[0] == place:
+            return self._stack_read[1]
+        self._on_own_thread(read)
+        return None
 
     def check(self, seconds: float, awaited: bool, may_read_stack: bool) -> tuple[Frame, ...] | None:
         """Notice a death, or begin to end a hang. Return the worker's stack when it is time to warn that it is slow.
@@ -279,11 +295,14 @@ class WorkerProcess:
         return Report(dump)
 
     def _read_slow_stack(self) -> None:
+        self._slow_stack = self._read_stack()
+
+    def _read_stack(self) -> tuple[Frame, ...]:
         self._status_page.forget_dump()
         inspector.inspect_worker("slow", self.pid, self._status_page.file.fileno())
         stack = evidence.gather(Report(self._status_page.dump()), whole_stack=False).python_stack
         self._status_page.forget_dump()
-        self._slow_stack = tuple(stack)
+        return tuple(stack)
 
     def _end_hang(self) -> None:
         """Collect the evidence of a hang, and kill the process."""
