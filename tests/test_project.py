@@ -38,7 +38,7 @@ MAY_IMPORT = {
     "capture": {"machine", "_torch"},
     "transport": {"_torch"},
     "dataset": {"_torch"},
-    "worker": FOR_CHILDREN,
+    "worker": FOR_CHILDREN | {"recovery"},
     "supervisor": FOR_CHILDREN | {"worker"},
     "diagnose": BELOW_THE_LOADER,
     "loader": BELOW_THE_LOADER,
@@ -119,7 +119,7 @@ SIGNATURES = {
     "StatefulDataLoader.load_state_dict": "(state_dict)",
     "Policy.__init__": "(*, on_bad_sample='auto', max_bad_samples='auto', max_retries=5, hang_timeout='auto', "
     "skip_exceptions=(), on_broken_stream='raise', start_method=None, investigate='auto', on_incident=None, "
-    "max_worker_memory=None, quarantine=None)",
+    "max_worker_memory=None, quarantine=None, retry_exceptions=())",
     "WorkerError.__init__": "(message='', incident=None)",
     "incidents": "()",
     "install": "(policy=None)",
@@ -129,7 +129,8 @@ SIGNATURES = {
 }
 COMMANDS = {
     "run": "COMMAND... --on-bad-sample= --max-bad-samples= --max-retries= --hang-timeout= --skip-exceptions= "
-    "--on-broken-stream= --start-method= --investigate= --max-worker-memory= --quarantine= --watch-only --core --drill",
+    "--on-broken-stream= --start-method= --investigate= --max-worker-memory= --quarantine= --retry-exceptions= "
+    "--watch-only --core --drill",
     "show": "[ID] --json --html= --locals --quarantine=",
     "why": "TARGET --incident= --budget= --json",
     "scan": "TARGET --workers= --limit= --out= --hang-timeout= --start-method= --ray= --restart --json",

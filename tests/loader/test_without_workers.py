@@ -39,11 +39,11 @@ def test_a_sample_that_has_raised_once_is_not_blamed_for_anothers_error():
         return default_collate(keys)
 
     loader = skipping(Unreadable(1), [[0, 1, 2, 3], [4, 1, 6, 7]], collate_fn=collate)
-    assert ([batch.tolist() for batch in loader], loader.bad_samples) == ([[0, 2, 3], [4, 1, 7]], [6])
+    assert ([batch.tolist() for batch in loader], loader.bad_samples) == ([[0, 1, 2, 3], [4, 1, 7]], [6])
 
 
 def test_a_sample_that_stops_the_loop_twice_is_named_both_times():
-    batches = iter(loader := skipping(Unreadable(2), [[0, 1], [1, 2]], mode="raise"))
+    batches = iter(loader := skipping(Unreadable(1000), [[0, 1], [1, 2]], mode="raise"))
     for _ in range(2):
         with pytest.raises(rollcage.WorkerError) as error:
             next(batches)

@@ -7,14 +7,14 @@ from rollcage.records.failure import Failure
 from rollcage.records.policy import Policy
 from rollcage.records.protocol import BATCH, UNCHANGED, Reply
 from rollcage.records.verdict import Verdict
-from rollcage.recovery.bad_samples import BadSamples, EpochBadSamples, KnownBadSample
+from rollcage.recovery.bad_samples import BadSamples, EpochBadSamples, KnownBadSample, Status
 from rollcage.recovery.batch_edit import BatchEdit
 from rollcage.recovery.blame import blame
 from rollcage.recovery.decide import decide
 from rollcage.recovery.decisions import Attempts, Decision
 from rollcage.recovery.facts import Facts, LoaderFacts, TaskFacts, WorkerFacts
 from rollcage.recovery.history import StreamHistory
-from rollcage.recovery.questions import Blame, Investigate, LookUpNames, Recheck, RenewTemplate, SampleName
+from rollcage.recovery.questions import Blame, Investigate, KeepTrying, LookUpNames, Recheck, RenewTemplate, SampleName
 
 SERIAL = 7
 KEYS = (10, 11, 12, 13)
@@ -42,8 +42,10 @@ def verdict(cause, *culprits, confidence="proven", warning=None):
     return Verdict(cause=cause, culprits=list(culprits), confidence=confidence, evidence=[], fix="", warning=warning)
 
 
-def bad_samples(*known, failure=CRASH, delayed=False, quarantined=(), **of_epoch):
-    of_loader = BadSamples(quarantined={str(key): key for key in quarantined})
+def bad_samples(*known, failure=CRASH, delayed=False, quarantined=(), due=(), damage_until=0.0, **of_epoch):
+    of_loader = BadSamples(
+        quarantined={str(key): key for key in quarantined}, due=dict.fromkeys(due, 0.0), damage_until=damage_until
+    )
     for key in known:
         of_loader.remember(KnownBadSample(key, failure, failure.incident(), delayed=delayed))
     return EpochBadSamples(of_loader, **of_epoch)
@@ -89,8 +91,11 @@ def decided(facts, fails=lambda keys: None, **answers):
             found = answers.get("blame") or (blame(step.request, lambda batches: list(map(fails, batches))), NAME)
             facts = facts.with_answers(blame=found)
         elif isinstance(step, Recheck):
-            still = answers.get("is_still_bad", fails([step.sample.key]) is not None)
-            facts = facts.with_answers(is_still_bad={**facts.answers.is_still_bad, step.sample.key: still})
+            samples = [*step.samples, *step.optional]
+            found = {one.key: answers.get("status") or Status.of(one, fails([one.key]), None) for one in samples}
+            facts = facts.with_answers(statuses={**facts.answers.statuses, **found})
+        elif isinstance(step, KeepTrying):
+            facts = facts.with_answers(keeps_failing=answers.get("keeps_failing", True))
         elif isinstance(step, LookUpNames):
             facts = facts.with_answers(names=[f"{key}.jpg" for key in step.keys])
         elif isinstance(step, Investigate):

@@ -1,13 +1,16 @@
+import dataclasses
 import random
 
 import pytest
 
 from rollcage.records.failure import Failure
 from rollcage.recovery.blame import BlameRequest, blame, repeats_needed
+from rollcage.recovery.outages import Counts, OutageCheck
 
 CRASH = Failure(kind="crash", stage="fetch", signal="SIGSEGV")
 OTHER = Failure(kind="crash", stage="fetch", signal="SIGBUS")
 HANG = Failure(kind="hang", stage="fetch")
+IN_COLLATION = Failure(kind="crash", stage="collate", signal="SIGSEGV")
 
 
 def tried(fails, suspects=("s",), controls=(("c",),), failure=CRASH, **more):
@@ -60,8 +63,10 @@ def test_when_everything_hangs_that_takes_two_time_limits_to_learn():
 
 
 def test_a_suspect_is_never_its_own_control():
-    result, rounds = tried(lambda keys, _: "s" in keys and CRASH, controls=["s", "sc"], untouched="sde")
-    assert (result.blamed, rounds[:2]) == (["s"], [[["c"]], [["d"]]])
+    result, rounds = tried(
+        lambda keys, _: "s" in keys and CRASH, controls=["s", "sc"], outage_check=OutageCheck(coming="sde")
+    )
+    assert (result.blamed, rounds[:4]) == (["s"], [[["c"]], [["s"]], [["d"]], [["c"]]])
 
 
 def test_the_result_has_every_trial():
@@ -99,3 +104,61 @@ def test_a_one_percent_random_crash_gets_no_one_blamed_in_a_long_epoch():
     repeats = repeats_needed(1, 100, 1_600_000)
     results = [tried(lambda *_: chance.random() < 0.01 and CRASH, repeats=repeats)[0] for _ in range(16_000)]
     assert not any(result.culprit is not None for result in results)
+
+
+@pytest.mark.parametrize(
+    ("failing", "check", "is_outage"),
+    [
+        ({7}, OutageCheck(loaded=range(32)), True),
+        ({7}, OutageCheck(coming=range(32), counts=Counts(10_000, 0)), False),
+        ({7, 9}, OutageCheck(coming=range(32), counts=Counts(10_000, 0)), True),
+        ({7, 9}, OutageCheck(coming=range(32), counts=Counts(10_000, 100)), False),
+        (range(0, 32, 4), OutageCheck(coming=range(4), elsewhere=range(4, 32), counts=Counts(160, 0)), True),
+        (range(1, 32, 2), OutageCheck(coming=range(32)), False),
+        (range(32), OutageCheck(coming=range(32)), True),
+    ],
+)
+@pytest.mark.parametrize("failure", [CRASH, HANG])
+def test_other_samples_show_an_outage_that_spares_the_control(failing, check, is_outage, failure):
+    result, _ = tried(lambda keys, _: keys[0] in ("s", *failing) and failure, failure=failure, outage_check=check)
+    assert (result.everything_fails, result.blamed) == (is_outage, [] if is_outage else ["s"])
+
+
+def test_one_chance_failure_of_a_sample_that_had_loaded_is_no_outage():
+    result, _ = tried(lambda keys, n: (keys == ["s"] or n == 5) and CRASH, outage_check=OutageCheck(loaded=range(9)))
+    assert result.blamed == ["s"]
+
+
+def test_the_chance_of_many_failures_is_that_of_drawing_them_from_an_urn():
+    # With no history every number of failures is equally likely, and after 98 good samples one more fails once in 100.
+    assert [Counts().chance_of(n, 3) for n in range(5)] == pytest.approx([1, 0.75, 0.5, 0.25, 0])
+    assert Counts(98, 0).chance_of(1, 1) == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize("loads_alone", [True, False])
+def test_a_hang_that_was_at_work_counts_only_if_it_comes_in_a_trial_that_runs_alone(loads_alone):
+    busy = dataclasses.replace(HANG, was_active=True)
+    result, rounds = tried(lambda keys, n: "s" in keys and not (loads_alone and n == 7) and busy, failure=HANG)
+    assert (list(map(len, rounds)), result.blamed) == ([1, 6, 1], [] if loads_alone else ["s"])
+
+
+@pytest.mark.parametrize("odd", [0, 1, 7])
+@pytest.mark.parametrize("control_fits", [True, False])
+def test_of_two_samples_that_do_not_collate_the_odd_one_is_blamed(odd, control_fits):
+    def shape(key):
+        return "grey" if key == odd else "colour" if key < 8 or control_fits else "of another size"
+
+    def fails(keys, _):
+        return len(set(map(shape, keys))) > 1 and IN_COLLATION
+
+    result, _ = tried(fails, range(8), [range(8, 16)], IN_COLLATION)
+    assert (result.blamed, result.alone, result.fits_no_batch) == ([odd], True, True)
+
+
+def test_no_trial_holds_a_sample_twice_while_there_are_others():
+    def fails(keys, _):
+        return (5 in keys or len(set(keys)) < len(keys)) and IN_COLLATION
+
+    result, _ = tried(fails, range(8), [[8], [9, 10, 9, 11], range(12, 17)], IN_COLLATION)
+    assert result.blamed == [5]
+    assert all(len(set(keys)) == len(keys) for keys, _ in result.trials)

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from rollcage.recovery.bad_samples import Status
 from rollcage.recovery.batch_edit import BatchEdit
 from rollcage.recovery.blame import BlameResult
 from rollcage.recovery.decisions import Action, NoteInexact, Publish, RestartState, Rule, StreamRestarts
@@ -11,15 +12,18 @@ from rollcage.recovery.events import (
     Closing,
     Died,
     Diverged,
+    Finding,
     Overdue,
     OverMemory,
     Raised,
+    Rechecked,
     RestartDue,
     Sending,
     StartFailed,
 )
+from rollcage.recovery.facts import OtherSamples
 from rollcage.recovery.history import MapHistory
-from rollcage.recovery.questions import Blame, FatalDraws, Investigate, NoAnswer
+from rollcage.recovery.questions import FatalDraws, Investigate, NoAnswer
 from tests.manual.pages import text_of
 from tests.recovery.situations import (
     CRASH,
@@ -45,6 +49,13 @@ TWO_PLANS = stream(saved=b"state").plans(100, False)[:2]
 ONE_BAD = {"fails": lambda keys: CRASH if 11 in keys else None}
 AGAIN = {"last_death": CRASH, "samples_were_cleared": True}
 DRAWS = {"draws": FatalDraws(2, None)}
+ON_A_LOCK = changed(HANG, awaits_shared_lock=True)
+IN_COLLATION = changed(CRASH, stage="collate", position=None)
+ONE_RAISES = {"fails": lambda keys: ERROR if 11 in keys else None}
+CONFIRMED = Raised(ERROR, finding=Finding.CONFIRMED)
+TIMEOUT = Raised(ERROR, is_skipped=False, is_retried=True)
+EITHER = Raised(ERROR, is_retried=True)
+UNLISTED = Raised(COLLATING, is_skipped=False)
 
 
 def died(failure=CRASH, **given):
@@ -96,15 +107,44 @@ TABLE = [
     (died(max_bad_samples=0), ONE_BAD, "BAD_SAMPLE STOP Blame Investigate"),
     (died(blame=EVERYTHING_FAILS, count=4), ONE_BAD, "RETRY RESTART Investigate"),
     (died(blame=EVERYTHING_FAILS, count=5), ONE_BAD, "BAD_SAMPLE RESTART Blame Investigate"),
-    (facts(Raised(ERROR)), {}, "BAD_SAMPLE REDO"),
-    (facts(Raised(ERROR), shuffles=False), {}, "BAD_SAMPLE STOP"),
+    (died(ON_A_LOCK), {"fails": lambda keys: ON_A_LOCK if 11 in keys else None}, "RETRY RESTART Blame Investigate"),
+    (died(ON_A_LOCK, has_had_a_death=True), ONE_BAD, "LOCK_LOST RESTART"),
+    (died(ON_A_LOCK, has_had_a_death=True, last_death=ON_A_LOCK), {}, "LOCK_LOST STOP"),
+    (on_stream(Died(ON_A_LOCK), has_had_a_death=True, last_death=ON_A_LOCK), {}, "LOCK_LOST STOP"),
+    (facts(Raised(ERROR, finding=Finding.PASSED)), {}, "PASSED REPORT"),
+    (facts(TIMEOUT), ONE_RAISES, "RETRY_EXCEPTION REDO"),
+    (facts(TIMEOUT, raises=5, furthest_raise=0), {}, "RETRY_EXCEPTION REDO"),
+    (facts(TIMEOUT, raises=5, furthest_raise=1), ONE_RAISES, "UNEXPLAINED_EXCEPTION PROPAGATE"),
+    (facts(EITHER, raises=4, furthest_raise=1), ONE_RAISES, "RETRY_EXCEPTION REDO"),
+    (facts(EITHER, raises=5, furthest_raise=1), ONE_RAISES, "BAD_SAMPLE REDO Blame"),
+    (facts(EITHER, bad_samples=bad_samples(11, failure=ERROR)), {}, "BAD_SAMPLE REDO"),
+    (on_stream(TIMEOUT, raises=3), {}, "RETRY_EXCEPTION REDO"),
+    (on_stream(TIMEOUT, raises=4), {}, "RETRY_EXCEPTION PROPAGATE"),
+    (facts(Raised(ERROR)), ONE_RAISES, "BAD_SAMPLE REDO Blame"),
+    (facts(Raised(ERROR)), {}, "UNEXPLAINED_EXCEPTION REDO Blame"),
+    (facts(Raised(ERROR)), {"fails": lambda keys: ERROR}, "UNEXPLAINED_EXCEPTION REDO Blame"),
+    (facts(CONFIRMED), {}, "BAD_SAMPLE REDO"),
+    (facts(CONFIRMED, shuffles=False), {}, "BAD_SAMPLE STOP"),
+    (facts(CONFIRMED, shuffles=False, now=9.0), {}, "BAD_SAMPLE STOP KeepTrying"),
+    (facts(CONFIRMED, shuffles=False, now=9.0), {"keeps_failing": False}, "UNEXPLAINED_EXCEPTION REDO KeepTrying"),
+    (died(shuffles=False, now=9.0), ONE_BAD | {"keeps_failing": False}, "RETRY RESTART Blame KeepTrying Investigate"),
+    (
+        died(max_bad_samples=1, bad_samples=bad_samples(3, due=[3], counted={3})),
+        ONE_BAD,
+        "RECHECKED CHECK_AGAIN Blame Recheck",
+    ),
+    (facts(Rechecked({11: Status.LOADS}), bad_samples=bad_samples(11)), {}, "RECHECKED REPORT"),
+    (facts(UNLISTED, edit=with_stand_in()), {}, "UNEXPLAINED_EXCEPTION REDO"),
+    (facts(UNLISTED, edit=with_stand_in().distrusting_stand_ins()), {}, "UNEXPLAINED_EXCEPTION PROPAGATE"),
+    (died(IN_COLLATION, edit=with_stand_in()), {}, "STAND_IN_FAILED RESTART Blame"),
+    (died(IN_COLLATION, edit=BatchEdit.of(KEYS).with_bad([1]).skipped(), count=5), {}, "RETRY STOP Blame"),
     (facts(Raised(COLLATING)), {"fails": lambda keys: COLLATING if 12 in keys else None}, "BAD_SAMPLE REDO Blame"),
     (facts(Raised(COLLATING)), {}, "UNEXPLAINED_EXCEPTION PROPAGATE Blame"),
     (facts(Raised(COLLATING)), {"blame": NoAnswer.OUT_OF_TIME}, "UNEXPLAINED_EXCEPTION PROPAGATE Blame"),
     (facts(Raised(ERROR), edit=with_stand_in()), {}, "UNEXPLAINED_EXCEPTION REDO"),
-    (facts(Raised(ERROR), edit=with_stand_in(), count=5), {}, "UNEXPLAINED_EXCEPTION PROPAGATE"),
-    (died(edit=with_stand_in()), {"fails": lambda keys: CRASH}, "STAND_IN_FAILED RESTART Investigate"),
-    (died(edit=with_stand_in().distrusting_stand_ins()), {}, "RETRY RESTART Investigate"),
+    (facts(Raised(ERROR), edit=with_stand_in(), raises=5, furthest_raise=1), {}, "UNEXPLAINED_EXCEPTION PROPAGATE"),
+    (died(edit=with_stand_in()), {"fails": lambda keys: CRASH}, "STAND_IN_FAILED RESTART"),
+    (died(edit=with_stand_in().distrusting_stand_ins()), {}, "RETRY RESTART"),
     (died(KILLED, edit=with_stand_in()), {}, "RETRY RESTART Investigate"),
     (on_stream(Died(CRASH)), {}, "RETRY RESTART Investigate"),
     (on_stream(Died(KILLED), last_death=KILLED), {}, "RETRY RESTART Investigate"),
@@ -163,20 +203,20 @@ TABLE = [
     (facts(StartFailed("no memory"), count=5), {}, "NO_PROCESS STOP"),
     (facts(Sending(), bad_samples=bad_samples(quarantined=[11]), max_bad_samples=0), {}, "QUARANTINED CHECK_AGAIN"),
     (facts(Sending(), bad_samples=bad_samples(quarantined=[11]), shuffles=False), {}, "QUARANTINED FAIL_TASK"),
-    (facts(Sending(), bad_samples=bad_samples(11)), {}, "CLEARED CHECK_AGAIN Recheck"),
+    (facts(Sending(), bad_samples=bad_samples(11)), {}, "RECHECKED CHECK_AGAIN Recheck"),
     (
         facts(Sending(), bad_samples=bad_samples(11)),
-        {"is_still_bad": NoAnswer.OUT_OF_TIME},
+        {"status": NoAnswer.OUT_OF_TIME},
         "CLEARED CHECK_AGAIN Recheck",
     ),
     (facts(Sending(), bad_samples=bad_samples(11, failure=ERROR)), ONE_BAD, "CLEARED CHECK_AGAIN"),
     (facts(Sending(), bad_samples=bad_samples(11), shuffles=False), ONE_BAD, "CLEARED CHECK_AGAIN"),
-    (facts(Sending(), bad_samples=bad_samples(11)), ONE_BAD, "KNOWN_BAD CHECK_AGAIN Recheck"),
+    (facts(Sending(), bad_samples=bad_samples(11)), ONE_BAD, "RECHECKED CHECK_AGAIN Recheck"),
     (facts(Sending(), bad_samples=bad_samples(11, excluded={11})), {}, "KNOWN_BAD CHECK_AGAIN"),
-    (facts(Sending(), bad_samples=bad_samples(11), max_bad_samples=0), ONE_BAD, "KNOWN_BAD FAIL_TASK Recheck"),
+    (facts(Sending(), bad_samples=bad_samples(11, excluded={11}), max_bad_samples=0), {}, "KNOWN_BAD FAIL_TASK"),
     (
         facts(Sending(), bad_samples=bad_samples(11, delayed=True), shuffles=False),
-        {"is_still_bad": NoAnswer.COULD_NOT_START},
+        {"status": NoAnswer.COULD_NOT_START},
         "KNOWN_BAD FAIL_TASK Recheck",
     ),
     (facts(Sending(), bad_samples=bad_samples(11, excluded={11}), edit=with_stand_in()), {}, "SEND SEND"),
@@ -208,35 +248,40 @@ def test_a_blamed_sample_is_replaced_remembered_and_counted():
     assert decision.edit.loaded_keys == [10, 10, 12, 13]
     assert (notice.action, notice.bad_samples, notice.stand_ins) == ("replaced", [11], [10])
     assert (notice.sample_name, notice.for_quarantine) == ("path='a.jpg'", [(11, "path='a.jpg'")])
-    assert (changes.excluded, changes.counted, changes.new) == ([11], [11], [(11, "listed", False)])
+    assert (changes.excluded, changes.counted, changes.new) == ([11], [11], [(11, "listed", False, 0.0)])
     assert (changes.unexplained_deaths, decision.attempts.count) == (0, 0)
 
 
 @pytest.mark.parametrize(("mode", "in_group", "action"), [("skip", False, "REDO"), ("skip", True, "STOP")])
 def test_a_rank_never_skips_a_whole_batch(mode, in_group, action):
     given = facts(
-        Raised(changed(ERROR, position=0)), edit=BatchEdit.of([11]), on_bad_sample=mode, in_process_group=in_group
+        Raised(changed(ERROR, position=0), finding=Finding.CONFIRMED),
+        edit=BatchEdit.of([11]),
+        on_bad_sample=mode,
+        in_process_group=in_group,
     )
     decision, _ = decided(given)
     assert (decision.action.name, decision.edit.loaded_keys) == (action, [11] * in_group)
 
 
 def test_without_a_good_sample_at_hand_nothing_stands_in():
-    decision, _ = decided(facts(Raised(changed(ERROR, position=0)), edit=BatchEdit.of([11]), loaded_batches=[]))
+    decision, _ = decided(
+        facts(Raised(changed(ERROR, position=0), finding=Finding.CONFIRMED), edit=BatchEdit.of([11]), loaded_batches=[])
+    )
     assert decision.action is Action.STOP
 
 
 @pytest.mark.parametrize(("counted", "action"), [(9, Action.REDO), (10, Action.STOP)])
 def test_the_automatic_budget_is_one_sample_in_a_hundred(counted, action):
-    given = facts(Raised(ERROR), bad_samples=bad_samples(counted=set(range(100, 100 + counted))))
+    given = facts(CONFIRMED, bad_samples=bad_samples(counted=set(range(100, 100 + counted))))
     assert decided(given)[0].action is action
 
 
 def test_an_exception_that_an_earlier_epoch_reported_is_left_out_in_silence():
     epoch = bad_samples(11, failure=ERROR)
-    epoch.of_loader.forget([11])
+    epoch.of_loader.forget([11], 0.0)
     decision, _ = decided(facts(Raised(ERROR), bad_samples=epoch))
-    epoch.apply(decision.bad_samples, ERROR, None)
+    epoch.apply(decision.bad_samples, ERROR, None, 0.0)
     assert (decision.notices, decision.edit.bad, list(epoch.of_loader.known)) == ((), {1}, [11])
 
 
@@ -257,7 +302,7 @@ def test_samples_that_only_do_not_stack_are_never_blamed():
     assert decided(facts(Raised(COLLATING)), fails)[0].action is Action.PROPAGATE
 
 
-@pytest.mark.parametrize("event", [Died(CRASH), Raised(ERROR), Sending()])
+@pytest.mark.parametrize("event", [Died(CRASH), CONFIRMED, Sending()])
 def test_the_sampler_is_not_asked_for_its_length_without_need(event):
     given = facts(event, max_bad_samples=9, epoch_size=pytest.fail, bad_samples=bad_samples(quarantined=[13]))
     assert decided(given, **ONE_BAD)[0].edit.bad
@@ -268,19 +313,43 @@ def test_the_pauses_grow_and_add_up_to_a_minute():
     assert (pauses == sorted(pauses), pauses[0], sum(pauses)) == (True, 0, 60)
 
 
+@pytest.mark.parametrize("event", [Died(IDLE), TIMEOUT])
+def test_later_retries_wait_as_long_as_the_sixth(event):
+    given = [facts(event, count=used, raises=used, furthest_raise=1, max_retries=30) for used in (5, 6, 29)]
+    assert [decided(one)[0].pause for one in given] == [29.5] * 3
+
+
+def test_no_pause_outlasts_the_other_ranks():
+    assert decided(facts(TIMEOUT, raises=4, furthest_raise=1, seconds_left=10.0))[0].pause == 5
+
+
+@pytest.mark.parametrize(("age", "seconds"), [(1.0, 1.0), (3600.0, 30.5)])
+def test_before_it_stops_for_a_sample_a_loader_waits_for_at_most_its_age(age, seconds):
+    (question,) = decided(facts(CONFIRMED, shuffles=False, now=100.0 + age, built_at=100.0))[1]
+    assert sum(question.pauses) == seconds
+
+
+def test_a_sample_that_loads_again_is_taken_back_and_returns_its_place_in_the_budget():
+    epoch = bad_samples(11, 12, due=[11, 12], counted={11, 12}, excluded={11, 12})
+    decision, _ = decided(facts(Rechecked({11: Status.LOADS, 12: Status.STILL_BAD}), bad_samples=epoch))
+    epoch.apply(decision.bad_samples, None, None, 0.0)
+    assert [notice.sample.key for notice in decision.notices] == [11]
+    assert (epoch.counted, epoch.excluded, list(epoch.of_loader.known), epoch.of_loader.due) == ({12}, {12}, [12], {})
+
+
 def test_the_search_is_told_that_the_job_is_about_to_stop():
     actions = [decided(died(IDLE, count=count))[1][0].notice.action for count in (4, 5)]
     assert actions == ["retried", "raised"]
 
 
 def test_the_samples_that_were_not_loaded_yet_guard_against_an_outage_until_that_has_lasted():
-    def untouched(**given):
-        (request,) = (one.request for one in decided(died(later_keys=[20], **given))[1] if isinstance(one, Blame))
-        return request.untouched
+    def check(**given):
+        asked = decided(died(other_samples=lambda: OtherSamples(loaded=[3], coming=[20]), **given))[1]
+        return list(asked[0].request.outage_check.loaded), list(asked[0].request.outage_check.coming)
 
-    assert untouched() == [20, 13, 12]
-    assert untouched(count=5) == untouched(bad_samples=bad_samples(outage_is_lasting=True)) == []
-    assert decided(died(count=5))[0].bad_samples.outage_is_lasting
+    assert check() == ([10, 3], [20, 13, 12])
+    assert check(count=5) == check(bad_samples=bad_samples(damage_until=1.0)) == ([10, 3], [])
+    assert decided(died(count=5, blame=EVERYTHING_FAILS), **ONE_BAD)[0].bad_samples.outage_is_lasting
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ class World:
         )
         decision, _ = decided(given, self.fails)
         failure = getattr(event, "failure", None)
-        self.epoch.apply(decision.bad_samples, failure, failure and failure.incident())
+        self.epoch.apply(decision.bad_samples, failure, failure and failure.incident(), 0.0)
         return decision
 
     def run(self, keys):

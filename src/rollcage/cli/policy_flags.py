@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from rollcage.records import quarantine, settings
-from rollcage.records.policy import CHOICES, Policy
+from rollcage.records.policy import CHOICES, EXCEPTION_FIELDS, Policy
 
 
 class _Value(click.ParamType):  # type: ignore[type-arg]
@@ -21,11 +21,11 @@ class _Value(click.ParamType):  # type: ignore[type-arg]
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
-            if self.name == "skip_exceptions":
+            if self.name in EXCEPTION_FIELDS:
                 names = [name.strip() for name in value.split(",") if name.strip()]
                 for name in names:
                     if "." not in name:  # A dotted name is looked up in the job, which alone may have its module.
-                        settings.exception_named(name)
+                        settings.exception_named(name, self.name)
                 return [names]
             # The file is read now, so that a mistake in it is reported before the job starts.
             if self.name == "quarantine":
@@ -34,7 +34,9 @@ class _Value(click.ParamType):  # type: ignore[type-arg]
             parsed = _size(value) if self.name == "max_worker_memory" else _literal(value)
             Policy(**{self.name: parsed})
         except ValueError as error:
-            self.fail(str(error).removeprefix("Policy: ").removeprefix("--skip-exceptions: "), param, ctx)
+            self.fail(
+                str(error).removeprefix("Policy: ").removeprefix(f"--{self.name.replace('_', '-')}: "), param, ctx
+            )
         return [parsed]  # The value is wrapped in a list, because None is a valid value but means "not given" to click.
 
 

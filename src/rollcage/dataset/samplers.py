@@ -52,6 +52,14 @@ def known_keys(index_sampler: Any, dataset: Any) -> Sequence[Any] | None:
     return range(len(dataset)) if stock and hasattr(dataset, "__len__") else None
 
 
+def spread(keys: Sequence[Any] | None, count: int) -> list[Any]:
+    """Return up to so many of the keys, from all over them. The first is far from the start."""
+    if keys is None or not len(keys):
+        return []
+    # Steps of the golden ratio do not fall in with any period in the data.
+    return [keys[at] for at in dict.fromkeys(int(len(keys) * (step * 0.618034 % 1)) for step in range(1, count + 1))]
+
+
 def samples_per_epoch(index_sampler: Any, batched: bool, dataset: Any) -> int | None:
     layers = list(layers_of(index_sampler))[batched:]
     for sized in [*(layer for layer in layers if not hasattr(layer, "batch_size")), dataset]:

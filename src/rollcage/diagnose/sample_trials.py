@@ -6,20 +6,40 @@ draws the one crop that crashes, would fail every time and be blamed for what is
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rollcage.dataset.sample_names import Name
+from rollcage.records import log, words
 from rollcage.records.failure import Failure
 from rollcage.records.keys import identity
-from rollcage.records.protocol import Checkpoint, Trial
+from rollcage.records.protocol import Checkpoint, TaskRun, Trial
+from rollcage.recovery.bad_samples import KnownBadSample, Status
 from rollcage.recovery.blame import BlameRequest, BlameResult, Keys, blame
-from rollcage.recovery.questions import FatalDraws, SampleName
+from rollcage.recovery.outages import SURVEY_SECONDS
+from rollcage.recovery.questions import FatalDraws, KeepTrying, SampleName
 from rollcage.supervisor.pool import Pool
 from rollcage.supervisor.trials import Outcome, run_trials
 from rollcage.transport.tasks import TaskPickler
+
+_LEAST_HANG_SECONDS = 10.0
+_SECONDS_WORTH_MENTIONING = 2.0
+
+
+def keeps_failing(question: KeepTrying, load: Callable[[Any], Failure | None]) -> bool:
+    """Return whether the sample does not load after any of the pauses."""
+    if (seconds := sum(question.pauses)) > _SECONDS_WORTH_MENTIONING:
+        sample = words.printable(words.samples([question.key]))
+        log.say(f"{sample} fails each time. Before stopping, waiting up to {seconds:.0f} s in case that is an outage.")
+    for pause in question.pauses:
+        time.sleep(pause)
+        if load(question.key) is None:
+            return False
+    return True
 
 
 @dataclass
@@ -58,7 +78,11 @@ class SampleTrials:
     def blame(self, request: BlameRequest) -> tuple[BlameResult, SampleName]:
         """Test the suspects, and find the name of the culprit or, if there is none, of the only suspect."""
         about = request.suspects if len(request.suspects) == 1 else []
-        result = blame(request, lambda probes: [ran.failure for ran in self._run(probes, request.failure, about)])
+        result = blame(
+            request,
+            lambda probes: [ran.failure for ran in self._run(probes, request.failure, about)],
+            functools.partial(self._survey, request.failure),
+        )
         if about:
             return result, self._name_of(about[0], [outcome for _, outcome in self._outcomes])
         if result.culprit is None:
@@ -67,6 +91,35 @@ class SampleTrials:
         if not self._outcomes_alone(culprit):
             self._run([[culprit]], request.failure, [])
         return result, self._name_of(culprit, self._outcomes_alone(culprit))
+
+    def _survey(self, failure: Failure, keys: Keys) -> Iterator[Failure | None]:
+        # A sample that hangs is not waited for, unless a hang is what is being looked for.
+        usual = max((outcome.seconds for _, outcome in self._outcomes), default=0.0)
+        limit = None if failure.kind == "hang" else max(_LEAST_HANG_SECONDS, 3 * usual)
+        return self.survey(keys, SURVEY_SECONDS, limit)
+
+    def survey(self, keys: Keys, seconds: float, hang_seconds: float | None = None) -> Iterator[Failure | None]:
+        """Fetch the samples in one trial, and after each death go on in another. Yields how each sample failed."""
+        tasks = [self.pickler.dumps(self.task_of([key])) for key in keys]
+        while tasks:
+            trial = Trial(
+                task_runs=(TaskRun(tuple(tasks)),),
+                worker_id=self.worker_id,
+                checkpoint=self.checkpoint,
+                redraw=next(self._redraws),
+                collate=False,
+                passes_exceptions=True,
+                most_seconds=seconds,
+                hang_seconds=hang_seconds,
+            )
+            (outcome,) = run_trials(self.pool, [trial], self.deadline)
+            begun = min(len(tasks), max(1, outcome.begun))  # It is read from the status page, which may be damaged.
+            failures = dict(outcome.raised) | ({} if outcome.failure is None else {begun: outcome.failure})
+            yield from map(failures.get, range(1, begun + 1))
+            if outcome.failure is None or outcome.failure.is_outside_tasks:
+                return
+            is_slow = begun > 1 and outcome.failure.kind != "hang"
+            tasks, seconds = tasks[begun:], max(0.0, seconds - outcome.seconds * is_slow)
 
     def _outcomes_alone(self, key: Any) -> list[Outcome]:
         """Return the outcomes of the trials that loaded only this sample."""
@@ -112,10 +165,18 @@ class SampleTrials:
         (redraw,) = result.control
         return FatalDraws(redraw, next((path for path in seen[present][-1:] if path not in seen[redraw]), None))
 
-    def recheck(self, key: Any, failure: Failure, listed_name: str | None) -> bool:
-        """Return whether a sample that was blamed in an earlier epoch still has its name and fails in the same way."""
-        (outcome,) = self._run([[key]], failure, [])
-        return next(iter(outcome.names), Name()).text() == listed_name and failure.is_like(outcome.failure)
+    def recheck(self, sample: KnownBadSample, company: Keys) -> Status:
+        """Try a blamed sample again. One that failed in collate_fn gets `company`, as it may load by itself."""
+        if sample.delayed:  # It would load alone, damaged or not, so only its name can be checked.
+            return Status.STILL_BAD if self.listed_name(sample.key) == sample.listed_name else Status.CHANGED
+        is_collated = sample.failure.stage == "collate"
+        others = [key for key in company if is_collated and identity(key) != identity(sample.key)][-1:]
+        (outcome,) = self._run([[sample.key, *others]], sample.failure, [sample.key])
+        status = Status.of(sample, outcome.failure, next(iter(outcome.names), Name()).text())
+        return Status.CHANGED if status is Status.LOADS and is_collated and not others else status
+
+    def keeps_failing(self, question: KeepTrying) -> bool:
+        return keeps_failing(question, lambda key: self._run([[key]], question.failure, [])[0].failure)
 
     def listed_name(self, key: Any) -> str | None:
         """Return the sample's name from the dataset's attributes, as a fresh worker has them."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import pickle
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 import msgspec
@@ -22,12 +23,14 @@ from rollcage.records.keys import identity
 from rollcage.records.policy import Policy
 from rollcage.records.protocol import WorkerConfig
 from rollcage.records.verdict import Verdict
-from rollcage.recovery.bad_samples import KnownBadSample
+from rollcage.recovery.bad_samples import Status
+from rollcage.recovery.blame import Keys
 from rollcage.recovery.facts import Facts
 from rollcage.recovery.history import MapHistory
 from rollcage.recovery.questions import (
     Blame,
     Investigate,
+    KeepTrying,
     LookUpNames,
     NoAnswer,
     Question,
@@ -44,6 +47,7 @@ from rollcage.transport.tasks import TaskPickler, with_keys
 
 _T = TypeVar("_T")
 _SEARCHING = "look for the cause"
+_OPTIONAL_SECONDS = 2.0
 
 
 class Answerer:
@@ -84,23 +88,30 @@ class Answerer:
             return facts.with_answers(verdict=self._investigate(question, worker, deadline))
         if isinstance(question, RenewTemplate):
             return facts.with_answers(has_renewed_template=self._renew_template())
-        assert task is not None and isinstance(worker.history, MapHistory)
-        task_of = functools.partial(with_keys, pickle.loads(task.payload), batched=self._config.batched)
-        trials = SampleTrials(self._pool, worker.id, worker.history.for_trials(), task_of, TaskPickler(), deadline)
+        assert task is not None
+        trials = self.trials(worker, task.payload, deadline)
         match question:
             case Blame(request):
                 return facts.with_answers(blame=_try(trials.blame, request))
             case TryOtherDraws(keys, failure, redraw, repeats):
                 return facts.with_answers(draws=_try(trials.test_draws, keys, failure, redraw, repeats))
-            case Recheck(sample):
-                answer = {identity(sample.key): _try(_is_still_bad, trials, sample)}
-                return facts.with_answers(is_still_bad={**facts.answers.is_still_bad, **answer})
+            case Recheck():
+                found = recheck(trials, question, facts.loader.bad_samples.of_loader.spare_keys)
+                return facts.with_answers(statuses={**facts.answers.statuses, **found})
+            case KeepTrying():
+                return facts.with_answers(keeps_failing=_try(trials.keeps_failing, question))
             case LookUpNames(keys):
                 try:
                     names = [_try(trials.listed_name, key) for key in keys]
                 except KeyboardInterrupt:  # It is raised again once the incident has been published.
                     names, self._diagnosis.interrupted = [None] * len(keys), True
                 return facts.with_answers(names=[None if isinstance(name, NoAnswer) else name for name in names])
+
+    def trials(self, worker: Worker, payload: bytes, deadline: float | None) -> SampleTrials:
+        """Prepare trials in a worker's place. `payload` is any task, which shows how the sampler packs its keys."""
+        assert isinstance(worker.history, MapHistory)
+        task_of = functools.partial(with_keys, pickle.loads(payload), batched=self._config.batched)
+        return SampleTrials(self._pool, worker.id, worker.history.for_trials(), task_of, TaskPickler(), deadline)
 
     def with_last_verdict(self, worker: Worker, incident: Incident) -> Incident:
         """Add the cause that can be found without trials to an incident which has turned out to end the job."""
@@ -129,10 +140,13 @@ class Answerer:
         return True
 
 
-def _is_still_bad(trials: SampleTrials, sample: KnownBadSample) -> bool:
-    if sample.delayed:  # It would load alone, damaged or not, so only its name can be checked.
-        return trials.listed_name(sample.key) == sample.listed_name
-    return trials.recheck(sample.key, sample.failure, sample.listed_name)
+def recheck(trials: SampleTrials, question: Recheck, company: Keys) -> dict[Hashable, Status | NoAnswer]:
+    found = {identity(sample.key): _try(trials.recheck, sample, company) for sample in question.samples}
+    until = time.monotonic() + _OPTIONAL_SECONDS
+    for sample in question.optional:
+        if time.monotonic() < until:
+            found[identity(sample.key)] = _try(trials.recheck, sample, company)
+    return found
 
 
 def _try(run_trials: Callable[..., _T], *arguments: object) -> _T | NoAnswer:

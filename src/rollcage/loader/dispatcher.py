@@ -15,6 +15,7 @@ from rollcage.loader.drill import Drill
 from rollcage.loader.epoch import Epoch
 from rollcage.loader.processes import Processes
 from rollcage.loader.raised import ExceptionReporter
+from rollcage.loader.rechecks import Rechecks
 from rollcage.loader.record import LoaderRecord
 from rollcage.loader.recover import Recovery
 from rollcage.loader.reporter import Reporter
@@ -25,7 +26,7 @@ from rollcage.records.policy import Policy
 from rollcage.records.protocol import Reply, WorkerConfig
 from rollcage.recovery import assignment
 from rollcage.recovery.batch_edit import BatchEdit
-from rollcage.recovery.events import Died, Diverged, Interruption, OverMemory, Raised
+from rollcage.recovery.events import Died, Interruption, OverMemory
 from rollcage.recovery.state import PENDING, Task, TaskState, Worker, WorkerState
 from rollcage.supervisor.hangs import HangLimits
 from rollcage.supervisor.launcher import retry_start
@@ -107,7 +108,8 @@ class Dispatcher:
         self._pool = Pool(config, context, policy.start_method is not None, limits, record.snapshotted)
         self._processes = Processes(self._pool)
         self._recovery = Recovery(self._processes, config, policy, record, self._reporter, workers)
-        self._config = config
+        self._rechecks = Rechecks(self._processes, self._recovery, record.bad_samples, workers, config.batched)
+        self._record, self._config = record, config
         self._exceptions = ExceptionReporter(self._reporter, policy, config.dataset, config.collate_fn, config.batched)
         self.poller = self._processes.poller
         _open.add(self)
@@ -128,12 +130,22 @@ class Dispatcher:
     # Epochs begin and end.
 
     def begin_epoch(self, epoch: Epoch) -> None:
-        self._epoch = self._recovery.epoch = epoch
+        self._epoch = epoch
+        self._recovery.begin_epoch(epoch)
+        self._rechecks.begin_epoch()
         self._reporter.epoch = epoch.number
         self.assignment.begin_at(0)
         self._set_deadline(time.monotonic())
         for worker in self.workers:
             worker.set_active(True)
+
+    def end_epoch(self) -> None:
+        """Try again the samples that may have been blamed during an outage, as the job may have no later chance."""
+        if self._bad_samples is not None and self._bad_samples.due:
+            self._set_deadline(time.monotonic())
+            self._rechecks.start(is_epoch_over=True)
+            while self._rechecks.are_awaited:
+                self._collect(None)
 
     def hold_drill(self, drill: Drill) -> None:
         self._recovery.drill = drill
@@ -199,16 +211,8 @@ class Dispatcher:
             if edit is not None:
                 self._recovery.edit(worker, task, edit)
             elif (bad_samples := self._bad_samples) is not None and (bad_samples.known or bad_samples.quarantined):
-                if len(self.workers) == 1 and self._recovery.may_recheck(keys):
-                    self._let_finish(worker)
                 self._recovery.remove_known_bad(worker, task, keys)
         self._enqueue(worker, task)
-
-    def _let_finish(self, worker: Worker) -> None:
-        """Wait for a lone worker before a trial, as it may count on being the only user of some connection."""
-        while worker.tasks and worker.is_working:
-            if not self._collect(self._timeout or None):
-                raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
 
     def _enqueue(self, worker: Worker, task: Task) -> None:
         self.queue.append(task)
@@ -236,6 +240,9 @@ class Dispatcher:
         """Wait for the next finished task and return it, or return None if none has been submitted."""
         if not self.queue:
             return None
+        if self._bad_samples is not None and self._bad_samples.due and self._rechecks.is_time():
+            self._set_deadline(time.monotonic())
+            self._rechecks.start(is_epoch_over=False)
         if self._pinner is not None:  # Batches are pinned ahead of their turn.
             self._collect(0)
         task = self._finished()
@@ -296,8 +303,11 @@ class Dispatcher:
         for process, replies, failure in news:
             worker, event = self._processes.workers[process], None
             for reply in replies:
-                if (event := self._accept(worker, process, reply)) is not None:
+                if (event := self._accept(worker, process, reply)) is not None or process.closed:
                     break
+            if process.closed:
+                self._stalled.add(worker)
+                continue
             if event is None and failure is not None:
                 event = self._death(process, failure)
             if event is not None:
@@ -310,15 +320,16 @@ class Dispatcher:
         """Take in one reply. Returns an event if the worker cannot go on without a decision."""
         if reply.kind not in _ANSWERS and self._take_note(worker, reply):
             return None
+        if reply.kind == protocol.FOUND:
+            return self._recovery.take_findings(worker, *reply.body)
         if (drill := self._recovery.drill) is not None and not worker.id and drill.withholds(process, reply):
             return None
         if reply.kind in _ANSWERS and (task := worker.accept(reply, self._reporter.epoch)) is not None:
             if self._pinner is not None and reply.kind == protocol.BATCH:
                 task.begin_pinning(self._pinner.submit(reply.body))
-        elif reply.kind == protocol.RAISED and worker.accept_exception(reply):
-            return Raised(reply.body)
-        elif reply.kind == protocol.DIVERGED:
-            return Diverged(position_repeated=bool(reply.body))
+        elif reply.kind == protocol.DIVERGED or (reply.kind == protocol.RAISED and worker.accept_exception(reply)):
+            event: Interruption = reply.body
+            return event
         elif reply.kind == protocol.OVER_MEMORY:
             return OverMemory()
         elif not worker.accept_withdrawn(reply):
@@ -333,6 +344,8 @@ class Dispatcher:
             log.say_once("max_worker_memory", _NO_MEMORY_LIMIT)
         elif reply.kind == protocol.FIRST_SAMPLE:
             worker.note_first_sample(reply.body)
+        elif reply.kind == protocol.RECHECKED:
+            self._rechecks.accept(worker, reply.body)
         elif reply.kind == protocol.NOTE:
             self._reporter.note_inexact(worker, str(reply.body))
         else:
@@ -343,6 +356,7 @@ class Dispatcher:
 
     def _death(self, process: WorkerProcess, failure: Failure) -> Died:
         drill = self._recovery.drill
+        self._record.note_death()
         return Died(failure, in_drill=drill is not None and drill.killed is process)
 
     def _interrupt(self, worker: Worker, process: WorkerProcess, event: Interruption) -> None:
@@ -365,18 +379,17 @@ class Dispatcher:
                 if not recovery.recover(worker, is_needed_next, holds_cuda_batches=bool(self._made_on_cuda(worker))):
                     continue
                 acted = True
-            while worker.state is WorkerState.DOWN and worker.tasks and time.monotonic() >= worker.restart_at:
+            while worker.awaits_restart and time.monotonic() >= worker.restart_at:
                 recovery.restart(worker)
                 acted = True
-            if worker.state is WorkerState.FAILED or not worker.tasks:
-                continue
-            if worker.state is WorkerState.DOWN:
-                alarms.append(worker.restart_at)
-                acted = True
-            if worker.open_incident is not None and recovery.deadline is not None:
+            is_recovering = worker.tasks and worker.open_incident is not None and worker.state is not WorkerState.FAILED
+            if is_recovering and recovery.deadline is not None:
                 alarms.append(recovery.deadline)
                 if time.monotonic() >= recovery.deadline and is_needed_next:
                     recovery.give_up(worker)
+        # These are listed last, because one worker's trials may have needed another's place.
+        pauses = [worker.restart_at for worker in self._stalled if worker.awaits_restart]
+        alarms, acted = alarms + pauses, acted or bool(pauses)
         return (max(0.01, min(alarms) - time.monotonic()) if alarms else None), acted
 
     def _set_deadline(self, began: float) -> None:
@@ -388,6 +401,15 @@ class Dispatcher:
                 self._seconds_for_recovery = seconds
                 self._pool.set_limits(self._hang_limits(seconds))
         self._recovery.deadline = None if self._seconds_for_recovery is None else began + self._seconds_for_recovery
+
+    def make_room(self, process: WorkerProcess) -> None:
+        """End a worker's process because a trial needs its id. The pool calls this on the training loop's thread."""
+        worker = self._processes.workers.get(process)
+        # A stream may not be resumable, and CUDA batches last only as long as their process.
+        if worker is not None and not self._config.iterable and not self._made_on_cuda(worker):
+            worker.note_making_room()
+            self._processes.vacate(worker)
+            self._stalled.add(worker)
 
     # The pool's watcher thread calls these. They report, and decide nothing.
 

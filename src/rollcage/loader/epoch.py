@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import time
 from typing import Any
 
 from rollcage import _torch
@@ -15,6 +16,7 @@ from rollcage.records import events, log, settings
 from rollcage.records.policy import Policy
 from rollcage.recovery.bad_samples import EpochBadSamples, mode_of
 from rollcage.recovery.facts import LoaderFacts
+from rollcage.recovery.outages import SURVEYED
 
 _PLANS = {
     "replace": "A bad sample is replaced by another.",
@@ -59,6 +61,13 @@ class Epoch:
         with random_state.kept():  # A sampler may shuffle in order to count its batches.
             return samplers.samples_per_epoch(self._index_sampler, self._batched, self._dataset)
 
+    @functools.cached_property
+    def keys_from_all_over(self) -> list[Any]:
+        """Some keys from all over the dataset, or none if the sampler's keys are not known."""
+        with log.guarded("list the sampler's keys"):
+            return samplers.spread(samplers.known_keys(self._index_sampler, self._dataset), SURVEYED)
+        return []
+
     @property
     def mode(self) -> str:
         return mode_of(self._policy, self._shuffles)
@@ -71,6 +80,9 @@ class Epoch:
             epoch_size=lambda: self._size,
             tasks_in_epoch=self.tasks,
             batches=self._record.batches,
+            now=time.monotonic(),
+            built_at=self._record.made_at,
+            left_out=self._record.samples_left_out,
             in_process_group=_torch.in_process_group(),
             **others,
         )

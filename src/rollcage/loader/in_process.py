@@ -7,41 +7,47 @@ listed exception, is left out by the same rules as with workers, but their trial
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
 import threading
 import time
 import types
 from collections import deque
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
 from rollcage import _torch
-from rollcage.capture import context, handler, stacks
-from rollcage.dataset import random_state, sample_names
+from rollcage.capture import context, handler
+from rollcage.dataset import random_state
 from rollcage.dataset.parts import sample_reader
 from rollcage.loader import epoch
+from rollcage.loader.in_process_recovery import Generators, InProcessRecovery, LocalTrials, Position
 from rollcage.loader.raised import ExceptionReporter
 from rollcage.loader.record import LoaderRecord
 from rollcage.loader.reporter import Reporter
 from rollcage.records.failure import Failure
 from rollcage.records.incident import WorkerError
+from rollcage.records.keys import identity
 from rollcage.records.policy import Policy
 from rollcage.records.protocol import UNCHANGED, RandomState
 from rollcage.recovery.batch_edit import BatchEdit
-from rollcage.recovery.blame import BlameRequest, BlameResult, Keys, blame
-from rollcage.recovery.decide import decide
-from rollcage.recovery.decisions import Action, Attempts, Decision, Publish, Refuse
+from rollcage.recovery.blame import Keys
+from rollcage.recovery.decisions import Action, Decision, Rule
 from rollcage.recovery.events import Event, Raised, Sending
-from rollcage.recovery.facts import Facts, TaskFacts
-from rollcage.recovery.map_rules import LISTED_EXCEPTION
-from rollcage.recovery.questions import Blame, SampleName
+from rollcage.recovery.facts import OtherSamples, TaskFacts
+from rollcage.recovery.outages import SECONDS_BETWEEN_ROUNDS, SURVEYED
+from rollcage.recovery.sample_loop import SampleLoop
 from rollcage.transport.tasks import keys_in, with_keys
 from rollcage.worker import exceptions
 from rollcage.worker.fetch import fetch_samples
+from rollcage.worker.listed_exceptions import fetch_with
 
 _TASKS_AHEAD = 3
+
+
+class _Overruled(BaseException):
+    """The rules have not accepted what the sample loop has done, so the batch is loaded again."""
 
 
 class InProcessIterator(_torch.InProcessIterator):
@@ -65,6 +71,11 @@ class InProcessIterator(_torch.InProcessIterator):
         self._ahead: deque[Any] = deque()
         """Tasks that were taken from the sampler early, to find stand-ins in."""
         self._last_good: Keys = []
+        self._loaded: deque[Any] = deque(maxlen=2 * SURVEYED)
+        self._lists_exceptions = bool(policy.skip_exceptions or policy.retry_exceptions)
+        self._in_hand, self._next_recheck = TaskFacts(), 0.0
+        self._progress = Position()
+        self._trial = LocalTrials(self._dataset, self._collate_fn, self._auto_collation, self._progress)
         self._exceptions = ExceptionReporter(
             self._reporter, policy, self._dataset, self._collate_fn, self._auto_collation
         )
@@ -119,10 +130,13 @@ class InProcessIterator(_torch.InProcessIterator):
             self._notes.add(keys, self._random[:3])
         return task
 
-    def _load(self, task: Any) -> Any:
+    def _load(self, task: Any, fetch: Callable[[Any], Any] | None = None) -> Any:
         position = self._position
         position[0], self._uncollated = -1, None
-        samples = fetch_samples(self._dataset, self._read, self._noted(task), self._auto_collation, position)
+        self._noted(task)
+        samples = (
+            fetch(task) if fetch else fetch_samples(self._dataset, self._read, task, self._auto_collation, position)
+        )
         position[0] = -1
         self._uncollated = (self._auto_collation and exceptions.before_collation(samples)) or ()
         batch = self._collate_fn(samples)
@@ -135,100 +149,121 @@ class InProcessIterator(_torch.InProcessIterator):
         return self._exceptions.describe(error, task, self._position[0], samples)
 
     def _is_filtering(self) -> bool:
-        """Return whether samples may be left out. If so, `_next_filtered` notes the keys of each good batch."""
-        return bool(self._policy.skip_exceptions or self._record.bad_samples.quarantined)
+        """Return whether samples may be retried or left out. If so, `_next_filtered` notes the keys of each batch."""
+        return self._lists_exceptions or bool(self._record.bad_samples.quarantined)
+
+    @functools.cached_property
+    def _recovery(self) -> InProcessRecovery:
+        policy = self._policy
+        generators = Generators(
+            **({"dataset": self._dataset, "collate_fn": self._collate_fn} if self._lists_exceptions else {})
+        )
+        loop = SampleLoop(policy.skip_exceptions, policy.retry_exceptions, generators, self._progress)
+        recovery = InProcessRecovery(
+            policy, self._epoch, self._reporter, self._dataset, generators, loop, self._trial.attempt
+        )
+        recovery.renew_routine()
+        return recovery
 
     def _next_filtered(self) -> Any:
         while True:
-            task = self._ahead.popleft() if self._ahead else self._next_index()
+            try:
+                task = self._ahead.popleft() if self._ahead else self._next_index()
+            except StopIteration:
+                if self._trial.model is not None:
+                    self._recovery.recheck_due(is_epoch_over=True)
+                    self._trial.model = None
+                raise
             self._epoch.count_task()
+            self._trial.model, self._progress.position = task, self._position
+            if self._record.bad_samples.due and time.monotonic() >= self._next_recheck:
+                self._next_recheck = time.monotonic() + SECONDS_BETWEEN_ROUNDS
+                self._recovery.recheck_due(is_epoch_over=False)
             loaded, edit = self._load_without_bad_samples(task)
             if edit.bad:
                 self._record.count_left_out(len(edit.bad))
             if loaded:
                 self._last_good = edit.loaded_keys
+                self._loaded.extend(self._last_good)
                 return loaded[0]
 
     def _load_without_bad_samples(self, task: Any) -> tuple[list[Any], BatchEdit]:
         """Return a list with the batch, which is empty if every sample was skipped, and how the batch was edited."""
         bad_samples, edit = self._record.bad_samples, BatchEdit.of(keys_in(task, self._auto_collation))
-        self._epoch.bad_samples.give_another_chance(edit.keys)  # An exception is cheap to meet again.
-        decision = None
+        self._epoch.bad_samples.give_another_chance(edit.keys, time.monotonic())  # An exception is cheap to meet again.
+        self._in_hand = TaskFacts(serial=0, edit=edit)
         if bad_samples.any_in_quarantine(edit.keys):
-            decision = self._decide(
-                Sending(), task, TaskFacts(serial=0, edit=edit), self._last_good or bad_samples.spare_keys
-            )
-            edit = decision.edit or edit
-        while edit.rows or not edit.bad:
-            edited = with_keys(task, edit.loaded_keys, self._auto_collation) if edit.bad else task
+            self._handle(Sending(), self._last_good or bad_samples.spare_keys)
+        before = self._recovery.generators.capture() if self._lists_exceptions else None
+        while (edit := self._edit).rows or not edit.bad:
             try:
-                return [self._load(edited)], edit
+                return [self._load(self._edited(task), self._fetch if self._lists_exceptions else None)], self._edit
+            except _Overruled:
+                pass
             except Exception as error:
-                failure, random = self._describe(error, edited), self._random
-                if isinstance(error, self._policy.skip_exceptions):
-                    facts = TaskFacts(serial=0, edit=edit, attempts=decision.attempts if decision else Attempts())
-                    decision = self._after_exception(error, failure, task, facts, edit)
-                    if decision.action is not Action.PROPAGATE:
-                        edit = decision.edit or edit
-                        continue
-                self._exceptions.in_process(error, failure, edited, self._epoch, self._epoch.tasks - 1, random)
-                raise
+                failure, random = self._describe(error, self._edited(task)), self._random
+                if isinstance(error, WorkerError) or not self._goes_on_after(error, failure):
+                    self._exceptions.in_process(
+                        error, failure, self._edited(task), self._epoch, self._epoch.tasks - 1, random
+                    )
+                    raise
+            if before is not None:
+                self._recovery.generators.restore(before)
         return [], edit
 
-    def _after_exception(
-        self, error: Exception, failure: Failure, task: Any, facts: TaskFacts, edit: BatchEdit
-    ) -> Decision:
-        row, failure = failure.position, dataclasses.replace(failure, stage="main")
+    @property
+    def _edit(self) -> BatchEdit:
+        assert self._in_hand.edit is not None
+        return self._in_hand.edit
+
+    def _edited(self, task: Any) -> Any:
+        return with_keys(task, self._edit.loaded_keys, self._auto_collation) if self._edit.bad else task
+
+    def _fetch(self, task: Any) -> Any:
+        """Fetch a task's samples through the sample loop, and have the rules confirm what that has found."""
+        loop, edit = self._recovery.loop, self._edit
+        try:
+            return fetch_with(
+                loop, self._dataset, self._read, task, self._auto_collation, self._epoch.tasks, not edit.bad
+            )
+        finally:
+            found, loop.found = loop.found, []
+            for one in found:
+                failure = exceptions.describe(one.error, self._dataset, one.keys, "fetch", one.row)
+                rule = self._handle(Raised(failure, finding=one.finding), self._last_good, one.error).rule
+                if rule not in (Rule.BAD_SAMPLE, Rule.PASSED):
+                    raise _Overruled
+            if found and identity(self._edit.loaded_keys) != identity(loop.keys):
+                raise _Overruled
+
+    def _goes_on_after(self, error: Exception, failure: Failure) -> bool:
+        """Have the rules decide about an exception. Returns False if it is to reach the training loop."""
+        policy, edit, row = self._policy, self._edit, failure.position
+        is_skipped, is_retried = isinstance(error, policy.skip_exceptions), isinstance(error, policy.retry_exceptions)
+        if not (is_skipped or is_retried or (edit.bad and row is None)):
+            return False
         # Taking tasks from the sampler early may change its random draws, so that is done only where it is needed.
-        needs_control = row is None and bool(edit.suspects(row))
+        needs_control = is_skipped and bool(edit.suspects(row)) and (row is None or len(edit.rows) == 1)
         needs_stand_in = self._epoch.mode == "replace" and (
             len(edit.bad) + 1 >= len(edit.keys) or not edit.suspects(row)
         )
         spares = self._last_good or (self._keys_ahead() if needs_control or needs_stand_in else [])
+        event = Raised(failure, is_skipped, is_retried, self._recovery.loop.take_finding())
+        return self._handle(event, spares, error).action is not Action.PROPAGATE
+
+    def _handle(self, event: Event, spares: Keys, error: Exception | None = None) -> Decision:
+        def other_samples() -> OtherSamples:
+            coming = [key for task in self._ahead for key in keys_in(task, self._auto_collation)]
+            return OtherSamples(
+                loaded=list(self._loaded)[::-1], coming=coming, elsewhere=self._epoch.keys_from_all_over
+            )
+
         try:
-            return self._decide(Raised(failure), task, facts, spares, error)
+            decision = self._recovery.handle(event, self._in_hand, loaded_batches=[spares], other_samples=other_samples)
         except WorkerError as stop:
             raise stop from error
-
-    def _decide(
-        self, event: Event, task: Any, of_task: TaskFacts, spares: Keys, error: Exception | None = None
-    ) -> Decision:
-        """Have the rules decide, and publish what they report. Raises WorkerError if they say to stop."""
-        of_loader = self._epoch.facts(loaded_batches=[spares])
-        facts = Facts(event=event, policy=self._policy, task=of_task, loader=of_loader)
-        while not isinstance(step := decide(facts), Decision):
-            assert isinstance(step, Blame) and error is not None  # Every other question is about a process.
-            result = self._blame(step.request, task)
-            name = self._name(result.blamed[-1], error) if result.blamed else SampleName()
-            facts = facts.with_answers(blame=(result, name))
-        failure, stop = event.failure if isinstance(event, Raised) else None, None
-        for notice in step.notices:
-            if isinstance(notice, Refuse):
-                stop = WorkerError(notice.text)
-            elif isinstance(notice, Publish) and failure is not None:
-                suspects = [facts.edit.keys[position] for position in facts.edit.suspects(failure.position)]
-                stop = self._reporter.publish(
-                    self._reporter.draft(failure, None, self._epoch.tasks - 1, suspects), notice
-                )
-        self._epoch.bad_samples.apply(step.bad_samples, failure, stop.incident if stop else None)
-        if stop is not None and step.action in (Action.STOP, Action.FAIL_TASK):
-            raise stop
-        return step
-
-    def _blame(self, request: BlameRequest, task: Any) -> BlameResult:
-        def attempt(keys: Keys) -> Failure | None:
-            try:
-                self._load(with_keys(task, keys, self._auto_collation))
-            except Exception as error:
-                return stacks.failure_of(error, "main", None)
-            return None
-
-        # These trials have no fresh process, and cost the training loop their time, so one repeat has to do.
-        result = blame(dataclasses.replace(request, repeats=1), lambda batches: list(map(attempt, batches)))
-        return dataclasses.replace(result, text=LISTED_EXCEPTION, control=None)
-
-    def _name(self, key: Any, error: Exception) -> SampleName:
-        return SampleName(sample_names.look_up(self._dataset, key).text(sample_names.files_in(error)))
+        self._in_hand = TaskFacts(serial=0, edit=decision.edit, attempts=decision.attempts)
+        return decision
 
     def _keys_ahead(self) -> Keys:
         """Return the keys of the sampler's next few tasks, which are then kept until their turn."""

@@ -66,6 +66,7 @@ class MultiprocessIterator(_torch.WorkerIterator):
             base_seed=int(self._base_seed),
             shared_seed=self._shared_seed,
             skip_exceptions=self._policy.skip_exceptions,
+            retry_exceptions=self._policy.retry_exceptions if self._policy.max_retries else (),
             max_memory=self._policy.max_worker_memory,
         )
         context = loader.multiprocessing_context
@@ -199,6 +200,7 @@ class MultiprocessIterator(_torch.WorkerIterator):
                 raise
             if task is None:
                 self._at_risk = _NOTHING
+                dispatcher.end_epoch()
                 if not self._persistent_workers:
                     self._finished = True
                     dispatcher.close()

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from rollcage.records import protocol
 from rollcage.records.protocol import Resume
-from rollcage.recovery.state import Task, Worker
+from rollcage.recovery.sample_loop import Routine
+from rollcage.recovery.state import Task, Worker, WorkerState
 from rollcage.supervisor.poller import Poller
 from rollcage.supervisor.pool import Pool
 from rollcage.supervisor.process import WorkerProcess
+
+_SECONDS_TO_FINISH = 60.0
+"""A healthy worker that has to make room gets this long to finish its sample."""
 
 
 class Processes:
@@ -19,6 +23,7 @@ class Processes:
         """It listens to the process of each worker that is STARTING or RUNNING."""
         self.by_worker: dict[Worker, WorkerProcess] = {}
         self.workers: dict[WorkerProcess, Worker] = {}
+        self.routine: Routine | None = None
 
     def launch(self, worker: Worker, resume: Resume) -> None:
         """Give the worker a process, and send that all its tasks. Raises OSError or TemplateLost."""
@@ -28,19 +33,32 @@ class Processes:
         self._send_all(worker)
 
     def send(self, worker: Worker, task: Task) -> None:
+        self.order(worker, task.kind, task.serial, task.payload)
+
+    def order(self, worker: Worker, kind: int, serial: int, payload: object) -> None:
         process = self.by_worker[worker]
-        process.order(task.kind, task.serial, task.payload)
+        process.order(kind, serial, payload)
         if process.channel.backlog:  # The watcher thread sends what the socket has no room for yet.
             self.pool.wake_watcher()
 
+    def set_routine(self, routine: Routine | None) -> None:
+        """Give the present and later processes the permission to blame samples by themselves, or end that."""
+        if routine is not None or self.routine is not None:
+            self.routine = routine
+            for worker in self.by_worker:
+                if worker.is_working:
+                    self.order(worker, protocol.ROUTINE, 0, routine)
+
     def send_again(self, worker: Worker) -> None:
         """Send all its tasks again to a process that has dropped them after a listed exception."""
-        self.by_worker[worker].order(protocol.REWIND, 0, None)
+        self.order(worker, protocol.REWIND, 0, None)
         worker.go_on()
         self._send_all(worker)
 
     def _send_all(self, worker: Worker) -> None:
         self.poller.add(self.by_worker[worker])
+        if self.routine is not None or worker.state is WorkerState.RUNNING:  # A process drops it as it does tasks.
+            self.order(worker, protocol.ROUTINE, 0, self.routine)
         for task in worker.tasks:
             self.send(worker, task)
 
@@ -50,6 +68,14 @@ class Processes:
             del self.workers[process]
             self.poller.remove(process)
         return process
+
+    def vacate(self, worker: Worker) -> None:
+        """End a living process between two samples. A new one redoes the tasks whose replies have not been read."""
+        if worker.state is WorkerState.INTERRUPTED or worker.state is WorkerState.FAILED:
+            self.by_worker[worker].close(_SECONDS_TO_FINISH)
+        else:
+            self.close(worker, _SECONDS_TO_FINISH)
+            worker.go_down(worker.restart_at)
 
     def close(self, worker: Worker, grace: float = 0.0) -> None:
         if (process := self.release(worker)) is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from types import FrameType
@@ -48,6 +49,8 @@ class LoaderRecord:
     last_context: FailureContext | None = None
     snapshotted: list[int] = field(default_factory=list)
     """The signatures of the crashes that need no further snapshot. The pool adds to it."""
+    deaths: int = 0
+    made_at: float = field(default_factory=time.monotonic)
 
     def describe(self, dataset: Any) -> str:
         if self.description is None:
@@ -77,6 +80,9 @@ class LoaderRecord:
         """Count one `next()` of the training loop's."""
         self.seconds_waited += seconds
         self.batches += batches
+
+    def note_death(self) -> None:
+        self.deaths += 1
 
     def count_restart(self) -> None:
         self.restarts += 1
@@ -130,6 +136,8 @@ class LoaderRecord:
             entries=state["entries"],
             failure_groups={key: FailureGroup(*fields) for key, fields in state["groups"].items()},
             last_context=None,
+            deaths=0,
+            made_at=time.monotonic(),
         )
 
 

@@ -6,8 +6,11 @@ decision. No rule stands here. Only the dispatcher calls this module, which neve
 
 from __future__ import annotations
 
+import functools
+import itertools
 import pickle
 import time
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import msgspec
@@ -24,23 +27,39 @@ from rollcage.records.incident import Incident, WorkerError
 from rollcage.records.keys import identity
 from rollcage.records.policy import Policy
 from rollcage.records.protocol import Resume, WorkerConfig
+from rollcage.recovery import exception_rules
+from rollcage.recovery.bad_samples import Status
 from rollcage.recovery.batch_edit import BatchEdit
 from rollcage.recovery.blame import Keys
 from rollcage.recovery.decide import decide
-from rollcage.recovery.decisions import Action, Decision, NoteInexact, Notice, Publish, Refuse, Revise, Warn
+from rollcage.recovery.decisions import (
+    Action,
+    Decision,
+    NoteInexact,
+    Notice,
+    Publish,
+    Refuse,
+    Revise,
+    Rule,
+    TakeBack,
+    Warn,
+)
 from rollcage.recovery.events import (
     Closing,
     Died,
     Event,
+    Finding,
     Overdue,
     OverMemory,
     Raised,
+    Rechecked,
     RestartDue,
     Sending,
     StartFailed,
 )
-from rollcage.recovery.facts import Facts, TaskFacts, WorkerFacts
-from rollcage.recovery.state import PENDING, Task, Worker
+from rollcage.recovery.facts import Facts, OtherSamples, TaskFacts, WorkerFacts
+from rollcage.recovery.outages import SURVEYED
+from rollcage.recovery.state import PENDING, Task, Worker, WorkerState
 from rollcage.supervisor.launcher import TemplateLost
 from rollcage.supervisor.pool import GRACE_SECONDS
 from rollcage.transport.tasks import TaskPickler, keys_in, with_keys
@@ -72,7 +91,17 @@ class Recovery:
         self._reporter = reporter
         self._workers = workers
         self._pickler = TaskPickler()
-        self._answerer = Answerer(processes.pool, config, policy, record, reporter, workers)
+        self.answerer = Answerer(processes.pool, config, policy, record, reporter, workers)
+        self._ahead: set[Worker] = set()
+        """The interrupted workers whose processes have gone on from a change that the rules have not accepted."""
+
+    def begin_epoch(self, epoch: Epoch) -> None:
+        self.epoch = epoch
+        self._renew_routine()
+
+    def _renew_routine(self) -> None:
+        if self._record.bad_samples.reported:
+            self._processes.set_routine(exception_rules.routine_for(self._policy, self.epoch.facts()))
 
     # There is one method for each occasion of an event.
 
@@ -86,15 +115,43 @@ class Recovery:
         incident = None
         if isinstance(event, Raised):
             incident = self._reporter.draft_for(worker, event.failure)
+            if self._config.iterable or worker in self._ahead:
+                self._ahead.discard(worker)
+                self._processes.vacate(worker)
         else:
             if isinstance(event, Died):  # This comes before the process is closed and the task is edited.
                 incident = self._reporter.draft_of_death(worker, process)
-                self._answerer.note_death(worker, process, event.failure, incident)
+                self.answerer.note_death(worker, process, event.failure, incident)
             self._processes.close(worker, GRACE_SECONDS if isinstance(event, OverMemory) else 0.0)
         self._handle(facts, worker, task, incident)
-        if self._answerer.had_ctrl_c:  # Ctrl-C has ended a search, and what that found is on record by now.
+        if self.answerer.had_ctrl_c:  # Ctrl-C has ended a search, and what that found is on record by now.
             raise KeyboardInterrupt
         return True
+
+    def take_findings(self, worker: Worker, serial: int, events: list[Raised], edited: bytes | None) -> Raised | None:
+        """Apply the rules to the exceptions that a process has dealt with by itself, and has gone on from.
+
+        Returns the first for which they do not simply agree with it. That process is then not used again.
+        """
+        if (task := _first_task(worker)) is None or task.serial != serial:  # The task has been withdrawn.
+            return None
+        for event in events:
+            if event.finding is Finding.CONFIRMED and self._processes.routine is None:
+                self._ahead.add(worker)  # An outage has been noticed since.
+                return msgspec.structs.replace(event, finding=Finding.NONE)
+            step = decide(facts := self._facts(event, worker, task))
+            agreed = ((Rule.BAD_SAMPLE, Action.REDO), (Rule.PASSED, Action.REPORT))
+            if not isinstance(step, Decision) or (step.rule, step.action) not in agreed:
+                self._ahead.add(worker)
+                return event
+            incident = self._reporter.draft_for(worker, event.failure) if step.notices else None
+            self._apply(facts, step, worker, task, incident)
+        if edited is not None and identity(self._keys(edited)) != identity(self._keys(task.payload)):
+            self._processes.vacate(worker)
+        return None
+
+    def note_rechecks(self, worker: Worker, statuses: Mapping[Hashable, Status]) -> None:
+        self._handle(self._facts(Rechecked(statuses), worker, None), worker, None)
 
     def launch_first(self, worker: Worker) -> None:
         """Give a new worker its first process. Raises OSError or TemplateLost."""
@@ -104,9 +161,12 @@ class Recovery:
             self._processes.launch(worker, Resume())
 
     def restart(self, worker: Worker) -> None:
-        """Give a worker that is down a process, or arrange another attempt, or give up."""
+        """Give a worker that is down or paused its tasks again, or arrange another attempt, or give up."""
         self._remove_all_known_bad(worker)
         if not worker.tasks:
+            return
+        if worker.state is WorkerState.PAUSED:
+            self._processes.send_again(worker)
             return
         try:
             self._on(RestartDue(), worker)
@@ -124,14 +184,7 @@ class Recovery:
         is_quarantined = bad_samples.any_in_quarantine(rows)
         if not is_quarantined and (not bad_samples.known or bad_samples.known.keys().isdisjoint(map(identity, rows))):
             return
-        facts, decision = self._handle(self._facts(Sending(), worker, task), worker, task)
-        while decision.action is Action.CHECK_AGAIN and decision.edit is not None and task.state is PENDING:
-            facts, decision = self._handle(facts.with_edit(decision.edit), worker, task)
-
-    def may_recheck(self, keys: Any) -> bool:
-        """Return whether `remove_known_bad` may have to run a trial for these keys."""
-        names = set(map(identity, keys_in(keys, self._config.batched))) - self.epoch.bad_samples.excluded
-        return not names.isdisjoint(self._record.bad_samples.known)
+        self._handle(self._facts(Sending(), worker, task), worker, task)
 
     def close(self) -> None:
         """Report the deaths that the training loop never came to, and the end of the drill."""
@@ -147,15 +200,13 @@ class Recovery:
 
     def _facts(self, event: Event, worker: Worker, task: Task | None, **of_worker: bool) -> Facts:
         workers = [worker, *(other for other in self._workers if other is not worker)]
-        of_task, of_loader, later = TaskFacts(), dict[str, Any](), list[Any]()
+        of_task, of_loader = TaskFacts(), dict[str, Any]()
         if task is not None:
             of_task = TaskFacts(serial=task.serial, starts_epoch=task.number is None, attempts=task.attempts)
             # Reading keys runs the user's code, so it is done only for the events that can be about samples.
             if task.number is not None and not self._config.iterable and isinstance(event, Died | Raised | Sending):
                 of_task = msgspec.structs.replace(of_task, edit=task.edit or BatchEdit.of(self._keys(task.payload)))
                 of_loader = self._batches_at_hand(workers, task)
-                if not isinstance(event, Sending):
-                    later = [key for payload in worker.batch_payloads()[1:] for key in self._keys(payload)]
         return Facts(
             event=event,
             policy=self._policy,
@@ -167,7 +218,6 @@ class Recovery:
                 has_made_a_batch=worker.last_good is not None,
                 made=worker.made,
                 made_since=worker.made_since,
-                later_keys=later,
                 **of_worker,
             ),
             loader=self.epoch.facts(
@@ -175,8 +225,9 @@ class Recovery:
                 has_failing_worker=any(other.is_failing for other in workers),
                 replay_has_matched=any(other.restart_state.replay_has_matched for other in workers),
                 replay_has_diverged=any(other.restart_state.replay_has_diverged for other in workers),
+                has_had_a_death=self._record.deaths > isinstance(event, Died),
                 forks=self._processes.pool.forks,
-                has_renewed_template=self._answerer.has_renewed_template,
+                has_renewed_template=self.answerer.has_renewed_template,
                 seconds_left=None if self.deadline is None else self.deadline - time.monotonic(),
                 **of_loader,
             ),
@@ -189,7 +240,17 @@ class Recovery:
             "loaded_batches": list(map(self._keys, loaded)),
             "spare_keys": self._record.bad_samples.spare_keys,
             "coming_batches": [self._keys(one.payload) for one in coming[-_BATCHES_AT_HAND:]],
+            "other_samples": functools.partial(self._other_samples, workers, coming),
         }
+
+    def _other_samples(self, workers: list[Worker], coming: list[Task]) -> OtherSamples:
+        latest = itertools.zip_longest(*(reversed(worker.latest_batches()) for worker in workers))
+        loaded = (key for payload in filter(None, itertools.chain(*latest)) for key in self._keys(payload))
+        return OtherSamples(
+            loaded=list(itertools.islice(loaded, 2 * SURVEYED)),
+            coming=[key for task in sorted(coming, key=lambda task: task.serial) for key in self._keys(task.payload)],
+            elsewhere=self.epoch.keys_from_all_over,
+        )
 
     def _keys(self, payload: bytes) -> Keys:
         return keys_in(pickle.loads(payload), self._config.batched)
@@ -200,33 +261,51 @@ class Recovery:
         task = _first_task(worker)
         self._handle(self._facts(event, worker, task), worker, task)
 
-    def _handle(
-        self, facts: Facts, worker: Worker, task: Task | None, incident: Incident | None = None
-    ) -> tuple[Facts, Decision]:
-        """Answer questions until there is a decision, and apply that. `incident` is the event's, as first drafted."""
-        while not isinstance(step := decide(facts), Decision):
-            facts = self._answerer.answer(step, facts, worker, task, self.deadline)
-        worker.note_restart_state(step.restart_state, step.history)
+    def _handle(self, facts: Facts, worker: Worker, task: Task | None, incident: Incident | None = None) -> None:
+        """Answer questions until there is a decision, and carry that out. `incident` is the event's first draft."""
+        while True:
+            while not isinstance(step := decide(facts), Decision):
+                facts = self.answerer.answer(step, facts, worker, task, self.deadline)
+                facts = msgspec.structs.replace(
+                    facts, loader=msgspec.structs.replace(facts.loader, now=time.monotonic())
+                )
+            error = self._apply(facts, step, worker, task, incident)
+            if step.action is not Action.CHECK_AGAIN or task is None or task.state is not PENDING:
+                break
+            facts = facts.after(step)
+        self._act(step, worker, task, error)
+
+    def _apply(
+        self, facts: Facts, decision: Decision, worker: Worker, task: Task | None, incident: Incident | None
+    ) -> WorkerError | None:
+        """Make all of a decision's changes but its action. Returns the error to raise, if that is the action."""
+        worker.note_restart_state(decision.restart_state, decision.history)
         if task is not None:
-            task.note_attempts(step.attempts)
-            if step.edit is not None and step.edit is not facts.task.edit:
-                self.edit(worker, task, step.edit)
+            task.note_attempts(decision.attempts)
+            if decision.edit is not None and decision.edit is not facts.task.edit:
+                self.edit(worker, task, decision.edit)
         error = None
-        for notice in step.notices:
+        for notice in decision.notices:
             error = self._give(notice, worker, incident) or error
         failure = facts.event.failure if isinstance(facts.event, Died | Raised) else None
-        self.epoch.bad_samples.apply(step.bad_samples, failure, error.incident if error else None)
-        self._act(step, worker, task, error)
-        return facts, step
+        self.epoch.bad_samples.apply(decision.bad_samples, failure, error.incident if error else None, time.monotonic())
+        if (is_renewed := exception_rules.changes_routine(facts.event, decision)) is not None:
+            self._renew_routine() if is_renewed else self._processes.set_routine(None)
+        return error
 
     def edit(self, worker: Worker, task: Task, edit: BatchEdit) -> None:
         """Have the task load the edit's rows, or drop it if there are none."""
-        if edit.rows:
-            keys = with_keys(pickle.loads(task.payload), edit.loaded_keys, self._config.batched)
-            task.apply_edit(edit, self._pickler.dumps(keys))
-        else:
+        if not edit.rows:
             task.apply_edit(edit, task.payload)
             worker.settle(task)
+            return
+        model, own = pickle.loads(task.payload), edit.skipped().loaded_keys if edit.has_stand_ins else []
+        payloads = [
+            self._pickler.dumps(with_keys(model, keys, self._config.batched))
+            for keys in (edit.loaded_keys, own)
+            if keys
+        ]
+        task.apply_edit(edit, *payloads)
 
     def _give(self, notice: Notice, worker: Worker, incident: Incident | None) -> WorkerError | None:
         """Tell the user. Returns the error that goes with the notice, in case the action is to raise."""
@@ -234,13 +313,15 @@ class Recovery:
             case Publish():
                 assert incident is not None
                 error = self._reporter.publish(incident, notice)
-                if incident.kind != "exception":
+                if incident.kind != "exception" or self._config.iterable:
                     worker.note_incident(error.incident)
                 return error
             case Revise(incident=Incident() as earlier):
                 return self._reporter.revise(earlier, notice)
             case Revise():
                 return self._revise_last_death(worker, notice)
+            case TakeBack():
+                self._reporter.take_back(notice)
             case Refuse():
                 return WorkerError(notice.text)
             case NoteInexact():
@@ -257,7 +338,7 @@ class Recovery:
             )
             return WorkerError(text)
         if incident.verdict is None and notice.action == "raised":
-            incident = self._answerer.with_last_verdict(worker, incident)
+            incident = self.answerer.with_last_verdict(worker, incident)
         error = self._reporter.revise(incident, notice)
         worker.note_incident(error.incident)
         return error
@@ -267,14 +348,18 @@ class Recovery:
             case Action.REDO | Action.PROPAGATE:
                 if task is not None and decision.action is Action.PROPAGATE:
                     task.let_exceptions_through()
-                self._remove_all_known_bad(worker)
-                self._processes.send_again(worker)
+                if self._processes.by_worker[worker].closed:
+                    self._processes.release(worker)
+                    worker.go_down(restart_at=time.monotonic() + decision.pause)
+                else:
+                    worker.pause(until=time.monotonic() + decision.pause)
             case Action.RESTART:
                 worker.go_down(restart_at=time.monotonic() + decision.pause)
             case Action.LAUNCH:
                 assert decision.resume is not None
+                is_restart = not (decision.restart_state.from_saved_state or worker.has_made_room)
                 self._processes.launch(worker, decision.resume)
-                if not decision.restart_state.from_saved_state:
+                if is_restart:
                     self._record.count_restart()
             case Action.FAIL_TASK:
                 assert task is not None and error is not None

@@ -21,7 +21,7 @@ from rollcage.records.failure import Failure
 from rollcage.records.incident import Frame, Incident, WorkerError
 from rollcage.records.keys import identity
 from rollcage.records.policy import Policy
-from rollcage.recovery.decisions import Publish, Revise
+from rollcage.recovery.decisions import Publish, Revise, TakeBack
 from rollcage.recovery.state import Task, Worker
 from rollcage.supervisor.process import WorkerProcess
 from rollcage.transport.tasks import keys_in
@@ -63,6 +63,8 @@ class Reporter:
         if task is None or task.number is None or self._iterable or failure.is_outside_tasks:
             return []
         with contextlib.suppress(Exception):
+            if task.edit is not None:  # A stand-in is our own doing, and is not to look like a suspect.
+                return [task.edit.keys[position] for position in task.edit.suspects(failure.position)]
             keys = keys_in(pickle.loads(task.payload), self._batched)
             return keys if failure.position is None else [keys[failure.position]]
         return []
@@ -130,3 +132,17 @@ class Reporter:
         """Store and log a published incident again. Returns the error to raise, if that is the action."""
         final = msgspec.structs.replace(incident, action=notice.action, explanation=list(notice.explanation))
         return WorkerError(log.revise(final), final)
+
+    def take_back(self, notice: TakeBack) -> None:
+        """Store a sample's incident again without the blame, and say so."""
+        incident, key = notice.sample.incident, notice.sample.key
+        corrected = msgspec.structs.replace(
+            incident,
+            samples=[key],
+            bad_samples=[other for other in incident.bad_samples if identity(other) != identity(key)],
+            quarantine=[],
+            explanation=[*incident.explanation[-1:], notice.explanation],
+            verdict=None,
+        )
+        # A sample that a saved state has brought has its incident in the store of an earlier job.
+        log.take_back(corrected, notice.explanation, is_ours=incident.action != "died")

@@ -61,7 +61,7 @@ def advice(kind: ExceptionType, policy: Policy, iterable: bool, stops_at_bad_sam
     """Return the sentence that says how the job can go on after such an exception."""
     if iterable:
         return "An iterable dataset has no keys to leave a sample out by. To go on, catch the exception in __iter__."
-    retried = getattr(policy, "retry_exceptions", ())
+    retried = policy.retry_exceptions
     if kind.is_transient and not kind.is_among(retried):
         return f"To wait and try again: {_options('retry_exceptions', retried, kind, False)}."
     if kind.is_transient:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numbers
 import pickle
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from typing import Any
 
 _LONGEST_REPR = 1000
 
@@ -28,6 +29,11 @@ def identity(key: object) -> Hashable:
             return key
     # Keys reach us as copies, so the default hash, which is the address, would never match.
     return pickle.dumps(key)
+
+
+def distinct(keys: Iterable[Any]) -> list[Any]:
+    """Return the keys in their order, without repeats."""
+    return list({identity(key): key for key in keys}.values())
 
 
 def plain(key: object) -> int | str:

@@ -191,6 +191,19 @@ def count_repeat(incident: Incident, series: str) -> tuple[object, int]:
         return group, _state.repeats[group]
 
 
+def take_back(incident: Incident, explanation: str, is_ours: bool) -> None:
+    """Say that the incident's sample is no longer blamed. If the incident is this job's, store it in this form."""
+    with _state.lock:
+        _state.bad_samples -= is_ours and incident.action != "raised"
+        _state.repeats[explanation] += 1
+        count = _state.repeats[explanation]
+    if is_ours:
+        keep(incident)
+    if count <= _IN_ONE_LINE or str(count).rstrip("0") in ("1", "2", "5"):
+        so_far = f" ({count:,} like this so far)" * (count > 1)
+        say(words.printable(f"{messages.subject(incident)} had been blamed. {explanation}{so_far}"))
+
+
 def _log_entry(incident: Incident, text: str, series: str) -> str | None:
     """Return what to log for an incident, if anything.
 

@@ -18,6 +18,7 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
     "start_method": (None, "fork", "spawn", "forkserver"),
     "investigate": ("auto", "always", "never"),
 }
+EXCEPTION_FIELDS = ("skip_exceptions", "retry_exceptions")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +33,9 @@ class Policy:
         max_retries: How many deaths one batch may survive when no sample is blamed for them.
         hang_timeout: Seconds that a worker may spend on one sample, or None for no limit. "auto" ends
             it after 2 minutes without CPU or I/O activity, or 10 minutes with.
-        skip_exceptions: Exception types that mark a bad sample. All others propagate.
+        skip_exceptions: Exception types for which a sample can be blamed, as for a crash.
+        retry_exceptions: Exception types that may pass, such as a timeout. The sample is tried again with the
+            pauses of `max_retries`. If it still raises, it is left out only if `skip_exceptions` has the type too.
         on_broken_stream: For an iterable dataset that cannot be resumed exactly, "raise", or "restart"
             to take a fresh iterator and accept repeats.
         start_method: Overrides `multiprocessing_context`.
@@ -52,7 +55,7 @@ class Policy:
         default="auto", metadata={"help": "Per epoch. Auto is 1%, from 5 to 1,000.", "metavar": "N|auto"}
     )
     max_retries: int = field(
-        default=5, metadata={"help": "Deaths on one batch with no sample to blame. The default is 5.", "metavar": "N"}
+        default=5, metadata={"help": "Retries of one batch with no sample to blame. The default is 5.", "metavar": "N"}
     )
     hang_timeout: float | Literal["auto"] | None = field(
         default="auto", metadata={"help": "How long one sample may take.", "metavar": "SECONDS|auto|none"}
@@ -75,6 +78,9 @@ class Policy:
     )
     quarantine: str | os.PathLike[str] | Sequence[int] | None = field(
         default=None, metadata={"help": "Samples to treat as bad without loading them.", "metavar": "FILE"}
+    )
+    retry_exceptions: tuple[type[Exception], ...] = field(
+        default=(), metadata={"help": "Exceptions that may pass, such as TimeoutError.", "metavar": "NAME,..."}
     )
 
     def __new__(cls, *args: object, **given: object) -> Policy:
@@ -113,14 +119,12 @@ class Policy:
             fits = isinstance(indices, list | tuple | set | frozenset | range) and all(map(_is_index, indices))
             self._require("quarantine", fits, "the path of a file, a list of indices, or None")
             object.__setattr__(self, "quarantine", tuple(map(int, indices)))
-        given: object = self.skip_exceptions
-        types = tuple(given) if isinstance(given, tuple | list | set | frozenset) else (given,)
-        self._require(
-            "skip_exceptions",
-            all(isinstance(kind, type) and issubclass(kind, Exception) for kind in types),
-            "a tuple of Exception classes, such as (OSError, ValueError)",
-        )
-        object.__setattr__(self, "skip_exceptions", types)
+        for name in EXCEPTION_FIELDS:
+            given = getattr(self, name)
+            types = tuple(given) if isinstance(given, tuple | list | set | frozenset) else (given,)
+            fits = all(isinstance(kind, type) and issubclass(kind, Exception) for kind in types)
+            self._require(name, fits, "a tuple of Exception classes, such as (OSError, ValueError)")
+            object.__setattr__(self, name, types)
         self._require(
             "on_incident",
             self.on_incident is None or callable(self.on_incident),

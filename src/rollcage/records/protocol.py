@@ -59,6 +59,7 @@ class WorkerConfig:
     base_seed: int = 0
     shared_seed: int | None = None
     skip_exceptions: tuple[type[Exception], ...] = ()
+    retry_exceptions: tuple[type[Exception], ...] = ()
     always_save: bool = False
     """If this is true, the dataset's `state_dict` is taken after every batch, whatever that costs, and also if the
     dataset is map-style. Otherwise only a stream's is taken, now and then."""
@@ -149,6 +150,8 @@ class Trial:
     """Any value but 0 selects other random draws than those that follow from the checkpoint and the task runs."""
     collate: bool = True
     """If this is true, the trial goes on from fetching to collating and sending."""
+    passes_exceptions: bool = False
+    """If this is true, the trial reports a task's exception and goes on to the next task."""
     worker_id: int = 0
     workers: int | None = None
     """If this is set, `get_worker_info()` reports it as the number of workers in place of the loader's."""
@@ -204,10 +207,16 @@ class Start:
 # that are free again, and whether to renew the arena.
 TASK = 0
 TASK_UNFILTERED = 1
-"""This orders a task for which `skip_exceptions` is off."""
+"""This orders a task whose exception is to reach the training loop. One that has just raised is not loaded again."""
 EPOCH = 2
 REWIND = 3
 """After it has replied RAISED, a worker drops its orders until this one, so that they can be sent again in order."""
+TASK_EDITED = 4
+"""This orders a task that has had samples left out, so that the worker leaves out no more by itself."""
+ROUTINE = 5
+"""This gives a worker the permission to blame samples by itself, or with None, ends that."""
+RECHECK = 6
+"""This has a worker load samples again that were blamed for exceptions. Each is given as a task."""
 
 # These are the kinds of reply.
 BATCH = 10
@@ -216,7 +225,7 @@ END = 12
 READY = 13
 RAISED = 14
 DIVERGED = 15
-"""A replay gave other data. If the body is True, a loaded position has come back in the following epoch instead."""
+"""A replay gave other data. The body is the event that this amounts to."""
 OVER_MEMORY = 16
 """The worker is past its memory limit, and waits to be replaced."""
 NOTE = 17
@@ -225,6 +234,11 @@ carries a sentence that says why the worker may not continue exactly as its pred
 LOADED = 18
 FIRST_SAMPLE = 19
 """This carries the digest of a stream's first sample, ahead of its batch."""
+FOUND = 20
+"""Ahead of a task's answer, this carries its serial number, the exceptions that the worker has dealt with by itself,
+and the task as it was loaded if that has changed."""
+RECHECKED = 21
+"""This answers RECHECK with each sample's key, its failure or None, and its name."""
 
 
 class Reply(NamedTuple):

@@ -97,6 +97,11 @@ class PartialScan(msgspec.Struct, kw_only=True):
         if other.end is not None:
             self.end, self.stopped = other.end, other.stopped
 
+    def take_back(self, positions: set[int]) -> None:
+        """Drop the findings at these positions, whose samples have loaded since."""
+        if positions:
+            self.findings = [finding for finding in self.findings if finding.position not in positions]
+
     @property
     def scanned(self) -> int:
         return sum(stop - start for start, stop in self.done)

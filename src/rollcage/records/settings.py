@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollcage.records.policy import Policy, given_fields
+from rollcage.records.policy import EXCEPTION_FIELDS, Policy, given_fields
 from rollcage.records.quarantine import ForEveryLoader
 
 VARIABLE = "ROLLCAGE_RUN"
@@ -52,23 +52,23 @@ def of_job() -> JobSettings:
     return _decoded(os.environ.get(VARIABLE, "{}"))
 
 
-def exception_named(name: str) -> type[Exception]:
+def exception_named(name: str, policy_field: str = "skip_exceptions") -> type[Exception]:
     try:
         found = pkgutil.resolve_name(name) if "." in name else getattr(builtins, name)
     except (ImportError, AttributeError, ValueError):
         found = None
     if not (isinstance(found, type) and issubclass(found, Exception)):
         raise ValueError(
-            f"--skip-exceptions: {name!r} is not an exception class. Give a built-in name such as OSError, or a "
-            "full one such as PIL.UnidentifiedImageError"
+            f"--{policy_field.replace('_', '-')}: {name!r} is not an exception class. Give a built-in name such as "
+            "OSError, or a full one such as PIL.UnidentifiedImageError"
         )
     return found
 
 
-def _exceptions(names: list[str]) -> Iterator[type[Exception]]:
+def _exceptions(names: list[str], policy_field: str) -> Iterator[type[Exception]]:
     for name in names:
         try:
-            yield exception_named(name.removeprefix(_IF_KNOWN))
+            yield exception_named(name.removeprefix(_IF_KNOWN), policy_field)
         except ValueError:
             if not name.startswith(_IF_KNOWN):
                 raise
@@ -83,9 +83,8 @@ def set_installed(policy: Policy | None) -> None:
         )
     _installed.update(given_fields(policy))
     flags = {**of_job().flags, **{name: value for name, value in _installed.items() if not callable(value)}}
-    if "skip_exceptions" in _installed:
-        names = [f"{kind.__module__}.{kind.__qualname__}" for kind in _installed["skip_exceptions"]]
-        flags["skip_exceptions"] = [_IF_KNOWN + name for name in names]
+    for name in _installed.keys() & EXCEPTION_FIELDS:
+        flags[name] = [f"{_IF_KNOWN}{kind.__module__}.{kind.__qualname__}" for kind in _installed[name]]
     os.environ[VARIABLE] = JobSettings(**{**vars(of_job()), "flags": flags, "watch_only": False}).encode()
 
 
@@ -94,8 +93,8 @@ def effective_policy(own: Policy | None) -> Policy:
     known = vars(Policy())
     chosen = {**_installed, **given_fields(own)}
     flags = {name: value for name, value in of_job().flags.items() if name in known and name not in chosen}
-    if "skip_exceptions" in flags:
-        flags["skip_exceptions"] = tuple(_exceptions(flags["skip_exceptions"]))
+    for name in flags.keys() & EXCEPTION_FIELDS:
+        flags[name] = tuple(_exceptions(flags[name], name))
     fields = flags | chosen
     if fields.get("quarantine") is not None and "quarantine" not in given_fields(own):
         fields["quarantine"] = ForEveryLoader(fields["quarantine"])

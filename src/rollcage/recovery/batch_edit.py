@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rollcage.records.keys import identity
+from rollcage.records.keys import distinct, identity
 
 
 class Row(NamedTuple):
@@ -80,8 +80,8 @@ class BatchEdit(Struct, frozen=True, eq=False):
     def replaced(self, spares: Sequence[Any]) -> BatchEdit | None:
         """Fill each bad row from this batch, or else from `spares`. Returns None if there is nothing to use."""
         good = [key for position, key in enumerate(self.keys) if position not in self.bad]
-        bad_samples = {identity(self.keys[position]) for position in self.bad}
-        spares = [key for key in spares if identity(key) not in bad_samples]
+        own = set(map(identity, self.keys))
+        spares = [key for key in distinct(spares) if identity(key) not in own]
         trusted = [[key for key in keys if identity(key) not in self.distrusted] for keys in (good, spares)]
         choices = next(filter(None, [*(reversed(trusted) if self.uses_other_batches else trusted), spares, good]), None)
         if choices is None:

@@ -2,8 +2,8 @@
 
 The suspect and a control are loaded in turn, each in a fresh process. A control comes first and last, so that an
 outage which begins or ends meanwhile is not taken for the suspect's fault. Only the same failure counts against the
-suspect, and it is cleared if it loads even once. Where the failure has no position in the batch, bisection finds the
-suspect first.
+suspect, and it is cleared if it loads even once. Between two of its failures, `outages` looks for an outage that spares
+the control. Where the failure has no position in the batch, `bisection` finds the suspect first.
 """
 
 from __future__ import annotations
@@ -11,13 +11,15 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rollcage.records import messages, words
 from rollcage.records.failure import Failure
-from rollcage.records.keys import identity
+from rollcage.records.keys import distinct, identity
 from rollcage.records.verdict import TrialCount
+from rollcage.recovery import bisection
+from rollcage.recovery.outages import OutageCheck, Survey, sign_of_outage
 
 Keys = list[Any]
 Run = Callable[[list[Keys]], list[Failure | None]]
@@ -28,7 +30,7 @@ _TOLERATED_MISTAKES = 1e-4
 """The expected number of good samples that are blamed in an epoch."""
 _CONTROLS_TRIED = 3
 _HANGS_AT_ONCE = 7
-_MOST_COMPANIONS = 3
+_COMPARISONS = 5
 
 
 def repeats_needed(unexplained_deaths: int, attempts: int, attempts_per_epoch: int) -> int:
@@ -50,8 +52,7 @@ class BlameRequest:
     """The one sample that was being fetched, or else the whole batch."""
     controls: Sequence[Keys]
     """Batches to take a control from. Those that are known to load come first. They may include suspects."""
-    untouched: Sequence[Any] = ()
-    """Samples that have not been loaded yet. Behind a cache, an outage spares the controls but not these."""
+    outage_check: OutageCheck = field(default_factory=OutageCheck)
     repeats: int = _LEAST_REPEATS
 
 
@@ -67,10 +68,13 @@ class BlameResult:
     companions: tuple[int, ...] = ()
     """The indices of the suspects that the culprit fails together with."""
     alone: bool = False
-    """Whether the culprit fails by itself, and so is bad outside this batch too."""
+    """Whether the culprit needs no particular companions to fail, and so is bad outside this batch too."""
+    fits_no_batch: bool = False
+    """Whether the culprit loads by itself, and fails when it is collated with others that collate together."""
     control: Keys | None = None
     """Samples that were seen to load."""
     everything_fails: bool = False
+    """Whether other samples fail too, as in an outage."""
     trials: Sequence[tuple[Keys, Failure | None]] = ()
     """The keys that each trial loaded, and how it failed."""
 
@@ -97,8 +101,8 @@ class BlameResult:
         return [TrialCount(changed, sum(failed), len(failed)) for changed, failed in rows.items()]
 
 
-def blame(request: BlameRequest, run: Run) -> BlameResult:
-    """Find out by trials whether one of the suspects is at fault."""
+def blame(request: BlameRequest, run: Run, survey: Survey | None = None) -> BlameResult:
+    """Find out by trials whether one of the suspects is at fault. Without `survey`, each sample gets its own trial."""
     trials: list[tuple[Keys, Failure | None]] = []
 
     def run_and_record(batches: list[Keys]) -> list[Failure | None]:
@@ -106,32 +110,36 @@ def blame(request: BlameRequest, run: Run) -> BlameResult:
         trials.extend(zip(batches, failures, strict=True))
         return failures
 
-    return replace(_search(request, run_and_record), suspects=request.suspects, trials=trials)
+    result = _search(request, run_and_record, survey or (lambda keys: (run([[key]])[0] for key in keys)))
+    return replace(result, suspects=request.suspects, trials=trials)
 
 
-def _search(request: BlameRequest, run: Run) -> BlameResult:
-    if not (controls := _controls(request)):
+def _search(request: BlameRequest, run: Run, survey: Survey) -> BlameResult:
+    if not (controls := _controls(request)[:_CONTROLS_TRIED]):
         return BlameResult(text="There is no other sample to compare it with, so none was blamed.")
     turns = [controls[:1], controls[1:]] if request.failure.kind == "hang" else [[control] for control in controls]
     outcomes = itertools.chain.from_iterable(map(run, turns))
     for failed, (control, failure) in enumerate(zip(controls, outcomes, strict=False)):
         if failure is None:
-            if _all_fail(_without(request.untouched, request.suspects)[:_CONTROLS_TRIED], run):
-                text = "The samples after it fail too, as in an outage of the storage, so none was blamed."
-                return BlameResult(text=text, everything_fails=True)
             # Each control that failed is a sign of deaths that come by chance.
-            return _Search(request, run, control, request.repeats + 2 * failed).conclude()
+            return _Search(request, run, survey, control, request.repeats + 2 * failed).conclude()
     return BlameResult(text="Other samples fail in a fresh worker too, so none was blamed.", everything_fails=True)
 
 
 def _controls(request: BlameRequest) -> list[Keys]:
     """Return the controls to try, each with as many samples as there are suspects."""
-    suspects = request.suspects
-    if len(suspects) == 1:
-        batches = [_without(keys, suspects) for keys in request.controls]
-    else:  # A batch that shares a sample with the suspects is still another batch.
-        batches = [keys for keys in request.controls if identity(keys) != identity(suspects)]
-    return [list(itertools.islice(itertools.cycle(keys), len(suspects))) for keys in batches if keys][:_CONTROLS_TRIED]
+    suspects, size = request.suspects, len(request.suspects)
+    if size == 1:
+        return [[key] for key in distinct(key for keys in request.controls for key in _without(keys, suspects)[:1])]
+    # A batch that shares a sample with the suspects is still another batch.
+    batches = [distinct(keys) for keys in request.controls if keys and identity(keys) != identity(suspects)]
+    # A collate_fn may fail on a sample that comes twice, so a control repeats samples only if nothing else is left.
+    whole, short = ([keys for keys in batches if (len(keys) >= size) is wanted] for wanted in (True, False))
+    mixed = _without(distinct(itertools.chain(*short)), suspects)
+    return [
+        list(itertools.islice(itertools.cycle(keys), size))
+        for keys in (*whole, *[mixed] * (len(mixed) >= size), *short)
+    ]
 
 
 def _without(keys: Sequence[Any], unwanted: Keys) -> Keys:
@@ -139,54 +147,39 @@ def _without(keys: Sequence[Any], unwanted: Keys) -> Keys:
     return [key for key in keys if identity(key) not in names]
 
 
-def _all_fail(keys: Keys, run: Run) -> bool:
-    """Return whether there are at least two samples and all of them fail. A single one may simply be bad as well."""
-    return len(keys) > 1 and run([[keys[0]]]) != [None] and None not in run([[key] for key in keys[1:]])
-
-
 class _Search:
     """Narrows the suspects down to those that the failure needs, and confirms them against a control that loads."""
 
-    def __init__(self, request: BlameRequest, run: Run, control: Keys, repeats: int) -> None:
+    def __init__(self, request: BlameRequest, run: Run, survey: Survey, control: Keys, repeats: int) -> None:
         self._request = request
         self._run = run
+        self._survey = survey
         self._control = control
         self._repeats = repeats
         # Each trial that hangs costs the whole time limit, so those run together. Others might disturb each other.
         self._at_once = _HANGS_AT_ONCE if request.failure.kind == "hang" else 1
 
     def conclude(self) -> BlameResult:
-        all_suspects = list(range(len(self._request.suspects)))
-        if len(all_suspects) == 1:
-            return self._confirm(all_suspects)
-        if not self._fail([all_suspects])[0]:
+        size = len(self._request.suspects)
+        if self._at_once > 1 and (outage := self._outage()):
+            return outage
+        if size == 1:
+            return self._confirm([0])
+        if not self._fail([list(range(size))])[0]:
             return self._nobody("The same batch did not fail that way in a fresh worker.")
-        members = [last := self._last_needed(all_suspects, [])]
-        while not self._fail([members])[0]:
-            if len(members) > _MOST_COMPANIONS or not members[0]:
-                members = all_suspects[: last + 1]
-                break
-            members.insert(0, self._last_needed(all_suspects[: members[0]], members))
-        return self._confirm(members)
+        return self._confirm(bisection.needed(size, self._fail, self._at_once))
 
-    def _last_needed(self, pool: list[int], given: list[int]) -> int:
-        """Return the last member of the shortest start of `pool` that fails with `given`, as all of `pool` does."""
-        passes, fails = 0, len(pool)
-        while (gap := fails - passes) > 1:
-            parts = min(gap, self._at_once + 1)
-            lengths = [passes + gap * part // parts for part in range(1, parts)]
-            for length, failed in zip(lengths, self._fail([pool[:n] + given for n in lengths]), strict=True):
-                if failed:
-                    fails = length
-                    break
-                passes = length
-        return pool[fails - 1]
+    def _is_repeat(self, failure: Failure | None) -> bool:
+        # A lock that another process holds, or has held when it died, says nothing about the sample.
+        return failure is not None and self._request.failure.is_like(failure) and not failure.awaits_shared_lock
 
     def _keys(self, members: list[int], padded: bool) -> Keys:
         suspects = self._request.suspects
-        if padded:
-            return [key if index in members else self._control[index] for index, key in enumerate(suspects)]
-        return [suspects[index] for index in members]
+        own = [suspects[index] for index in members]
+        if not padded:
+            return own
+        others = itertools.cycle(_without(self._control, own) or self._control)
+        return [key if index in members else next(others) for index, key in enumerate(suspects)]
 
     def _outcomes(self, groups: list[list[int]]) -> list[tuple[Keys, Failure | None]]:
         """Load each group. A collate_fn that refuses a short batch gets it filled up from the control."""
@@ -201,7 +194,7 @@ class _Search:
         return results
 
     def _fail(self, groups: list[list[int]]) -> list[bool]:
-        return [self._request.failure.is_like(failure) for _, failure in self._outcomes(groups)]
+        return [self._is_repeat(failure) for _, failure in self._outcomes(groups)]
 
     def _confirm(self, members: list[int]) -> BlameResult:
         suspect = self._keys(members, padded=False)
@@ -209,21 +202,15 @@ class _Search:
             ((suspect, _),) = self._outcomes([members])
         if len(members) > 1 and self._outcomes([members[:-1]])[0][1] is not None:
             return self._nobody("The batch fails in a fresh worker, but not for any one sample's fault.")
-        # The control is as short as the suspect, because a collate_fn may crash on any short batch.
-        control = self._control[: len(suspect)]
-        rounds = [[suspect, control]] * self._repeats
-        plan = [list(itertools.chain(*rounds))] if self._at_once > 1 else [[keys] for pair in rounds for keys in pair]
-        for batches in plan:
-            for keys, failure in zip(batches, self._run(batches), strict=True):
-                if keys is control and failure is not None:
-                    return self._nobody("Another sample failed in a fresh worker too, so none was blamed.")
-                if keys is suspect and not self._request.failure.is_like(failure):
-                    how = "It loads" if failure is None else "It fails in another way"
-                    return self._nobody(f"{how} in a fresh worker, so it was not blamed.")
+        if cleared := self._alternate(suspect):
+            return cleared
+        times = f"{messages.verb(self._request.failure.kind)} {self._repeats} times of {self._repeats}"
+        if len(members) == 2 and (odd := self._odd_one(members)) is not None:
+            text = f"It {times} in a fresh worker, when collated with samples that collate without it."
+            return BlameResult(text=text, culprit=odd, alone=True, fits_no_batch=True, control=self._control)
         *companions, culprit = members
         others = words.key_list([self._request.suspects[index] for index in companions])
         company = f"in a batch with {others}" if companions else "alone" if len(suspect) == 1 else "among good samples"
-        times = f"{messages.verb(self._request.failure.kind)} {self._repeats} times of {self._repeats}"
         return BlameResult(
             text=f"It {times} {company} in a fresh worker, where other samples load.",
             culprit=culprit,
@@ -231,6 +218,57 @@ class _Search:
             companions=tuple(companions),
             control=self._control,
         )
+
+    def _alternate(self, suspect: Keys) -> BlameResult | None:
+        """Try the suspect and the control in turn. Returns the result if that clears the suspect."""
+        # The control is as short as the suspect, because a collate_fn may crash on any short batch.
+        control = self._control[: len(suspect)]
+        turns = [suspect, control] * self._repeats
+        plan = [turns] if self._at_once > 1 else [[keys] for keys in turns]
+        for number, batches in enumerate(plan):
+            if number == 1 and self._at_once == 1 and (outage := self._outage()):
+                return outage
+            failures = self._run(batches)
+            for keys, failure in zip(batches, failures, strict=True):
+                if keys is control and failure is not None:
+                    return self._nobody("Another sample failed in a fresh worker too, so none was blamed.")
+                if keys is suspect and not self._is_repeat(failure):
+                    how = "It loads" if failure is None else "It fails in another way"
+                    return self._nobody(f"{how} in a fresh worker, so it was not blamed.")
+            # Trials that were at work side by side may have slowed each other past the limit.
+            if len(batches) > 1 and any(failure and failure.was_active for failure in failures):
+                plan.append([suspect])
+        return None
+
+    def _outage(self) -> BlameResult | None:
+        request, check = self._request, self._request.outage_check
+        # A sample that is loaded alone shows nothing about a failure in a later stage.
+        if request.failure.stage not in ("fetch", "main"):
+            return None
+        others = {name: _without(getattr(check, name), request.suspects) for name in ("loaded", "coming", "elsewhere")}
+        sign = sign_of_outage(replace(check, **others), request.failure, self._survey)  # type: ignore[arg-type]
+        return None if sign is None else BlameResult(text=f"{sign}, so none was blamed.", everything_fails=True)
+
+    def _odd_one(self, pair: list[int]) -> int | None:
+        """Return which of two suspects that fail together also fails with ordinary samples, if only one does.
+
+        The control's samples are asked first. Where the sampler groups samples by their shape, those fit neither of
+        the two, and the rest of the batch decides.
+        """
+        keys = self._keys(pair, padded=False)
+        for candidates in (self._control, self._request.suspects) if self._request.failure.stage != "fetch" else ():
+            others = _without(distinct(candidates), keys)[:_COMPARISONS]
+            fits, fails = [], []
+            for key in keys:
+                outcomes = [self._run([[other, key]])[0] for other in others]
+                fits.append(2 * outcomes.count(None) > len(others))
+                fails.append(2 * sum(map(self._is_repeat, outcomes)) > len(others))
+            for at in (0, 1):
+                if fails[at] and fits[1 - at]:
+                    return pair[at]
+            if any(fits):
+                break
+        return None
 
     def _nobody(self, text: str) -> BlameResult:
         return BlameResult(text=text, control=self._control)

@@ -13,16 +13,18 @@ from rollcage.records import words
 from rollcage.records.failure import Failure, suggests_heap_damage
 from rollcage.records.protocol import Resume
 from rollcage.records.verdict import Verdict
-from rollcage.recovery import leaving_out, map_rules, retries, stream_rules
+from rollcage.recovery import exception_rules, leaving_out, map_rules, rechecks, retries, stream_rules
 from rollcage.recovery.decisions import Action, Decision, Publish, Revise, Rule, Warn
 from rollcage.recovery.events import (
     Closing,
     Died,
     Diverged,
+    Finding,
     Interruption,
     Overdue,
     OverMemory,
     Raised,
+    Rechecked,
     RestartDue,
     Sending,
     StartFailed,
@@ -48,7 +50,7 @@ def decide(facts: Facts) -> Question | Decision:
         case Died():
             return _after_death(facts, event)
         case Raised():
-            return map_rules.after_exception(facts, event.failure)
+            return exception_rules.after_exception(facts, event)
         case Diverged():
             if isinstance(history, MapHistory):
                 return map_rules.after_other_seeds(facts)
@@ -67,6 +69,8 @@ def decide(facts: Facts) -> Question | Decision:
             return facts.decision(Rule.OUT_OF_TIME, Action.STOP, Revise("raised", retries.OUT_OF_TIME))
         case Sending():
             return leaving_out.before_sending(facts)
+        case Rechecked():
+            return rechecks.after_review(facts, event.statuses, Action.REPORT)
         case Closing():
             return _on_closing(facts, event.failure)
 
@@ -75,6 +79,8 @@ def _must_wait(facts: Facts) -> bool:
     """Return whether an interrupted worker is better left as it is for now."""
     if facts.worker.holds_cuda_batches:
         return True
+    if isinstance(facts.event, Raised) and facts.event.finding is not Finding.NONE:
+        return False
     # The whole job may be shutting down. And while one worker gets nowhere, trials for the others are wasted.
     may_be_shutdown = isinstance(facts.event, Died) and facts.event.failure.may_be_shutdown
     return not facts.worker.is_needed_next and (may_be_shutdown or facts.loader.has_failing_worker)
@@ -98,11 +104,13 @@ def _after_death(facts: Facts, event: Died) -> Question | Decision:
     if event.in_drill:
         notice = Publish("retried", ["That was the drill. A new worker redoes its batches."])
         return _completed(facts, facts.decision(Rule.DRILL, Action.RESTART, notice), failure, None)
-    if not facts.task.attempts.everything_fails:
-        facts = facts.with_attempts(blame=None)
-    if not isinstance(step := _first_matching_rule(facts, failure), Decision):
+    step = _first_matching_rule(facts := retries.with_new_failure(facts), failure)
+    if not isinstance(step, Decision) or step.action is Action.CHECK_AGAIN:
         return step
-    verdict = None if step.rule is Rule.NEVER_BOOTED else facts.answers.verdict
+    needs_no_cause = step.rule in (Rule.NEVER_BOOTED, Rule.LOCK_LOST) or (
+        step.rule is not Rule.BAD_SAMPLE and retries.may_be_own_doing(facts, failure)
+    )
+    verdict = None if needs_no_cause else facts.answers.verdict
     if isinstance(verdict, NoAnswer):
         return retries.investigation(facts.with_attempts(blame=step.attempts.blame), _notice_of(step))
     return _completed(facts, replace(step, attempts=replace(step.attempts, last_death=failure)), failure, verdict)
@@ -115,6 +123,8 @@ def _first_matching_rule(facts: Facts, failure: Failure) -> Question | Decision:
     # Once a batch has come, in any epoch, the script and the dataset's class are known to be in order.
     if failure.booting and failure.kind == "exit" and not (facts.loader.batches or facts.loader.has_made_a_batch):
         return facts.decision(Rule.NEVER_BOOTED, Action.STOP, Publish("raised", _NEVER_BOOTED))
+    if failure.awaits_shared_lock and facts.loader.has_had_a_death:
+        return retries.after_wait_for_lock(facts)
     if isinstance(history := facts.worker.history, MapHistory):
         return map_rules.after_death(facts, failure)
     return stream_rules.after_death(facts, history, failure)

@@ -12,7 +12,7 @@ from rollcage.records.failure import Failure
 from rollcage.records.incident import Incident
 from rollcage.records.protocol import Resume
 from rollcage.records.verdict import Verdict
-from rollcage.recovery.bad_samples import BadSampleChanges
+from rollcage.recovery.bad_samples import BadSampleChanges, KnownBadSample
 from rollcage.recovery.batch_edit import BatchEdit
 from rollcage.recovery.blame import BlameResult
 from rollcage.recovery.history import History, ResumePlan
@@ -26,8 +26,12 @@ class Rule(enum.Enum):
     DRILL = enum.auto()
     NO_TASK = enum.auto()
     NEVER_BOOTED = enum.auto()
+    LOCK_LOST = enum.auto()
+    PASSED = enum.auto()
+    RETRY_EXCEPTION = enum.auto()
     FATAL_DRAWS = enum.auto()
     OUT_OF_TIME = enum.auto()
+    RECHECKED = enum.auto()
     BAD_SAMPLE = enum.auto()
     UNEXPLAINED_EXCEPTION = enum.auto()
     STAND_IN_FAILED = enum.auto()
@@ -57,8 +61,8 @@ class Action(enum.Enum):
     WAIT = "Leave the worker as it is."
     REPORT = "Do nothing but tell the user."
     SEND = "Let the task go to the process as it is now."
-    CHECK_AGAIN = "Decide again whether to send the task, which may have changed."
-    REDO = "Send the worker's tasks again to the same process."
+    CHECK_AGAIN = "Decide again, as the task or the list of bad samples has changed."
+    REDO = "After the pause, send the worker's tasks again, to the same process unless trials have needed its place."
     PROPAGATE = "As REDO, but let the task's exception reach the training loop, as torch does."
     RESTART = "Close the process. Launch another once the pause is over and the worker has a task."
     LAUNCH = "Launch a process now."
@@ -71,7 +75,13 @@ class Attempts(Struct, frozen=True, kw_only=True):
     """What has gone wrong with one task so far."""
 
     count: int = 0
-    """The failures that no sample was blamed for."""
+    """The deaths that no sample was blamed for."""
+    raises: int = 0
+    """The exceptions since the task last got past the furthest sample that has raised."""
+    furthest_raise: int = -1
+    """That sample's position in the batch."""
+    first_failed_at: float | None = None
+    """When the present run of failures began."""
     last_death: Failure | None = None
     redraw: int = 0
     """Which other random draws the task gets. It is 0 unless its first ones have proved fatal."""
@@ -137,6 +147,13 @@ class Revise(Struct, frozen=True):
     """The default is the incident of the worker's last death."""
 
 
+class TakeBack(Struct, frozen=True):
+    """Correct the incident in which this sample was blamed, because the sample has loaded since."""
+
+    sample: KnownBadSample
+    explanation: str
+
+
 class Refuse(Struct, frozen=True):
     """Make a WorkerError with this text, which belongs to no incident."""
 
@@ -156,7 +173,7 @@ class NoteInexact(Struct, frozen=True):
     reason: str
 
 
-Notice = Publish | Revise | Refuse | Warn | NoteInexact
+Notice = Publish | Revise | TakeBack | Refuse | Warn | NoteInexact
 """Something that a decision tells the user."""
 
 
@@ -167,7 +184,7 @@ class Decision(Struct, frozen=True, kw_only=True):
     action: Action
     notices: tuple[Notice, ...] = ()
     pause: float = 0.0
-    """The seconds to wait after a RESTART."""
+    """The seconds to wait after a RESTART, a REDO or a PROPAGATE."""
     resume: Resume | None = None
     """For a LAUNCH, how the new process gets to its place."""
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import enum
+from collections.abc import Hashable, Mapping
+
 from msgspec import Struct
 
 from rollcage.records.failure import Failure
+from rollcage.recovery.bad_samples import Status
 
 
 class Died(Struct, frozen=True):
@@ -14,10 +18,24 @@ class Died(Struct, frozen=True):
     in_drill: bool = False
 
 
+class Finding(enum.Enum):
+    """What came of loading a sample again in the process in which it had raised. The values are for the user."""
+
+    NONE = "Nothing is known."
+    CONFIRMED = "It raised the same each time, while other samples load."
+    PASSED = "It loaded when it was tried again, so it was not blamed; training goes on."
+    OTHER_DRAWS = "It loaded with other random draws, so it was not blamed; training goes on."
+
+
 class Raised(Struct, frozen=True):
-    """A task has raised one of `Policy.skip_exceptions`. The process lives, and waits for its tasks again."""
+    """A task has raised an exception that the policy lists, or that a change to its batch may have caused."""
 
     failure: Failure
+    is_skipped: bool = True
+    """Whether `Policy.skip_exceptions` has its type."""
+    is_retried: bool = False
+    """Whether `Policy.retry_exceptions` has its type."""
+    finding: Finding = Finding.NONE
 
 
 class Diverged(Struct, frozen=True):
@@ -33,6 +51,12 @@ class OverMemory(Struct, frozen=True):
 
 class Sending(Struct, frozen=True):
     """A task that has a quarantined or known bad sample is about to be sent."""
+
+
+class Rechecked(Struct, frozen=True):
+    """Samples that had been blamed a while ago have been tried again."""
+
+    statuses: Mapping[Hashable, Status]
 
 
 class RestartDue(Struct, frozen=True):
@@ -58,4 +82,4 @@ class Closing(Struct, frozen=True):
 
 Interruption = Died | Raised | Diverged | OverMemory
 """The events that come from a process, and stop its worker until they are decided."""
-Event = Interruption | Sending | RestartDue | StartFailed | Overdue | Closing
+Event = Interruption | Sending | Rechecked | RestartDue | StartFailed | Overdue | Closing

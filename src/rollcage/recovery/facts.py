@@ -44,8 +44,17 @@ class WorkerFacts(Struct, frozen=True, kw_only=True):
     """How many batches its present process has made."""
     made_since: tuple[int, int | None] = (0, None)
     """The epoch and the number of the first of those batches."""
-    later_keys: Sequence[Any] = ()
-    """The keys of its tasks after this one."""
+
+
+class OtherSamples(Struct, frozen=True, kw_only=True):
+    """The keys that are at hand for ruling out an outage."""
+
+    loaded: Sequence[Any] = ()
+    """These have been loaded lately. The latest is first."""
+    coming: Sequence[Any] = ()
+    """These are in the other unanswered tasks, in the sampler's order."""
+    elsewhere: Sequence[Any] = ()
+    """These come from all over the dataset, if the sampler's keys are known."""
 
 
 class LoaderFacts(Struct, frozen=True, kw_only=True):
@@ -67,6 +76,16 @@ class LoaderFacts(Struct, frozen=True, kw_only=True):
     """Samples that are expected to load, as they have in a trial."""
     coming_batches: Sequence[Keys] = ()
     """The keys of a few tasks that have not been answered yet."""
+    other_samples: Callable[[], OtherSamples] = OtherSamples
+    """Gathering these takes time, so it is done only for trials."""
+    now: float = 0.0
+    """The time, by a monotonic clock."""
+    built_at: float = 0.0
+    """When the loader was made, by that clock."""
+    left_out: int = 0
+    """How many times a sample has been left out, in all epochs."""
+    has_had_a_death: bool = False
+    """Whether a worker of this loader had died before this event."""
     has_made_a_batch: bool = False
     """Whether any worker of this iterator has."""
     has_failing_worker: bool = False
@@ -112,6 +131,10 @@ class Facts(Struct, frozen=True, kw_only=True):
 
     def with_answers(self, **answers: Any) -> Facts:
         return replace(self, answers=replace(self.answers, **answers))
+
+    def after(self, decision: Decision) -> Facts:
+        """Return the facts to decide again from, after a CHECK_AGAIN."""
+        return replace(self, task=replace(self.task, edit=decision.edit, attempts=decision.attempts))
 
     def decision(self, rule: Rule, action: Action, *notices: Notice, **fields: Any) -> Decision:
         return Decision(

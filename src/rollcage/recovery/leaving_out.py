@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from rollcage.records import words
 from rollcage.records.failure import Failure
 from rollcage.records.keys import identity
-from rollcage.recovery.bad_samples import BadSampleChanges, KnownBadSample, NewBadSample, auto_budget, mode_of
+from rollcage.recovery import rechecks
+from rollcage.recovery.bad_samples import BadSampleChanges, KnownBadSample, NewBadSample, Status, auto_budget, mode_of
 from rollcage.recovery.blame import BlameResult, Keys
 from rollcage.recovery.decisions import Action, Decision, Publish, Refuse, Revise, Rule
 from rollcage.recovery.events import Raised
@@ -55,10 +56,8 @@ def before_sending(facts: Facts) -> Recheck | Decision:
     for key in edit.loaded_keys:
         if (known := epoch.of_loader.known.get(identity(key))) is None:
             continue
-        if isinstance(is_bad := identity(key) in epoch.excluded or _is_still_bad(facts, known), Recheck):
-            return is_bad
-        if not is_bad:
-            return facts.decision(Rule.CLEARED, Action.CHECK_AGAIN, bad_samples=BadSampleChanges(cleared=[key]))
+        if identity(key) not in epoch.excluded and (step := _recheck(facts, known)) is not None:
+            return step
         if positions := edit.positions_of(key) - edit.bad:
             effect = _without(facts, min(positions), alone=True)
             if effect.is_refused:
@@ -79,14 +78,23 @@ def _without_quarantined(facts: Facts) -> Decision:
     return effect.facts.decision(Rule.QUARANTINED, Action.CHECK_AGAIN)
 
 
-def _is_still_bad(facts: Facts, known: KnownBadSample) -> bool | Recheck:
+def _recheck(facts: Facts, known: KnownBadSample) -> Recheck | Decision | None:
+    """Check a sample that was bad in an earlier epoch. Returns None if it is to be left out all the same."""
     # An exception is cheaper to meet again than to try, and in the mode "raise" nothing is left out anyway.
-    if not known.delayed and (known.failure.kind == "exception" or _mode(facts) == "raise"):
-        return False
-    answer = facts.answers.is_still_bad.get(identity(known.key), NoAnswer.NOT_ASKED)
-    if answer is NoAnswer.NOT_ASKED:
-        return Recheck(known)
-    return known.delayed if isinstance(answer, NoAnswer) else answer
+    if known.delayed or not (known.failure.kind == "exception" or _mode(facts) == "raise"):
+        status = facts.answers.statuses.get(identity(known.key), NoAnswer.NOT_ASKED)
+        if status is NoAnswer.NOT_ASKED:
+            return Recheck([known], [] if _mode(facts) == "raise" else rechecks.unchecked(facts, besides=known))
+        if isinstance(status, Status):
+            return rechecks.after_new_epoch(facts)
+        if known.delayed:
+            return None
+    return facts.decision(Rule.CLEARED, Action.CHECK_AGAIN, bad_samples=BadSampleChanges(cleared=[known.key]))
+
+
+def is_refused(facts: Facts, position: int) -> bool:
+    """Return whether the job would stop if the sample at this position were blamed."""
+    return _without(facts, position, alone=True).is_refused
 
 
 def after_blame(
@@ -94,22 +102,26 @@ def after_blame(
 ) -> Decision:
     """Redo the task without the sample at this position, which has just been blamed, or else stop."""
     key, epoch = facts.edit.keys[position], facts.loader.bad_samples
-    is_new, was_reported = identity(key) not in epoch.excluded, identity(key) in epoch.of_loader.reported
+    is_new, earlier = identity(key) not in epoch.excluded, epoch.of_loader.reported.get(identity(key))
+    was_reported = earlier is not None and earlier.listed_name == name.listed
+    since = facts.task.attempts.first_failed_at or facts.loader.now
     effect = _without(facts, position, result.alone)
+    effect = replace(effect, facts=effect.facts.with_attempts(raises=0, first_failed_at=None))
     has_raised = isinstance(facts.event, Raised)
     if has_raised and not effect.is_refused and (was_reported or not is_new):
         changes = replace(effect.changes, raised_again=[key] if was_reported else [])
         return effect.facts.decision(rule, Action.REDO, bad_samples=changes)
     is_remembered = is_new and result.alone
+    is_in_collation = failure.stage == "collate" and result.alone and not result.fits_no_batch
     notice = Publish(
         effect.action,
-        [result.text, *[_IN_COLLATION] * (failure.stage == "collate" and result.alone), *effect.explanation],
+        [result.text, *[_IN_COLLATION] * is_in_collation, *effect.explanation],
         bad_samples=[key] if is_new else [],
         stand_ins=[row.key for row in effect.facts.edit.rows if row.stand_in and row.position == position],
         sample_name=name.text,
         for_quarantine=[(key, name.text)] if is_remembered else [],
     )
-    changes = replace(effect.changes, new=[NewBadSample(key, name.listed)] if is_remembered else [])
+    changes = replace(effect.changes, new=[NewBadSample(key, name.listed, False, since)] if is_remembered else [])
     if effect.is_refused:
         return facts.decision(rule, Action.STOP, notice, bad_samples=changes)
     return effect.facts.decision(rule, Action.REDO if has_raised else Action.RESTART, notice, bad_samples=changes)
@@ -147,7 +159,7 @@ def other_batches(facts: Facts) -> list[Keys]:
     loader, known = facts.loader, facts.loader.bad_samples.of_loader
     blame = facts.task.attempts.blame if facts.answers.blame is not NoAnswer.NOT_ASKED else None
     batches = [*loader.loaded_batches, (blame and blame.control) or loader.spare_keys, *loader.coming_batches]
-    return [good for keys in batches if (good := [key for key in keys if identity(key) not in known.known])]
+    return [good for keys in batches if (good := [key for key in keys if known.blamed(identity(key)) is None])]
 
 
 def epoch_size(facts: Facts) -> int:
@@ -209,7 +221,8 @@ def _rearranged(effect: _Effect) -> _Effect:
         return effect
     if _mode(facts) == "replace":
         spares = [key for keys in other_batches(facts) for key in keys if not facts.loader.bad_samples.is_out(key)]
-        if (edit := facts.edit.replaced(spares)) is None:
+        prefers_others = facts.edit.uses_other_batches or facts.loader.bad_samples.of_loader.duplicates_fail
+        if (edit := replace(facts.edit, uses_other_batches=prefers_others).replaced(spares)) is None:
             return effect.refused(*_NO_STAND_IN)
     elif not (edit := facts.edit.skipped()).rows and facts.loader.in_process_group:
         return effect.refused(*_EMPTY_BATCH)

@@ -7,13 +7,14 @@ to the facts and calls it again.
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 from msgspec import Struct
 
 from rollcage.records.failure import Failure
 from rollcage.records.verdict import Verdict
-from rollcage.recovery.bad_samples import KnownBadSample
+from rollcage.recovery.bad_samples import KnownBadSample, Status
 from rollcage.recovery.blame import BlameRequest, BlameResult, Keys
 from rollcage.recovery.decisions import Publish
 
@@ -34,9 +35,19 @@ class TryOtherDraws(Struct, frozen=True):
 
 
 class Recheck(Struct, frozen=True):
-    """Is this sample, which was bad in an earlier epoch, still the same sample and still bad?"""
+    """Are these samples, which were blamed earlier, still the same samples and still bad?"""
 
-    sample: KnownBadSample
+    samples: Sequence[KnownBadSample]
+    optional: Sequence[KnownBadSample] = ()
+    """These are tried too as far as that is quick, because each round of trials interrupts a worker."""
+
+
+class KeepTrying(Struct, frozen=True):
+    """Does this sample fail in the same way after each of these pauses?"""
+
+    key: Any
+    failure: Failure
+    pauses: Sequence[float]
 
 
 class LookUpNames(Struct, frozen=True):
@@ -59,7 +70,7 @@ class RenewTemplate(Struct, frozen=True):
     """Can a new template be forked from the training process? If it can, later workers come from that one."""
 
 
-Question = Blame | TryOtherDraws | Recheck | LookUpNames | Investigate | RenewTemplate
+Question = Blame | TryOtherDraws | Recheck | KeepTrying | LookUpNames | Investigate | RenewTemplate
 
 
 class NoAnswer(enum.Enum):
@@ -93,7 +104,8 @@ class Answers(Struct, frozen=True, kw_only=True):
 
     blame: tuple[BlameResult, SampleName] | NoAnswer = NoAnswer.NOT_ASKED
     draws: FatalDraws | NoAnswer | None = NoAnswer.NOT_ASKED
-    is_still_bad: Mapping[Hashable, bool | NoAnswer] = {}
+    statuses: Mapping[Hashable, Status | NoAnswer] = {}
+    keeps_failing: bool | NoAnswer = NoAnswer.NOT_ASKED
     names: list[str | None] | NoAnswer = NoAnswer.NOT_ASKED
     verdict: Verdict | NoAnswer | None = NoAnswer.NOT_ASKED
     has_renewed_template: bool | NoAnswer = NoAnswer.NOT_ASKED

@@ -17,7 +17,7 @@ from rollcage.recovery.history import StreamHistory
 from rollcage.recovery.questions import Investigate, LookUpNames, NoAnswer, Question, RenewTemplate, SampleName
 
 TASK_PAUSES: tuple[float, ...] = (0.0, 0.5, 2.0, 8.0, 20.0, 29.5)
-"""The seconds before each retry of one task. They add up to a minute, so that a short outage of the storage passes."""
+"""The seconds before each retry of one task, so that a short outage of the storage passes. The last one is repeated."""
 
 OUT_OF_TIME = (
     "Stopped: recovery did not finish within 80% of the process group's timeout, and the other ranks are waiting.",
@@ -33,11 +33,52 @@ _NEW_TEMPLATE = (
     "change made to the dataset since iter(loader)."
 )
 _WORKERS_CLASH = "Stopped: the workers damage each other's data, and may do so without crashing."
+_AWAITS_LOCK = "It was waiting for a lock that processes share, so no sample was blamed."
+_LOCK_LOST = (
+    "Stopped: a worker that died earlier has probably held that lock, and then nothing can release it.",
+    "Resume from a checkpoint. To survive such a death, use a lock that ends with its holder, such as fcntl.flock.",
+)
+_OWN_DOING = (
+    "The batch had been changed to go on without a bad sample, and collate_fn or __getitems__ may not take that. "
+    "Policy(on_bad_sample='replace') keeps its size, and 'skip' repeats no sample."
+)
 _LIMITS = "Check free memory and the limits on processes and open files (ulimit -u, ulimit -n)."
 
 
 def pause_before(retry: int) -> float:
-    return TASK_PAUSES[retry - 1] if 0 < retry <= len(TASK_PAUSES) else 0.0
+    return TASK_PAUSES[:retry][-1] if TASK_PAUSES[:retry] else 0.0
+
+
+def with_new_failure(facts: Facts) -> Facts:
+    """Note when the task's failures began, and forget the last trials unless everything failed in them."""
+    attempts = facts.task.attempts
+    return facts.with_attempts(
+        first_failed_at=facts.loader.now if attempts.first_failed_at is None else attempts.first_failed_at,
+        blame=attempts.blame if attempts.everything_fails else None,
+    )
+
+
+def retry_text(doing: str, count: int, facts: Facts) -> str:
+    when = f" in {pause:g} s" if (pause := pause_before(count)) else ""
+    return f"{doing}{when} (retry {count} of {facts.policy.max_retries}); training goes on."
+
+
+def after_wait_for_lock(facts: Facts) -> Decision:
+    """Retry once after a hang on a shared lock, because a slow worker may have held it. Then stop."""
+    attempts = facts.task.attempts
+    facts = facts.with_attempts(count=attempts.count + 1)
+    if (attempts.last_death and attempts.last_death.awaits_shared_lock) or attempts.count >= facts.policy.max_retries:
+        return facts.decision(Rule.LOCK_LOST, Action.STOP, Publish("raised", [_AWAITS_LOCK, *_LOCK_LOST]))
+    notice = Publish("retried", [_AWAITS_LOCK, "A new worker redoes the batch; training goes on."])
+    return facts.decision(Rule.LOCK_LOST, Action.RESTART, notice)
+
+
+def may_be_own_doing(facts: Facts, failure: Failure) -> bool:
+    """Return whether leaving a sample out of the batch may have caused this failure, which is then no evidence."""
+    edit = facts.task.edit
+    if edit is None or not edit.bad or failure.kind == "killed" or failure.is_outside_tasks:
+        return False
+    return failure.position is None or any(row.stand_in for row in edit.rows[failure.position :][:1])
 
 
 def after_death(facts: Facts, failure: Failure, found: Sequence[str] = ()) -> Question | Decision:
@@ -48,7 +89,7 @@ def after_death(facts: Facts, failure: Failure, found: Sequence[str] = ()) -> Qu
     facts = facts.with_attempts(count=facts.task.attempts.count + 1)
     name = facts.task.attempts.sample_name if _had_one_sample_in_flight(facts, failure) else None
     is_last = facts.task.attempts.count > facts.policy.max_retries
-    if isinstance(verdict := facts.answers.verdict, NoAnswer):
+    if isinstance(verdict := None if may_be_own_doing(facts, failure) else facts.answers.verdict, NoAnswer):
         return investigation(facts, Publish("raised" if is_last else "retried", (), sample_name=name))
     step: Question | Decision | None = None
     if verdict is not None and verdict.confidence == "proven":
@@ -94,7 +135,8 @@ def was_in_the_samples(facts: Facts, failure: Failure) -> bool:
 
 
 def _had_one_sample_in_flight(facts: Facts, failure: Failure) -> bool:
-    return was_in_the_samples(facts, failure) and (failure.position is not None or len(facts.edit.rows) == 1)
+    is_own = was_in_the_samples(facts, failure) and not may_be_own_doing(facts, failure)
+    return is_own and (failure.position is not None or len(facts.edit.rows) == 1)
 
 
 def _act_on_proof(facts: Facts, failure: Failure, verdict: Verdict, name: str | None) -> LookUpNames | Decision | None:
@@ -119,11 +161,8 @@ def _retry(facts: Facts, failure: Failure, found: Sequence[str], name: str | Non
         if isinstance(is_renewed := _renew_template(facts), RenewTemplate):
             return is_renewed
         lines += [_NEW_TEMPLATE] * is_renewed
-    when = f" in {pause:g} s" if (pause := pause_before(count)) else ""
-    lines.append(
-        f"A new worker redoes the batch{when} (retry {count} of {facts.policy.max_retries}); training goes on."
-    )
-    return facts.decision(Rule.RETRY, Action.RESTART, Publish("retried", lines, sample_name=name), pause=pause)
+    notice = Publish("retried", [*lines, retry_text("A new worker redoes the batch", count, facts)], sample_name=name)
+    return facts.decision(Rule.RETRY, Action.RESTART, notice, pause=pause_before(count))
 
 
 def _give_up(
@@ -132,7 +171,9 @@ def _give_up(
     workers = words.counted(facts.task.attempts.count, "worker")
     died = f"{workers} died on this batch (Policy.max_retries is {facts.policy.max_retries})"
     lines = [*found, f"Stopped: {died}; no sample was left out."]
-    if verdict is None or verdict.confidence is None:
+    if may_be_own_doing(facts, failure):
+        lines.append(_OWN_DOING)
+    elif verdict is None or verdict.confidence is None:
         lines.append(_advice(failure, facts.loader.forks))
     return facts.decision(Rule.RETRY, Action.STOP, Publish("raised", lines, sample_name=name))
 

@@ -20,12 +20,14 @@ from rollcage.recovery.batch_edit import BatchEdit
 from rollcage.recovery.decisions import Attempts, RestartState
 from rollcage.recovery.events import Interruption
 from rollcage.recovery.history import History, MapHistory, RecentTasks
+from rollcage.recovery.outages import SURVEYED
 
 
 class WorkerState(enum.Enum):
     STARTING = "Its process has not answered a task yet, and may be replaying."
     RUNNING = "Its process answers tasks."
     INTERRUPTED = "An event awaits a decision, and nothing is read or sent."
+    PAUSED = "Its process has dropped its tasks. It gets them again when it has one and its pause is over."
     DOWN = "It has no process. It gets one when it has a task and its pause is over."
     FAILED = "A WorkerError waits for its turn in the order of the batches."
 
@@ -53,7 +55,7 @@ class Task:
     worker_id: int
     serial: int
     kind: int
-    """This is TASK, TASK_UNFILTERED or EPOCH of `protocol`."""
+    """This is TASK, TASK_EDITED, TASK_UNFILTERED or EPOCH of `protocol`."""
     payload: Any
     """The pickled keys, or for the start of an epoch, the shared seed."""
     number: int | None = None
@@ -61,6 +63,8 @@ class Task:
     origin: Any = None
     """Which step of the sampler gave the keys. Only a loader whose state can be saved notes that."""
     edit: BatchEdit | None = None
+    own_payload: bytes | None = None
+    """If the edit has stand-ins, this has the keys without them. Searches replay this, so as not to blame our doing."""
     attempts: Attempts = _NO_ATTEMPTS
     state: TaskState = PENDING
     result: int | None = None
@@ -71,8 +75,10 @@ class Task:
     def note_attempts(self, attempts: Attempts) -> None:
         self.attempts = attempts
 
-    def apply_edit(self, edit: BatchEdit, payload: bytes) -> None:
-        self.edit, self.payload = edit, payload
+    def apply_edit(self, edit: BatchEdit, payload: bytes, own_payload: bytes | None = None) -> None:
+        self.edit, self.payload, self.own_payload = edit, payload, own_payload
+        if self.kind == protocol.TASK and edit.bad:
+            self.kind = protocol.TASK_EDITED
 
     def let_exceptions_through(self) -> None:
         self.kind = protocol.TASK_UNFILTERED
@@ -106,11 +112,15 @@ class Worker:
         self.interruption: Interruption | None = None
         """The event that awaits a decision while it is INTERRUPTED."""
         self.restart_at = 0.0
+        self.has_made_room = False
+        """Whether its last process was ended only because a trial needed its id."""
         self.open_incident: Incident | None = None
         """The published incident of its last death, until a new process has answered a task."""
 
         self.last_good = last_good
         """The payload of the last batch that it made."""
+        self._earlier: list[bytes] = []
+        """The payloads of the last batches that its earlier processes made."""
         self.seconds = 0.0
         """How long that batch took."""
         self.made = 0
@@ -136,6 +146,11 @@ class Worker:
     @property
     def is_working(self) -> bool:
         return self.state is _RUNNING or self.state is _STARTING
+
+    @property
+    def awaits_restart(self) -> bool:
+        """Whether it has tasks that no process is working on, and only its pause stands in the way."""
+        return bool(self.tasks) and (self.state is WorkerState.DOWN or self.state is WorkerState.PAUSED)
 
     @property
     def is_failing(self) -> bool:
@@ -167,7 +182,7 @@ class Worker:
         task.state, task.result, task.body = _DONE, kind, reply.body
         if kind == BATCH:
             if self._is_map_style:
-                self.recent.add(task.payload, history.random, reply.seconds)
+                self.recent.add(task.own_payload or task.payload, history.random, reply.seconds)
             self.last_good, self.seconds = task.payload, reply.seconds
             if not self.made:
                 self.made_since = epoch, task.number
@@ -246,8 +261,12 @@ class Worker:
 
     def start(self) -> None:
         """Note that a new process has been launched, and is sent all the tasks."""
-        self.made, self.recent = 0, RecentTasks()
+        self._earlier, self.made, self.recent = self.latest_batches(), 0, RecentTasks()
+        self.has_made_room = False
         self._become(_STARTING)
+
+    def note_making_room(self) -> None:
+        self.has_made_room = True
 
     def interrupt(self, event: Interruption) -> None:
         self._become(WorkerState.INTERRUPTED)
@@ -256,6 +275,10 @@ class Worker:
     def go_on(self) -> None:
         """Note that the same process is sent all the tasks again."""
         self._become(_RUNNING)
+
+    def pause(self, until: float) -> None:
+        self._become(WorkerState.PAUSED)
+        self.restart_at = until
 
     def go_down(self, restart_at: float = 0.0) -> None:
         self._become(WorkerState.DOWN)
@@ -278,13 +301,18 @@ class Worker:
 
     # An investigation replays what the worker has done.
 
+    def latest_batches(self) -> list[bytes]:
+        """Return the payloads of the last batches that it has made, in whichever process."""
+        return [*self._earlier, *self.recent.latest()][-SURVEYED:] or list(filter(None, [self.last_good]))
+
     def batch_payloads(self) -> list[bytes]:
-        """Return the payloads of the batches that it has yet to make."""
-        return [task.payload for task in self.tasks if task.number is not None]
+        """Return the payloads of the batches that it has yet to make, without any stand-ins."""
+        return [task.own_payload or task.payload for task in self.tasks if task.number is not None]
 
     def lead_up(self) -> tuple[Checkpoint | None, list[TaskRun]]:
         """Return a state, and the tasks that lead from there to the end of the one in hand."""
-        task, history = next(iter(self.batch_payloads()), self.last_good), self.history
+        in_hand = (task.payload for task in self.tasks if task.number is not None)
+        task, history = next(in_hand, self.last_good), self.history
         if isinstance(history, MapHistory):
             checkpoint = Checkpoint(random=UNCHANGED, saved=history.for_trials().saved)
             return checkpoint, [*self.recent.runs(), *([] if task is None else [TaskRun((task,), history.random)])]

@@ -1,8 +1,8 @@
 """Checks samples inside a worker of a scan. Only the results go back, never a sample.
 
-The position on the status page counts from the start of the task. An exception is confirmed here, which takes no new
-process: the sample has to raise the same error several times, between two loads of a sample that is known to be good.
-Any other failure is left to the process that runs the scan.
+The position on the status page counts from the start of the task. Once trials have blamed a sample for an exception,
+further ones are confirmed here, which takes no new process: the sample has to raise the same error several times,
+between loads of samples that are known to be good. Any other failure is left to the process that runs the scan.
 """
 
 from __future__ import annotations
@@ -25,9 +25,14 @@ from rollcage.records.failure import Failure
 from rollcage.records.keys import identity, plain
 from rollcage.records.scan import MOST_EXAMPLES, MOST_STRUCTURES, SLOWEST, Group, PartialScan, SampleWarning
 from rollcage.recovery.blame import BlameRequest, Keys, blame, repeats_needed
+from rollcage.recovery.outages import SURVEYED, OutageCheck
 from rollcage.scanner import structures
+from rollcage.worker import exceptions
 from rollcage.worker.fetch import Fetcher, Stopped
-from rollcage.worker.status_page import COLLATE, FETCH, POSITION, REPLAYED, STAGE, STOP
+from rollcage.worker.status_page import COLLATE, FETCH, POSITION, REPLAYED, STAGE, STOP, TRIES
+
+_SAMPLES_PER_CONTROL = 64
+"""Where many samples raise, each gets few controls, so that these do not slow the scan."""
 
 
 class ScanTask(NamedTuple):
@@ -39,6 +44,10 @@ class ScanTask(NamedTuple):
     """This is the key of a sample that is known to load."""
     counts: tuple[int, int, int] = (0, 0, 0)
     """This has the scan's numbers of failures that did not come again, of samples so far, and of all samples."""
+    loaded: Sequence[Any] = ()
+    """These samples have loaded lately. If one of them raises too, there is an outage."""
+    most_in_a_row: int = 0
+    """The worker confirms at most so many exceptions in a row, because more look like an outage behind a cache."""
 
 
 @dataclass
@@ -82,6 +91,8 @@ class SampleChecker:
         self._examples: Counter[Hashable] = Counter()
         self._slowest = [0.0] * SLOWEST
         self._streamed = 0
+        self._in_a_row = 0
+        self._since_last_bad = SURVEYED * _SAMPLES_PER_CONTROL
 
     def __call__(self, task: ScanTask) -> bytes:
         handler.leave_no_core()  # A scan expects crashes. This is done here so that it comes after worker_init_fn.
@@ -178,32 +189,37 @@ class SampleChecker:
     def _load(self, position: int) -> list[Any]:
         """Return a list with the sample, or an empty list if the sample is confirmed to raise."""
         key = self._key(position)
+        self._since_last_bad += 1
         try:
             return [self._read(key)]
         except Exception as error:
             failure = stacks.failure_of(error, "fetch", 0)
             name = sample_names.look_up(self._fetcher.dataset, key).text(sample_names.files_in(error))
+        self._in_a_row = self._in_a_row + 1 if self._since_last_bad == 1 else 1
         loaded: list[Any] = []
 
         def run(batches: list[Keys]) -> list[Failure | None]:
+            self._status[TRIES] += 1
             try:
                 loaded[:] = [self._read(batches[0][0])]  # After an exception, `blame` asks for one at a time.
             except Exception as error:
-                return [Failure(kind="exception", stage="fetch", exception=type(error).__name__)]
+                return [exceptions.in_brief(error, "fetch")]
             return [None]
 
         unsteady, (by_chance, scanned, total) = self._reply.part.unsteady, self._task.counts
         scanned += position - self._task.span.start
         repeats = repeats_needed(by_chance + unsteady.count, scanned + 100, total)
-        result = blame(
-            BlameRequest(failure=failure, suspects=[key], controls=[[self._task.control]], repeats=repeats), run
+        check = OutageCheck(loaded=self._task.loaded[: self._since_last_bad // _SAMPLES_PER_CONTROL])
+        request = BlameRequest(
+            failure=failure, suspects=[key], controls=[[self._task.control]], outage_check=check, repeats=repeats
         )
-        if result.blamed:
+        if (result := blame(request, run)).blamed and self._in_a_row <= self._task.most_in_a_row:
+            self._since_last_bad = 0
             self._reply.raised.append((position, replace(failure, sample_name=name)))
             return []
-        if not result.trials or result.trials[-1][1] is not None:
-            # There is an outage, or the error has left this worker broken. Fresh processes can tell.
-            raise _TaskFailed(range(position, position + 1), failure)
+        if result.blamed or result.everything_fails or not result.trials or result.trials[-1][1] is not None:
+            # There may be an outage, or the error has left this worker broken. Fresh processes can tell.
+            raise _TaskFailed(range(position, position + 1), replace(failure, sample_name=name))
         unsteady.add(Group(1, [SampleWarning(position, plain(key), name, f"raised {failure.message[:200]}")]))
         return loaded
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+import math
+import time
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
-from rollcage.dataset import labels
+from rollcage.dataset import labels, samplers
 from rollcage.diagnose.sample_trials import SampleTrials
 from rollcage.records import messages, words
 from rollcage.records.descriptions import A_SCAN, LoaderDescription
@@ -19,6 +21,7 @@ from rollcage.records.keys import identity, plain
 from rollcage.records.protocol import UNCHANGED, Checkpoint, Trial
 from rollcage.records.scan import FailedSample, Group, PartialScan, SampleWarning
 from rollcage.recovery.blame import BlameRequest, Keys, repeats_needed
+from rollcage.recovery.outages import DAMAGE_SECONDS, SETTLED_SECONDS, SURVEYED, Counts, OutageCheck
 from rollcage.scanner.plan import Plan
 from rollcage.supervisor.pool import Pool
 from rollcage.supervisor.trials import run_trials
@@ -32,6 +35,7 @@ _COMPARISON_SAMPLES = 5
 """When two samples fail together, each is tried with this many others."""
 _FITS_NO_BATCH = "It fails in a batch with samples that load together."
 _INCIDENTS_PER_ERROR = 3
+_LOADS_AGAIN = "It loaded at the end of the scan, so it is no longer blamed. Its storage may have had an outage."
 
 
 class CannotScan(RuntimeError):
@@ -39,7 +43,7 @@ class CannotScan(RuntimeError):
 
 
 class Outage(Exception):
-    """Samples that loaded before now fail too."""
+    """Other samples fail too."""
 
 
 @dataclass
@@ -48,9 +52,12 @@ class ScanUpdate:
 
     part: PartialScan = field(default_factory=PartialScan)
     incidents: list[Incident] = field(default_factory=list)
+    taken_back: set[int] = field(default_factory=set)
+    """These are the positions of earlier findings whose samples have loaded since."""
 
     def add(self, other: ScanUpdate) -> None:
         self.part.add(other.part)
+        self.part.take_back(other.taken_back)
         self.incidents += other.incidents
 
 
@@ -60,18 +67,60 @@ class FailureClassifier:
     def __init__(self, plan: Plan, pool: Pool) -> None:
         self.controls: Keys = []
         self.scanned = 0
+        self.most_in_a_row = 0
+        """A worker may confirm so many exceptions in a row by itself."""
+        self._raised_at: set[int] = set()
         self._plan, self._pool = plan, pool
         self._pickler = TaskPickler()
         self._deaths: Counter[int] = Counter()
         self._errors: Counter[str] = Counter()
+        self.loaded: deque[Any] = deque(maxlen=SURVEYED)
+        self._damage_until = -math.inf
+        self._unsettled: list[tuple[FailedSample, Incident | None]] = []
+        """These are the findings that an outage could explain, each with its incident if that was stored."""
+
+    def note_loaded(self, positions: range, raised: set[int]) -> None:
+        self.scanned += len(positions)
+        if self._plan.keys is not None:
+            self.loaded.extend(self._plan.key_at(at) for at in positions[-SURVEYED:] if at not in raised)
+
+    def take_for_damage(self) -> bool:
+        """Stop taking it for an outage that many new samples fail. Returns False if that has been done already."""
+        was_outage = time.monotonic() >= self._damage_until
+        self._damage_until = time.monotonic() + DAMAGE_SECONDS
+        return was_outage
+
+    def _outage_check(self, after: int) -> OutageCheck:
+        """Return the samples that rule out an outage, for a failure before this position."""
+        rest = range(after, self._plan.total or 0) if time.monotonic() >= self._damage_until else None
+        return OutageCheck(
+            loaded=list(self.loaded)[::-1],
+            coming=list(map(self._plan.key_at, samplers.spread(rest, SURVEYED))),
+            counts=Counts(self.scanned, self._errors.total()),
+        )
+
+    def _sample_trials(self, worker: int) -> SampleTrials:
+        return SampleTrials(self._pool, worker, Checkpoint(random=UNCHANGED), self._plan.task_of, self._pickler, None)
+
+    def recheck(self) -> ScanUpdate:
+        """Try the findings once more, and take back those that load. No worker may be running."""
+        update, (unsettled, self._unsettled) = ScanUpdate(), (self._unsettled, [])
+        keys = [self._plan.key_at(sample.position) for sample, _ in unsettled]
+        for (sample, incident), failure in zip(unsettled, self._sample_trials(0).survey(keys, math.inf), strict=False):
+            if failure is None:
+                update.taken_back.add(sample.position)
+                warning = SampleWarning(sample.position, sample.key, sample.name, f"{sample.cause}, and loaded later")
+                update.part.unsteady.add(Group(1, [warning]))
+                changes: dict[str, Any] = {"bad_samples": [], "quarantine": [], "explanation": [_LOADS_AGAIN]}
+                update.incidents += [msgspec.structs.replace(incident, action="retried", **changes)] if incident else []
+        return update
 
     def _trial(self, keys: Keys, times: int = 1, **options: Any) -> Trial:
         return Trial.of(self._pickler.dumps(self._plan.task_of(keys)), times, **options)
 
     def _spread(self) -> Keys:
         """Return some keys from all over the dataset."""
-        # Steps of the golden ratio do not fall in with any period in the data.
-        positions = dict.fromkeys(int((self._plan.total or 0) * (step * 0.618034 % 1)) for step in range(_PROBES))
+        positions = dict.fromkeys([0, *samplers.spread(range(self._plan.total or 0), _PROBES - 1)])
         return list(map(self._plan.key_at, positions))
 
     def find_controls(self) -> None:
@@ -109,6 +158,7 @@ class FailureClassifier:
 
     def raised(self, position: int, failure: Failure) -> ScanUpdate:
         """Return the update for an exception that the worker has confirmed."""
+        self._raised_at.add(position)
         return self._report_bad(
             position, failure, failure.sample_name, "It raised the same again, where another sample loads."
         )
@@ -121,14 +171,17 @@ class FailureClassifier:
         if self._plan.keys is None:
             return self._classify_in_stream(span, failure)
         plan, keys = self._plan, [self._plan.key_at(position) for position in span]
-        sample_trials = SampleTrials(
-            self._pool, worker, Checkpoint(random=UNCHANGED), plan.task_of, self._pickler, None
-        )
+        sample_trials = self._sample_trials(worker)
         repeats = repeats_needed(self._deaths.total(), self.scanned // len(span) + 100, (plan.total or 0) // len(span))
         request = BlameRequest(
-            failure=failure, suspects=keys, controls=[[key] for key in self.controls], repeats=repeats
+            failure=failure,
+            suspects=keys,
+            controls=[[key] for key in self.controls],
+            outage_check=self._outage_check(span.stop),
+            repeats=repeats,
         )
         result, name = sample_trials.blame(request)
+        own_name = failure.sample_name if len(keys) == 1 else None
         if result.everything_fails:
             raise Outage
         if result.culprit is None:
@@ -136,8 +189,12 @@ class FailureClassifier:
             if compared and failure.is_like(self._failure_of([self.controls[0], *keys])):
                 return self._classify_against_control(span.start, failure, sample_trials.listed_name(keys[0]))
             return self._unconfirmed(span, failure, name.text, result.text)
-        if result.alone:
-            return self._report_bad(span[result.culprit], failure, name.text, result.text)
+        if result.alone and failure.kind == "exception":
+            self._raised_at.add(position := span[result.culprit])
+            in_a_row = next(count for count in itertools.count(1) if position - count not in self._raised_at)
+            self.most_in_a_row = max(self.most_in_a_row, 2 * in_a_row)
+        if result.alone and not (result.fits_no_batch and plan.grouped):
+            return self._report_bad(span[result.culprit], failure, name.text or own_name, result.text)
         # If two samples fail together, as when their shapes differ, the one that fits no other sample is at fault.
         members = [*result.companions, result.culprit]
         if (
@@ -255,6 +312,10 @@ class FailureClassifier:
             incident=incident.id if stored else None,
             entry=entry,
         )
+        limit = self._plan.hang_timeout  # The trials of a long hang have outlasted a short outage by themselves.
+        is_settled = failure.kind == "hang" and not (isinstance(limit, int | float) and limit < SETTLED_SECONDS / 2)
+        if entry is not None and failure.stage == "fetch" and not is_settled:
+            self._unsettled.append((sample, incident if stored else None))
         return ScanUpdate(PartialScan(done=[(position, position + 1)], findings=[sample]), [incident] * stored)
 
     def _incident(self, failure: Failure, span: range, action: str, text: str, **fields: Any) -> Incident:

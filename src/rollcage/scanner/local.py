@@ -66,7 +66,7 @@ class LocalScan:
         """These batches are sent one to a task, because their task failed and it is not known in which batch."""
         self._serials = itertools.count(1)
         self._batches_per_task = 1
-        self._outages = self._misfits = self._unsteady = 0
+        self._outages = self._outage_at = self._misfits = self._unsteady = 0
 
     def close(self) -> None:
         self._pool.close()
@@ -83,6 +83,10 @@ class LocalScan:
                 for process, replies, failure in self._poller.wait(0.2):
                     yield from self._receive(self._workers[process.worker_id], replies, failure)
                 yield ScanUpdate()
+            for worker in self._workers:
+                if worker.process is not None:
+                    self._close_process(worker)
+            yield self.classifier.recheck()
         except (TemplateLost, OSError) as error:
             why = str(error) or "the process that workers are forked from was killed"
             raise CannotScan(
@@ -110,6 +114,8 @@ class LocalScan:
                 None if keys is None else keys[span.start : span.stop],
                 next(iter(self.classifier.controls), None),
                 (self._unsteady, self.classifier.scanned, self._plan.total or 0),
+                list(reversed(self.classifier.loaded)),
+                self.classifier.most_in_a_row,
             )
             worker.tasks.append((next(self._serials), span))
             worker.process.order(protocol.TASK_UNFILTERED, worker.tasks[-1][0], pickle.dumps(task))
@@ -150,8 +156,9 @@ class LocalScan:
         for position, failure in reply.raised:
             update.add(self.classifier.raised(position, failure))
         if reached > span.start:
-            self._outages = 0
-            self.classifier.scanned += reached - span.start
+            self.classifier.note_loaded(range(span.start, reached), {position for position, _ in reply.raised})
+            if reply.unfinished is None and span.start >= self._outage_at:  # Other tasks may escape an outage.
+                self._outages = 0
             fits = int((reached - span.start) / self._plan.batch_size * _TASK_SECONDS / max(reply.seconds, 1e-6))
             self._batches_per_task = max(1, min(fits, 4 * self._batches_per_task))
         yield update
@@ -185,6 +192,7 @@ class LocalScan:
                     raise Outage
                 update = self.classifier.classify(suspects, failure, worker.id)
             except Outage:
+                self._outage_at = self._outage_at if self._outages or not suspects else suspects.start
                 self._wait_out(failure)
             # The range is split in two. Another of its samples may raise, which hides this failure from the trials. And
             # a long range with random crashes would be redone until one position had had enough of them to be reported.
@@ -209,8 +217,10 @@ class LocalScan:
     def _wait_out(self, failure: Failure) -> None:
         """Pause during an outage, for longer each time. Raises CannotScan if it lasts."""
         if self._outages >= len(_PAUSES):
+            if self.classifier.take_for_damage():
+                return
             raise CannotScan(self.classifier.set_up_fault(failure, "samples that had loaded before have now"))
         if failure.stage != "idle":
-            log.say(f"samples that had loaded fail too, as in an outage; trying again in {_PAUSES[self._outages]:g} s.")
+            log.say(f"other samples fail too, as in an outage; trying again in {_PAUSES[self._outages]:g} s.")
         time.sleep(_PAUSES[self._outages])
         self._outages += 1

@@ -70,6 +70,7 @@ class ScanProgress:
     def add(self, update: ScanUpdate) -> None:
         now = time.monotonic()
         self.scan.add(update.part)
+        self.scan.take_back(update.taken_back)
         self.scan.seconds, self._last = self.scan.seconds + now - self._last, now
         # The scan is saved before its incidents, or one that is killed between the two would store them again.
         if now >= self._save_due or any(incident.bad_samples for incident in update.incidents):

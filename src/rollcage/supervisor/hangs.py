@@ -36,12 +36,12 @@ class HangLimits:
             return cls()
         if not isinstance(hang_timeout, str):
             return cls(quiet=hang_timeout, busy=hang_timeout, lost_lock=LOST_LOCK_SECONDS, in_init=True)
-        # The hang, its trials and the replacement each get a third of the time.
+        # The hang, its trials and the replacement each get a third of the time. A busy hang needs one more trial.
         share = _NEVER if deadline is None else deadline / 3
         warn, lost_lock = min(60, share / 2), min(LOST_LOCK_SECONDS, share)
         if iterable:  # A stream may be meant to wait for data, and it may not be resumable.
             return cls(warn=warn, lost_lock=lost_lock)
-        return cls(warn=warn, quiet=min(120, share), busy=min(600, share), lost_lock=lost_lock)
+        return cls(warn=warn, quiet=min(120, share), busy=min(600, share * 3 / 4), lost_lock=lost_lock)
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,10 @@ def _other_threads() -> list[str]:
 
 
 class Observer(Protocol):
-    """Receives what the pool's thread notices. Its methods are called on that thread."""
+    """Receives what the pool's thread notices. Its methods are called on that thread, except for `make_room`."""
+
+    def make_room(self, worker: WorkerProcess) -> None:
+        """End a worker if it can be replaced exactly, because a trial is about to use its id."""
 
     def awaits(self, worker: WorkerProcess) -> bool: ...
 
@@ -115,6 +118,9 @@ class Pool:
 
     def start(self, worker_id: int, job: Resume | Trial, as_fork: bool = False) -> WorkerProcess:
         """Start a worker or a trial, with `as_fork` from `trial_forks`. Raises OSError or TemplateLost."""
+        if isinstance(job, Trial) and (observer := self._observer and self._observer()):
+            for holder in [worker for worker in self._workers if worker.holds_id(worker_id)]:
+                observer.make_room(holder)
         if isinstance(job, Trial) and any(worker.holds_id(worker_id) for worker in self._workers):
             # The trial gets another id, or its worker_init_fn would overwrite what the running worker keeps under that
             # id. In a distributed job the id is far larger, as the next few may be those of another rank's workers.

@@ -36,6 +36,8 @@ class Outcome:
     seconds: float = 0.0
     growth: int = 0
     """With `measure`, this is the most that the trial was seen to add to its memory, even in the middle of a sample."""
+    raised: list[tuple[int, Failure]] = field(default_factory=list)
+    """With `passes_exceptions`, these are the tasks that raised, counted from 1, each with its exception in brief."""
     names: list[Name] = field(default_factory=list)
     """These are the names of the samples in `Trial.about`."""
     seen: list[str] = field(default_factory=list)

@@ -45,8 +45,14 @@ def describe(
         if not keys:
             return dataclasses.replace(failure, sample_name=sample_names.Name().text(files))
         if (row := failure.named_position) is not None:
-            return dataclasses.replace(failure, sample_name=sample_names.look_up(dataset, keys[row]).text(files))
+            name = sample_names.look_up(dataset, keys[row])
+            return dataclasses.replace(failure, sample_name=name.text(files), listed_name=name.text())
     return failure
+
+
+def in_brief(error: BaseException, stage: str) -> Failure:
+    """Return just enough of an exception to compare it with another."""
+    return Failure(kind="exception", stage=stage, exception=type(error).__name__)
 
 
 def keys_of(task: bytes, batched: bool) -> list[Any]:

@@ -86,7 +86,7 @@ class Fetcher:
         self._position, self._stop = status[POSITION:], status[STOP:]
         self._arena = arena
         self._collate = config.collate_fn
-        self._read: Callable[[Any], Any] | None = None
+        self.read: Callable[[Any], Any] | None = None
         self._packer = Packer()
         self._iterator: Iterator[Any] | None = None
         self._exhausted = False
@@ -112,7 +112,7 @@ class Fetcher:
         finally:  # This comes after the user's code, which may register reducers and collation rules.
             self._packer = Packer()
             self._collate = direct_collation(config.collate_fn, self._arena)
-            self._read = sample_reader(self.dataset) if config.batched and not config.iterable else None
+            self.read = sample_reader(self.dataset) if config.batched and not config.iterable else None
             self.generators.note_set_up()
 
     def open(self, shared_seed: int | None = None) -> None:
@@ -217,22 +217,25 @@ class Fetcher:
             )
         return reasons
 
-    def load(self, task: Any) -> Packed:
-        """Make one batch. Raises Exhausted at the end of an iterable dataset, and PositionRepeated."""
+    def load(self, task: Any, fetch: Callable[[Any], Any] | None = None) -> Packed:
+        """Make one batch. Raises Exhausted at the end of an iterable dataset, and PositionRepeated.
+
+        For a map-style dataset, `fetch` may take the place of the method of that name.
+        """
         self.position += 1
         if not self._config.iterable:
-            return self._make(task)
+            return self._make(task, fetch or self.fetch)
         try:
-            packed = self._make(task)
+            packed = self._make(task, self.fetch)
         except (Exception, Exhausted) as error:
             self.digest = digests.without_batch(isinstance(error, Exhausted), self.digest)
             raise
         self.digest = packed.digest(self.digest, whole=self.position.bit_count() == 1)
         return packed
 
-    def _make(self, task: Any) -> Packed:
+    def _make(self, task: Any, fetch: Callable[[Any], Any]) -> Packed:
         try:
-            samples = self.fetch(task)
+            samples = fetch(task)
             self._status[STAGE], self._status[POSITION] = COLLATE, -1
             self._uncollated = exceptions.before_collation(samples) if self._config.batched else None
             batch = self._collate(samples)
@@ -265,7 +268,7 @@ class Fetcher:
         status[STAGE] = FETCH
         if self._config.iterable:
             return self._take(task)
-        return fetch_samples(self.dataset, self._read, task, self._config.batched, self._position, self._stop)
+        return fetch_samples(self.dataset, self.read, task, self._config.batched, self._position, self._stop)
 
     def failure_of(self, error: Exception) -> Failure:
         """Describe an exception, with the stage and the sample that the status page shows."""

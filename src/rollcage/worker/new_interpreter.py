@@ -17,7 +17,7 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from rollcage import _stdlib
 from rollcage.capture import resources
@@ -49,7 +49,8 @@ def exec_new(config: WorkerConfig, start: Start, descriptors: Descriptors, start
     """Replace this process with a new interpreter that runs the same trial. Raises NotPortable."""
     environment = plain_environment() | (_heap_checks() if start_mode == "checked" else {})
     parts = {name: getattr(config, name) for name in _USERS_PARTS}
-    bare_config = dataclasses.replace(config, skip_exceptions=(), reachable=None, **dict.fromkeys(_USERS_PARTS, len))  # type: ignore[arg-type]
+    blanks: dict[str, Any] = dict.fromkeys(_USERS_PARTS, len)
+    bare_config = dataclasses.replace(config, skip_exceptions=(), retry_exceptions=(), reachable=None, **blanks)
     with (
         io.BufferedRandom(memory_file("trial")) as arguments_file,
         io.BufferedRandom(memory_file("dataset")) as dataset_file,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 from typing import Any
 
-from rollcage.records.protocol import BATCH, FIRST_SAMPLE, UNCHANGED, RandomState, Reply
+from rollcage.records.protocol import BATCH, RECHECKED, UNCHANGED, RandomState, Reply
 from rollcage.transport import encoding
 from rollcage.transport.arena import Arena
 from rollcage.transport.channel import Channel, Garbled
@@ -77,7 +77,7 @@ class ReplyReader:
         if len(fields) == 3:
             fields = self._unwrap(*fields)
         kind, serial, body, (_, _, _, _), _, digest, seconds = fields
-        if not (BATCH <= kind <= FIRST_SAMPLE and serial >= 0 and digest >= 0 and seconds >= 0):
+        if not (BATCH <= kind <= RECHECKED and serial >= 0 and digest >= 0 and seconds >= 0):
             raise Garbled
         if kind == BATCH and body[2]:
             fields = kind, serial, (body[0], body[1], encoding.lease_blocks(body[2], self.leases)), *fields[3:]

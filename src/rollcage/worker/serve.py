@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pickle
 import signal
@@ -19,11 +20,13 @@ from rollcage.dataset import random_state
 from rollcage.machine.processes import ExitWatch
 from rollcage.records import protocol
 from rollcage.records.protocol import UNCHANGED, Descriptors, RandomState, Resume, Start, Step, Trial, WorkerConfig
+from rollcage.recovery import events
 from rollcage.transport import digests, encoding
 from rollcage.transport.arena import Arena
 from rollcage.transport.channel import Channel, Closed
 from rollcage.worker import error_reply, exceptions, new_generators, parent_death, status_page
 from rollcage.worker.fetch import Exhausted, Fetcher, PositionRepeated, Stopped
+from rollcage.worker.listed_exceptions import ListedExceptions
 from rollcage.worker.memory_limit import MemoryLimit
 from rollcage.worker.private_generators import made_in_tasks
 from rollcage.worker.replies import ReplyWriter
@@ -36,7 +39,7 @@ _WORK_PER_SAVE = 40
 
 
 class Diverged(BaseException):
-    """A replay gave other data than the original, or used other seeds."""
+    """A replay gave other data or used other seeds. If it met one of `retry_exceptions`, that event is the argument."""
 
 
 def main(get_config: Callable[[Start], WorkerConfig], descriptors: Descriptors, start: Start | None = None) -> None:
@@ -79,10 +82,14 @@ class TaskServer:
         self._arena = Arena(config.num_workers)
         self._fetcher = Fetcher(config, self._status, self._arena)
         self._replies = ReplyWriter(self._channel, self._arena, self._status, config.prefetch_factor)
-        self._load = self._fetcher.load
+        self._load: Callable[[Any], encoding.Packed] = self._fetcher.load
         if config.checker is not None:
             check = config.checker(self._fetcher, self._status)
             self._load = lambda task: encoding.Packed(check(task), [], [])
+        self._listed = ListedExceptions(config, self._fetcher, self._status, self._replies)
+        self._lists_exceptions = not config.iterable and bool(config.skip_exceptions or config.retry_exceptions)
+        self._raised: tuple[int, bytes, RandomState] | None = None
+        """This has the serial number of the task that has last raised, its ERROR reply, and the generators after it."""
         self._parent = ExitWatch(start.parent_pid)
         self._first_sample: int | None = None
         self._start = start
@@ -103,7 +110,8 @@ class TaskServer:
                 self._resume(job)
                 self._serve()
         except (Diverged, PositionRepeated) as problem:
-            self._replies.send(protocol.DIVERGED, body=isinstance(problem, PositionRepeated))
+            event = problem.args[0] if problem.args else events.Diverged(isinstance(problem, PositionRepeated))
+            self._replies.send(protocol.DIVERGED, body=event)
             self._status[STAGE] = IDLE
             # Wait until the training process closes this worker. If it exited by itself, that would be reported as a
             # death.
@@ -158,18 +166,20 @@ class TaskServer:
         for step in steps:
             task = None if step.task is None else pickle.loads(step.task)
             fetcher.digest = digests.to_compare_with(step.digest, fetcher.digest)
+            raised: list[events.Raised] = []
             for _ in range(step.times):
                 self._status[REPLAYED] += 1
                 before = UNCHANGED if self._config.iterable else self._random_state()
-                with contextlib.suppress(Exception, Exhausted):  # The training loop has had these errors already.
-                    if step.task is None:
-                        fetcher.open(step.shared_seed)
-                    else:
-                        fetcher.load(task)
+                # The training loop has had these errors already, unless the digest turns out to differ.
+                with contextlib.suppress(Exception, Exhausted):
+                    try:
+                        fetcher.open(step.shared_seed) if step.task is None else fetcher.load(task)
+                    except self._config.retry_exceptions as error:
+                        raised = raised or [events.Raised(fetcher.describe(error, []), False, True)]
                 self._arena.finish_batch()
                 self._note_new_generators(step.task, before)
             if not digests.matches(step.digest, fetcher.digest):
-                raise Diverged
+                raise Diverged(*raised)
 
     def _note_new_generators(self, task: bytes | None, before: RandomState) -> None:
         if new_generators.made:
@@ -203,6 +213,9 @@ class TaskServer:
             if kind == protocol.REWIND:  # Every task that is sent again is wanted.
                 status[WITHDRAWN] = 0
                 continue
+            if not serial:
+                (self._listed.set_routine if kind == protocol.ROUTINE else self._listed.recheck)(payload)
+                continue
             if status[WITHDRAWN] and status_page.is_withdrawn(status, serial) and serial != status[SERIAL]:
                 continue
             status[SERIAL] = serial
@@ -210,9 +223,9 @@ class TaskServer:
                 self._begin_epoch(serial, payload)
                 state = self._random_state()
             else:
-                answer = self._answer(serial, payload, state, filtered=kind == protocol.TASK)
+                answer = self._answer(serial, payload, state, kind)
                 if answer == protocol.RAISED:
-                    self._note_new_generators(payload, state)
+                    self._note_new_generators(self._listed.edited or payload, state)
                     self._fetcher.generators.rewind(state[3])
                     random_state.restore(state)
                     ignoring = protocol.REWIND
@@ -244,27 +257,34 @@ class TaskServer:
         except Exception as error:
             self._init_error = error_reply.encode(error, self._id)
 
-    def _answer(self, serial: int, task: bytes, before: RandomState, filtered: bool) -> int:
-        """Do one task, send the reply, and return its kind. With `filtered`, `skip_exceptions` applies."""
+    def _answer(self, serial: int, task: bytes, before: RandomState, order: int) -> int:
+        """Do one task, send the reply, and return its kind."""
         fetcher, began = self._fetcher, time.perf_counter()
         body: Any
         if self._init_error is not None:
             self._replies.send(protocol.ERROR, serial, self._init_error)
             return protocol.ERROR
         try:
-            kind, body = protocol.BATCH, encoding.place_buffers(self._load(pickle.loads(task)), self._arena)
+            if order == protocol.TASK_UNFILTERED and self._raised is not None and self._raised[0] == serial:
+                kind, body = protocol.ERROR, self._raised[1]
+                self._listed.restore(self._raised[2])
+            elif self._lists_exceptions:
+                fetch = functools.partial(self._listed.fetch, serial, order == protocol.TASK)
+                self._listed.edited = None
+                kind, body = (
+                    protocol.BATCH,
+                    encoding.place_buffers(fetcher.load(pickle.loads(task), fetch), self._arena),
+                )
+            else:
+                kind, body = protocol.BATCH, encoding.place_buffers(self._load(pickle.loads(task)), self._arena)
         except Exhausted:
             kind, body = protocol.END, None
         except Exception as error:
-            keys = [] if self._config.iterable else exceptions.keys_of(task, self._config.batched)
-            failure = fetcher.describe(error, keys)
-            marks_sample = filtered and not self._config.iterable and isinstance(error, self._config.skip_exceptions)
-            if marks_sample and failure.stage in ("fetch", "collate"):
+            kind, body = self._answer_to(error, serial, self._listed.edited or task, before, order)
+            if kind == protocol.RAISED:
                 self._save_due = 0.0  # A replay would not repeat this attempt's effect on the dataset.
-                self._replies.send(protocol.RAISED, serial, failure)
-                return protocol.RAISED
-            is_reported = not exceptions.is_control_flow(error, fetcher.dataset, keys)
-            kind, body = protocol.ERROR, error_reply.encode(error, self._id, failure if is_reported else None, before)
+                self._replies.send(kind, serial, body)
+                return kind
         seconds = time.perf_counter() - began
         self._save_due -= seconds
         saved: bytes | None = None
@@ -275,9 +295,31 @@ class TaskServer:
             # No state is saved after an error, because that finishes a generator, which the state would not show.
             saved = self._save()
         if new_generators.made:
-            self._note_new_generators(task, before)
+            self._note_new_generators(self._listed.edited or task, before)
         self._replies.send(kind, serial, body, self._random_changes(), saved, digests.reported(fetcher.digest), seconds)
         return protocol.OVER_MEMORY if over_memory and saved is not None else kind
+
+    def _answer_to(
+        self, error: Exception, serial: int, task: bytes, before: RandomState, order: int
+    ) -> tuple[int, Any]:
+        """Return ERROR for an exception that goes to the training loop, or RAISED for one that needs a decision."""
+        config = self._config
+        keys = [] if config.iterable else exceptions.keys_of(task, config.batched)
+        failure, is_reported = (
+            self._fetcher.describe(error, keys),
+            not exceptions.is_control_flow(error, config.dataset, keys),
+        )
+        reply = error_reply.encode(error, self._id, failure if is_reported else None, before)
+        is_skipped = not config.iterable and isinstance(error, config.skip_exceptions)
+        event = events.Raised(
+            failure, is_skipped, isinstance(error, config.retry_exceptions), self._listed.take_finding()
+        )
+        may_be_own_doing = failure.position is None and (order == protocol.TASK_EDITED or bool(self._listed.edited))
+        needs_decision = (event.is_skipped or event.is_retried or may_be_own_doing) and failure.stage != "send"
+        if order == protocol.TASK_UNFILTERED or not needs_decision:
+            return protocol.ERROR, reply
+        self._raised = serial, reply, self._random_state()
+        return protocol.RAISED, event
 
     def _save(self, with_iterator: bool = True) -> bytes | None:
         began = time.perf_counter()

@@ -17,15 +17,15 @@ from rollcage.capture import report
 from rollcage.transport.memory import PAGE, Mapping, memory_file
 
 # These are the indices of the page's fields. The worker writes its stage, the serial number of its task, the position
-# in that task, and the number of steps that it has replayed. The training process writes STOP and the two limits of
-# withdrawn tasks, and the crash handler writes CRASHING.
-STAGE, SERIAL, POSITION, REPLAYED, STOP, WITHDRAWN, CRASHING, _WITHDRAWN_AGAIN = range(8)
+# in that task, the number of steps that it has replayed, and a count of the loads that it repeats. The training process
+# writes STOP and the two limits of withdrawn tasks, and the crash handler writes CRASHING.
+STAGE, SERIAL, POSITION, REPLAYED, STOP, WITHDRAWN, CRASHING, _WITHDRAWN_AGAIN, TRIES = range(9)
 _KNOWN_OFFSET, MOST_KNOWN = 256, 64  # capture/handler.c repeats these numbers and the offset of CRASHING.
 # These are the values of STAGE. A new page is all zeros, which reads as BOOT.
 BOOT, INIT, FETCH, COLLATE, SEND, BLOCKED, IDLE = range(7)
 
 _STAGE_NAMES = {BOOT: "init", INIT: "init", FETCH: "fetch", COLLATE: "collate", SEND: "send", BLOCKED: "send"}
-_FIELDS = struct.Struct("7q")
+_FIELDS = struct.Struct("9q")
 _CHECK_MASK = 0x5DEECE66DA3B9F1
 _BOOTED = os.O_NONBLOCK
 """This file flag marks the end of booting. It does nothing to a file in memory, and no stray write can clear it."""

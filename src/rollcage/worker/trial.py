@@ -21,7 +21,7 @@ from rollcage.records.protocol import UNCHANGED, Descriptors, ResourceUse, Start
 from rollcage.transport.arena import Arena
 from rollcage.transport.encoding import Packer
 from rollcage.transport.tasks import keys_in, with_keys
-from rollcage.worker import new_interpreter, status_page
+from rollcage.worker import exceptions, new_interpreter, status_page
 from rollcage.worker.fetch import Exhausted, Fetcher, Stopped
 from rollcage.worker.replies import ReplyWriter
 from rollcage.worker.status_page import INIT, SERIAL, STAGE, STOP
@@ -101,6 +101,10 @@ class TrialRun:
                     if not trial.rounds_until:
                         return
                     fetcher.open()
+                except Exception as error:
+                    if not trial.passes_exceptions:
+                        raise
+                    self._note("raised", (number, exceptions.in_brief(error, "fetch")))
                 fetcher.generators.note_task(None, UNCHANGED)
                 if self.status[STOP]:
                     raise Stopped

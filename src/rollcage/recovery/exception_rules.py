@@ -1,0 +1,100 @@
+"""The rules for an exception that the policy lists, or that a change to the batch may have caused."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from rollcage.records.policy import Policy
+from rollcage.recovery import leaving_out, retries, suspects
+from rollcage.recovery.bad_samples import BadSampleChanges, mode_of
+from rollcage.recovery.decisions import Action, Decision, Publish, Rule
+from rollcage.recovery.events import Finding, Raised
+from rollcage.recovery.facts import Facts, LoaderFacts
+from rollcage.recovery.history import StreamHistory
+from rollcage.recovery.questions import Question
+from rollcage.recovery.sample_loop import Routine
+
+_LISTED = "Policy.retry_exceptions lists that."
+
+
+def after_exception(facts: Facts, event: Raised) -> Question | Decision:
+    failure = event.failure
+    if event.finding in (Finding.PASSED, Finding.OTHER_DRAWS):
+        notice = Publish("retried", [event.finding.value], sample_name=failure.sample_name)
+        return facts.decision(Rule.PASSED, Action.REPORT, notice, bad_samples=BadSampleChanges(unexplained_deaths=1))
+    facts = retries.with_new_failure(_with_progress(facts, failure.position))
+    if isinstance(facts.worker.history, StreamHistory):  # Its iterator is finished, so a new process has to replay it.
+        return _retry(
+            facts.with_restart_state(plans=(), from_saved_state=False), event, Rule.RETRY_EXCEPTION, [_LISTED]
+        )
+    has_retries = facts.task.attempts.raises < facts.policy.max_retries
+    if event.is_retried and has_retries and not (event.is_skipped and suspects.without_trials(facts, failure)):
+        return _retry(facts, event, Rule.RETRY_EXCEPTION, [_LISTED])
+    step = suspects.find_culprit(facts, failure) if event.is_skipped else suspects.NobodyBlamed(facts, [])
+    if isinstance(step, suspects.NobodyBlamed):
+        step = _after_unexplained(step.facts, event, step.found)
+    return suspects.with_side_results(facts, step)
+
+
+def routine_for(policy: Policy, loader: LoaderFacts) -> Routine | None:
+    """Return the permission for the sample loop to blame samples by itself, if trials have blamed one before."""
+    known = loader.bad_samples.of_loader
+    if not policy.skip_exceptions or not known.reported or (mode := mode_of(policy, loader.shuffles)) == "raise":
+        return None
+    return Routine(
+        mode=None if mode == "replace" and known.duplicates_fail else mode,
+        batches=loader.batches,
+        left_out=max(len(known.reported), loader.left_out),
+        unexplained=known.unexplained_deaths,
+        expects_runs=loader.now < known.damage_until,
+    )
+
+
+def changes_routine(event: object, decision: Decision) -> bool | None:
+    """Return True if a decision renews that permission, False if it ends it, and otherwise None."""
+    if decision.attempts.everything_fails:
+        return False
+    was_blamed_by_trials = (
+        isinstance(event, Raised) and event.finding is Finding.NONE and decision.rule is Rule.BAD_SAMPLE
+    )
+    return True if was_blamed_by_trials or decision.bad_samples.duplicates_fail else None
+
+
+def _with_progress(facts: Facts, row: int | None) -> Facts:
+    """Give each sample retries of its own, so that a large batch survives errors that come at random."""
+    edit = facts.task.edit
+    if edit is None or row is None or (position := edit.rows[row].position) <= facts.task.attempts.furthest_raise:
+        return facts
+    return facts.with_attempts(
+        raises=0, furthest_raise=position, first_failed_at=None, blame=None, samples_were_cleared=False
+    )
+
+
+def _after_unexplained(facts: Facts, event: Raised, found: list[str]) -> Decision:
+    failure, edit, attempts = event.failure, facts.edit, facts.task.attempts
+    if retries.may_be_own_doing(facts, failure) and edit.has_stand_ins and attempts.raises < facts.policy.max_retries:
+        facts = leaving_out.with_other_stand_ins(facts)
+        if failure.stage != "fetch" and (event.is_skipped or not edit.uses_other_batches):
+            facts, changes = facts.with_attempts(raises=attempts.raises + 1), BadSampleChanges(duplicates_fail=True)
+            return facts.decision(Rule.UNEXPLAINED_EXCEPTION, Action.REDO, bad_samples=changes)
+    if failure.stage != "fetch" or not event.is_skipped or attempts.raises >= facts.policy.max_retries:
+        return facts.decision(Rule.UNEXPLAINED_EXCEPTION, Action.PROPAGATE)
+    # A sample that loads in trials, and keeps raising here, fails with the random draws that it gets here.
+    if attempts.samples_were_cleared and attempts.raises > 1:
+        facts = facts.with_attempts(redraw=attempts.redraw + 1)
+        found = [*found, "It gets other random draws."]
+    decision = _retry(facts, event, Rule.UNEXPLAINED_EXCEPTION, found)
+    return replace(decision, bad_samples=BadSampleChanges(unexplained_deaths=int(attempts.samples_were_cleared)))
+
+
+def _retry(facts: Facts, event: Raised, rule: Rule, found: list[str]) -> Decision:
+    """Load the batch again after a pause. A stream's last attempt lets its exception through, to save a replay."""
+    facts = facts.with_attempts(raises=(count := facts.task.attempts.raises + 1))
+    is_stream, pause = isinstance(facts.worker.history, StreamHistory), retries.pause_before(count)
+    if (left := facts.loader.seconds_left) is not None and pause > left / 2:  # The other ranks cannot wait that long.
+        facts, pause = facts.with_attempts(raises=max(count, facts.policy.max_retries)), max(0.0, left / 2)
+    is_last = is_stream and facts.task.attempts.raises >= facts.policy.max_retries
+    doing = "A new worker replays the stream" if is_stream else "It is tried again"
+    name = event.failure.sample_name or facts.task.attempts.sample_name
+    notice = Publish("retried", [*found, retries.retry_text(doing, count, facts)], sample_name=name)
+    return facts.decision(rule, Action.PROPAGATE if is_last else Action.REDO, notice, pause=pause)
