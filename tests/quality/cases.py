@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import itertools
 import json
 import mmap
 import os
@@ -303,6 +304,24 @@ def forks_of_a_stream_fail_only_now_and_then(work):
     return Divided(used(Native(work, "stale_session", size=4096)), with_the_seed)
 
 
+CURSOR = itertools.count()
+
+
+class Continued(Endless):
+    """It goes on where this process has stopped, so that a clean interpreter reads other records than a fork."""
+
+    def __iter__(self):
+        for index in CURSOR:
+            yield index if index < 40 else self.samples[index]
+
+
+@case("fork-hazard")
+def stream_that_the_training_process_has_begun(work):
+    stream = Continued(used(Native(work, "device_buffer")))
+    next(iter(stream))
+    return stream
+
+
 def through_scratch(index, path):
     frames = np.memmap(path, np.uint8, "w+", shape=(1 << 20,))
     for row in frames.reshape(16, -1):
@@ -451,6 +470,19 @@ def one_record_of_a_stream_shuffled_by_entropy(work):
 @case("unknown")
 def counter_wraps_in_every_worker_of_a_stream(work):
     return Divided(Native(work, "wrap_around", size=4096))
+
+
+class InHashOrder(Endless):
+    def __iter__(self):
+        for shard in {f"shard-{number}" for number in range(1000)}:
+            yield from (self.samples[-1 if shard == self.bad and at == 20 else at] and shard for at in range(1, 10**6))
+
+
+@case("unknown")
+def one_record_of_a_stream_in_the_order_of_a_set(work):
+    stream = InHashOrder(Native(work, "null_read", [-1]))
+    stream.bad = next(iter({f"shard-{number}" for number in range(1000)}))
+    return stream
 
 
 def with_backend(index):

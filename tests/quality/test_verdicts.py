@@ -23,6 +23,7 @@ CHOSEN = {
     "sample_is_only_slow": "is only slow",
 }
 THOROUGH = {
+    "stream_that_the_training_process_has_begun": "--start-method spawn",
     "one_record_of_a_stream": "item 21 of the stream of worker 1",
     "one_item_in_100_of_a_shuffled_stream": "samples that also loaded",
     "library_exits_without_a_word_at_the_data_limit": "until `ulimit -d` refuses",

@@ -19,7 +19,7 @@ from rollcage.diagnose.experiments import ENOUGH_FAILURES, REPEATS
 from rollcage.diagnose.runner import TrialRunner, Untested
 from rollcage.records import words
 from rollcage.records.descriptions import NOT_MAPPED
-from rollcage.records.protocol import StartMode, TaskRun, WorkerConfig
+from rollcage.records.protocol import StartMode, TaskRun, Trial, WorkerConfig
 from rollcage.records.verdict import Verdict
 from rollcage.supervisor.pool import NATIVE
 from rollcage.supervisor.trials import Outcome
@@ -30,6 +30,7 @@ _FORK_UNSAFE = re.compile(r"lib(g|i)?omp|openblas|libcuda\.|grpc|hdf5|opencv|cv2
 _CLEAN = "the same batches and more, in a clean interpreter"
 _CHECKED = "the same, under glibc's heap checks"
 _LEAST_FAILURES = 6
+_ORDER_CHECKS = 4
 
 
 def suggests(context: FailureContext) -> bool:
@@ -59,13 +60,13 @@ def _every_time(runner: TrialRunner, start_mode: StartMode, forks: list[Outcome]
     try:
         for run in range(REPEATS):
             more = {"rounds_until": max(10 * tasks, 200 // context.batch_size), "most_seconds": runner.share(12)}
-            outcome = runner.one(_CLEAN, runner.trial(task_runs, start_mode="clean", **({} if run else more)))
+            outcome = runner.one(_CLEAN, trial := runner.trial(task_runs, start_mode="clean", **({} if run else more)))
             if outcome.failure is not None:
                 return _fails_clean(runner, outcome)
             if outcome.begun < (min(tasks, forks[0].begun) if context.iterable else tasks):
                 raise Untested("a clean interpreter did not get through the same batches in time")
-            if context.iterable and start_mode == "usual":
-                _require_same_records(forks, outcome)
+            if context.iterable and start_mode == "usual" and not run:
+                _require_steady_order(runner, forks, trial, outcome)
     except Untested as why:
         if runner.interrupted or runner.out_of_time or not (signs := _signs(runner)):
             raise
@@ -79,10 +80,17 @@ def _every_time(runner: TrialRunner, start_mode: StartMode, forks: list[Outcome]
     return _checked(runner, task_runs, evidence, proven=True)
 
 
-def _require_same_records(forks: list[Outcome], clean: Outcome) -> None:
-    """Raise Untested if a clean interpreter has read other records, as it may with its other hash seed."""
-    if stream_order.agree(forks) and not stream_order.agree([*forks, clean]):
-        raise Untested("a clean interpreter reads other records from the stream, so that its passing proves nothing")
+def _require_steady_order(runner: TrialRunner, forks: list[Outcome], trial: Trial, clean: Outcome) -> None:
+    """Raise Untested if clean interpreters read other records than the forks by chance, as through their hash seeds.
+
+    They may all differ from the forks in the same way, because the training process has read some of the stream.
+    """
+    if not stream_order.agree(forks) or stream_order.agree([*forks, clean]):
+        return
+    trial = dataclasses.replace(trial, rounds_until=max(fork.begun for fork in forks))
+    for _ in range(_ORDER_CHECKS):
+        if (again := runner.one(_CLEAN, trial)).failure is not None or not stream_order.agree([clean, again]):
+            raise Untested("each clean interpreter reads other records from the stream, so its passing proves nothing")
 
 
 def _now_and_then(runner: TrialRunner) -> Verdict | str:
@@ -120,7 +128,8 @@ def _as_much_when_clean(runner: TrialRunner, forked: experiments.RunsUntilFailur
             model = forked.stream_runs[-1][0]
             trial = dataclasses.replace(trial, redraw=model.redraw, collate=model.collate)
         yield (outcome := runner.one(_CLEAN, trial))
-        _require_same_records([outcome for _, outcome in forked.stream_runs], outcome)
+        if not begun:
+            _require_steady_order(runner, [fork for _, fork in forked.stream_runs], trial, outcome)
         begun += max(1, outcome.begun)
 
 
