@@ -11,6 +11,7 @@ from collections import deque
 from typing import Any
 
 from rollcage import _torch
+from rollcage.loader.blamed_records import BlamedRecords
 from rollcage.loader.drill import Drill
 from rollcage.loader.epoch import Epoch
 from rollcage.loader.processes import Processes
@@ -95,6 +96,7 @@ class Dispatcher:
         self._timeout = timeout
         self._pinner = pinner
         self._bad_samples = None if config.iterable else record.bad_samples
+        self._blamed = BlamedRecords()
         self._serials = itertools.count(1)
         self._pickler = TaskPickler()
         self._stalled: set[Worker] = set()
@@ -159,6 +161,7 @@ class Dispatcher:
 
     def _drop_all(self) -> None:
         while (task := self.take()) is not None:
+            self._blamed.take(task)
             holds_cuda, body = _holds_cuda(task), task.take_body()
             if isinstance(body, WorkerError):
                 raise body
@@ -252,6 +255,11 @@ class Dispatcher:
         self.workers[task.worker_id].hand_over(task)
         return task
 
+    def report_records(self, task: Task) -> None:
+        """Report the records that a stream has passed over in a task that was taken. This may make the task fail."""
+        if events := self._blamed.take(task):
+            self._recovery.leave_out_records(self.workers[task.worker_id], task, events)
+
     def report_exception(self, error: Exception, reply: ErrorReply, task: Task) -> None:
         """Report a task's exception, which is about to be raised in the training loop."""
         self._exceptions.from_worker(
@@ -320,11 +328,16 @@ class Dispatcher:
         """Take in one reply. Returns an event if the worker cannot go on without a decision."""
         if reply.kind not in _ANSWERS and self._take_note(worker, reply):
             return None
+        if reply.kind == protocol.FOUND and self._config.iterable:
+            self._blamed.note(process, reply.body)
+            return None
         if reply.kind == protocol.FOUND:
             return self._recovery.take_findings(worker, *reply.body)
         if (drill := self._recovery.drill) is not None and not worker.id and drill.withholds(process, reply):
             return None
         if reply.kind in _ANSWERS and (task := worker.accept(reply, self._reporter.epoch)) is not None:
+            if self._config.iterable:
+                self._blamed.note_answer(process, task)
             if self._pinner is not None and reply.kind == protocol.BATCH:
                 task.begin_pinning(self._pinner.submit(reply.body))
         elif reply.kind == protocol.DIVERGED or (reply.kind == protocol.RAISED and worker.accept_exception(reply)):

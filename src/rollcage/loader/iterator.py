@@ -23,6 +23,7 @@ from rollcage.records import protocol, settings
 from rollcage.records.incident import WorkerError
 from rollcage.records.policy import Policy
 from rollcage.records.protocol import WorkerConfig
+from rollcage.recovery import stream_rules
 from rollcage.recovery.decisions import RestartState
 from rollcage.recovery.history import MapHistory, StreamHistory
 from rollcage.recovery.state import PINNING, Task, TaskState, Worker
@@ -67,6 +68,8 @@ class MultiprocessIterator(_torch.WorkerIterator):
             shared_seed=self._shared_seed,
             skip_exceptions=self._policy.skip_exceptions,
             retry_exceptions=self._policy.retry_exceptions if self._policy.max_retries else (),
+            record_pauses=stream_rules.record_pauses(self._policy),
+            in_process_group=_torch.in_process_group(),
             max_memory=self._policy.max_worker_memory,
         )
         context = loader.multiprocessing_context
@@ -205,6 +208,8 @@ class MultiprocessIterator(_torch.WorkerIterator):
                     self._finished = True
                     dispatcher.close()
                 raise StopIteration
+            if self._iterable:
+                dispatcher.report_records(task)
             result = task.result
             if result is None and isinstance(task.body, WorkerError):
                 dispatcher.close()

@@ -53,6 +53,7 @@ from rollcage.recovery.events import (
     OverMemory,
     Raised,
     Rechecked,
+    RecordBlamed,
     RestartDue,
     Sending,
     StartFailed,
@@ -149,6 +150,20 @@ class Recovery:
         if edited is not None and identity(self._keys(edited)) != identity(self._keys(task.payload)):
             self._processes.vacate(worker)
         return None
+
+    def leave_out_records(self, worker: Worker, task: Task, events: list[RecordBlamed]) -> None:
+        """Report the records that a stream's finished task lacks. The task fails if the rules do not allow that."""
+        for event in events:
+            decision = decide(self._facts(event, worker, task))
+            assert isinstance(decision, Decision)
+            (notice,) = decision.notices
+            assert isinstance(notice, Publish)
+            error = self._reporter.publish(self._reporter.draft(event.failure, worker.id, task.number, []), notice)
+            self.epoch.bad_samples.apply(decision.bad_samples, None, None, time.monotonic())
+            self._act(decision, worker, task, error)
+            if decision.action is Action.FAIL_TASK:
+                return
+        self._record.count_left_out(len(events))
 
     def note_rechecks(self, worker: Worker, statuses: Mapping[Hashable, Status]) -> None:
         self._handle(self._facts(Rechecked(statuses), worker, None), worker, None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import errno
 import functools
 import re
@@ -19,6 +20,15 @@ _TRANSIENT = re.compile(
 )
 
 
+class Origin(enum.Enum):
+    """Says where a stream has raised an exception, as far as the advice depends on that."""
+
+    NO_WORKER = "The loader has no workers."
+    STEPS = "A worker was reading a stream that has mapping steps."
+    STEPS_OF_A_RANK = "As STEPS, but under a process group."
+    ELSEWHERE = "A worker was collating, or reading any other stream."
+
+
 @dataclass(frozen=True)
 class ExceptionType:
     """Describes an exception's class in a form that pickles even if the class does not."""
@@ -27,6 +37,7 @@ class ExceptionType:
     """These are the names of the class and of its bases, as far as a flag could take them, most specific first."""
     is_transient: bool
     """This is true for a timeout or a lost connection, which says nothing about the sample."""
+    origin: Origin = Origin.NO_WORKER
 
     @classmethod
     def of(cls, error: BaseException) -> ExceptionType:
@@ -59,8 +70,8 @@ def _flag_name(kind: type) -> str | None:
 
 def advice(kind: ExceptionType, policy: Policy, iterable: bool, stops_at_bad_sample: bool) -> str:
     """Return the sentence that says how the job can go on after such an exception."""
-    if iterable:
-        return "An iterable dataset has no keys to leave a sample out by. To go on, catch the exception in __iter__."
+    if iterable and (kind.origin is Origin.NO_WORKER or not kind.is_transient):
+        return _advice_for_stream(kind, policy, policy.on_bad_sample not in ("skip", "replace"))
     retried = policy.retry_exceptions
     if kind.is_transient and not kind.is_among(retried):
         return f"To wait and try again: {_options('retry_exceptions', retried, kind, False)}."
@@ -73,9 +84,25 @@ def advice(kind: ExceptionType, policy: Policy, iterable: bool, stops_at_bad_sam
     )
 
 
+def _advice_for_stream(kind: ExceptionType, policy: Policy, stops: bool) -> str:
+    catch = "To go on, catch the exception in __iter__."
+    if kind.origin is Origin.STEPS_OF_A_RANK:
+        return (
+            f"No record is left out under a process group, as a shorter stream can leave other ranks waiting. {catch}"
+        )
+    if kind.origin is not Origin.STEPS:
+        return f"A stream's records can be left out only in a worker, by map() or a WebDataset's mapping stage. {catch}"
+    if kind.is_among(policy.retry_exceptions):
+        return "Policy.retry_exceptions lists it, so no record was left out for it, but it did not pass."
+    if kind.is_among(policy.skip_exceptions) and not stops:
+        return "Policy.skip_exceptions lists it, but no mapping step could blame one record, so none was left out."
+    options = _options("skip_exceptions", policy.skip_exceptions, kind, stops)
+    return f"To leave out the records that fail in a mapping step: {options}."
+
+
 def _options(field: str, listed: tuple[type[Exception], ...], kind: ExceptionType, sets_mode: bool) -> str:
     """Return the flags, and the equivalent Policy, that add the class to those that a field lists already."""
-    names = [*filter(None, map(_flag_name, listed)), kind.names[0]]
+    names = [*filter(None, map(_flag_name, listed)), *kind.names[: not kind.is_among(listed)]]
     classes = ", ".join(name.removeprefix("__main__.") for name in names) + "," * (len(names) == 1)
     flags = f"--{field.replace('_', '-')} {','.join(names)}" + " --on-bad-sample skip" * sets_mode
     return f"rollcage run {flags}, or Policy({field}=({classes})" + ", on_bad_sample='skip'" * sets_mode + ")"

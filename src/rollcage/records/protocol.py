@@ -60,6 +60,9 @@ class WorkerConfig:
     shared_seed: int | None = None
     skip_exceptions: tuple[type[Exception], ...] = ()
     retry_exceptions: tuple[type[Exception], ...] = ()
+    record_pauses: tuple[float, ...] | None = None
+    """If a stream may leave out bad records, these are the seconds before each retry of one."""
+    in_process_group: bool = False
     always_save: bool = False
     """If this is true, the dataset's `state_dict` is taken after every batch, whatever that costs, and also if the
     dataset is map-style. Otherwise only a stream's is taken, now and then."""
@@ -236,7 +239,7 @@ FIRST_SAMPLE = 19
 """This carries the digest of a stream's first sample, ahead of its batch."""
 FOUND = 20
 """Ahead of a task's answer, this carries its serial number, the exceptions that the worker has dealt with by itself,
-and the task as it was loaded if that has changed."""
+and the task as it was loaded if that has changed. For a stream, it carries one record that was passed over."""
 RECHECKED = 21
 """This answers RECHECK with each sample's key, its failure or None, and its name."""
 

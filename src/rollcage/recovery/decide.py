@@ -25,6 +25,7 @@ from rollcage.recovery.events import (
     OverMemory,
     Raised,
     Rechecked,
+    RecordBlamed,
     RestartDue,
     Sending,
     StartFailed,
@@ -51,6 +52,8 @@ def decide(facts: Facts) -> Question | Decision:
             return _after_death(facts, event)
         case Raised():
             return exception_rules.after_exception(facts, event)
+        case RecordBlamed():
+            return stream_rules.after_blamed_record(facts, event)
         case Diverged():
             if isinstance(history, MapHistory):
                 return map_rules.after_other_seeds(facts)

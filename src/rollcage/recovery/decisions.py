@@ -33,6 +33,7 @@ class Rule(enum.Enum):
     OUT_OF_TIME = enum.auto()
     RECHECKED = enum.auto()
     BAD_SAMPLE = enum.auto()
+    BAD_RECORD = enum.auto()
     UNEXPLAINED_EXCEPTION = enum.auto()
     STAND_IN_FAILED = enum.auto()
     SAME_PLACE = enum.auto()

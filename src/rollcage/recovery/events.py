@@ -38,6 +38,14 @@ class Raised(Struct, frozen=True):
     finding: Finding = Finding.NONE
 
 
+class RecordBlamed(Struct, frozen=True):
+    """A mapping step of a stream has passed over a record, and the training loop has come to that place."""
+
+    failure: Failure
+    records_read: int = 0
+    """About how many records all the workers had read in this epoch by then."""
+
+
 class Diverged(Struct, frozen=True):
     """A new process has not got to where the one before it was: it gave other batches, or used other seeds."""
 
@@ -82,4 +90,4 @@ class Closing(Struct, frozen=True):
 
 Interruption = Died | Raised | Diverged | OverMemory
 """The events that come from a process, and stop its worker until they are decided."""
-Event = Interruption | Sending | Rechecked | RestartDue | StartFailed | Overdue | Closing
+Event = Interruption | RecordBlamed | Sending | Rechecked | RestartDue | StartFailed | Overdue | Closing

@@ -1,13 +1,16 @@
-"""The rules for an iterable dataset: resume its stream exactly, or say that the stream is broken."""
+"""The rules for an iterable dataset: resume its stream exactly or say that it is broken, and leave out bad records."""
 
 from __future__ import annotations
 
 from msgspec.structs import replace
 
 from rollcage.records.failure import Failure
+from rollcage.records.policy import Policy
 from rollcage.records.protocol import Resume
 from rollcage.recovery import retries
+from rollcage.recovery.bad_samples import BadSampleChanges, auto_budget
 from rollcage.recovery.decisions import Action, Decision, Notice, Publish, Revise, Rule, StreamRestarts, Warn
+from rollcage.recovery.events import RecordBlamed
 from rollcage.recovery.facts import Facts
 from rollcage.recovery.history import LONGEST_REPLAY, ResumePlan, StreamHistory
 from rollcage.recovery.questions import Question
@@ -25,6 +28,8 @@ _REPEATS_POSITION = (
 )
 _REPAIR = "Repair the data or the code at that place."
 _RESTART = "Policy(on_broken_stream='restart') takes a fresh iter(dataset) instead, and accepts repeats."
+_BLAMED = "It raised the same each time, while other records load."
+_RANKS_WAIT = "Stopped: under a process group, a shorter stream can leave the other ranks waiting."
 
 
 def after_death(facts: Facts, history: StreamHistory, failure: Failure) -> Question | Decision:
@@ -50,6 +55,34 @@ def after_death(facts: Facts, history: StreamHistory, failure: Failure) -> Quest
         notice = Publish("retried", [_restarted_because(_SAME_PLACE)])
         return _from_the_start(facts, history).decision(Rule.SAME_PLACE, Action.RESTART, notice)
     return facts.decision(Rule.SAME_PLACE, Action.STOP, Publish("raised", lines))
+
+
+def record_pauses(policy: Policy) -> tuple[float, ...] | None:
+    """Return the pauses before the retries of a stream's record, or None if the policy leaves none out."""
+    if not policy.skip_exceptions or policy.on_bad_sample not in ("skip", "replace"):
+        return None
+    return tuple(retries.pause_before(retry + 1) for retry in range(policy.max_retries))
+
+
+def after_blamed_record(facts: Facts, event: RecordBlamed) -> Decision:
+    """Count a record that a worker has passed over, or refuse the batch that lacks it."""
+    total, budget = len(facts.loader.bad_samples.counted) + 1, facts.policy.max_bad_samples
+    if budget == "auto":
+        budget = auto_budget(facts.loader.epoch_size() or event.records_read)
+    name = event.failure.sample_name
+    if facts.loader.in_process_group:  # The group was made after the workers had started.
+        lines = [_RANKS_WAIT, _REPAIR]
+    elif total > budget:
+        lines = [
+            f"Stopped: that is more bad samples than the {budget:,} allowed in one epoch.",
+            "Check the data and its storage, or raise Policy(max_bad_samples=N) or --max-bad-samples.",
+        ]
+    else:
+        lines = [_BLAMED, f"Skipped it ({total:,} of {budget:,} allowed); training goes on."]
+        changes = BadSampleChanges(counted=[object()])  # A record has no key.
+        notice = Publish("skipped", lines, sample_name=name)
+        return facts.decision(Rule.BAD_RECORD, Action.REPORT, notice, bad_samples=changes)
+    return facts.decision(Rule.BAD_RECORD, Action.FAIL_TASK, Publish("raised", [_BLAMED, *lines], sample_name=name))
 
 
 def after_repeated_position(facts: Facts, history: StreamHistory) -> Decision:

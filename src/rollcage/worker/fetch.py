@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import pickle
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,8 @@ from rollcage.transport.collation import direct_collation
 from rollcage.transport.encoding import Packed, Packer
 from rollcage.worker import exceptions
 from rollcage.worker.private_generators import PrivateGenerators
-from rollcage.worker.status_page import COLLATE, FETCH, INIT, POSITION, REPLAYED, SEND, STAGE, STOP, stage_name
+from rollcage.worker.status_page import COLLATE, FETCH, INIT, POSITION, REPLAYED, SEND, STAGE, STOP, TRIES, stage_name
+from rollcage.worker.stream_steps import StreamSteps
 
 _LARGEST_UNASKED_STATE = 64 << 20
 """A stream with more bytes of tensors and arrays in its `state_dict` is replayed, unless the user wants states."""
@@ -72,6 +74,12 @@ def fetch_samples(
     return samples
 
 
+def _show_progress(status: memoryview) -> None:
+    if status[STOP]:
+        raise Stopped
+    status[TRIES] += 1
+
+
 class Fetcher:
     """Makes the batches of one worker or trial, and saves and restores the dataset's position."""
 
@@ -97,6 +105,7 @@ class Fetcher:
         self.stateful = any(map(has_position, self._holders))
         self._loaded: LoadedPosition | None = None
         self.generators = PrivateGenerators(reachable_from(config))
+        self.steps = StreamSteps(config, self.generators, functools.partial(_show_progress, status))
 
     def initialise(self, worker_id: int, workers: int | None = None) -> None:
         """Seed this process and run `worker_init_fn`, as torch's workers do."""
@@ -124,7 +133,7 @@ class Fetcher:
         self._exhausted = False
         _torch.seed_datapipe(self.dataset, shared_seed)
         if self._config.iterable:
-            self._iterator = iter(self.dataset)
+            self._iterator = self.steps.open(self.dataset)
             self.stateful = any(map(has_position, [*self._holders, self._iterator]))
 
     def close(self) -> None:
@@ -136,7 +145,8 @@ class Fetcher:
 
         Saved loader states hold this tuple, so its layout must not change.
         """
-        if not self.stateful:
+        # A position that lies past records which are yet to be delivered would lose them.
+        if not self.stateful or (with_iterator and self.steps.has_read_ahead):
             return b""
         iterator: Any = self._iterator if with_iterator and self._iterator is not self.dataset else None
         states = [list(map(position_of, things)) for things in (self._holders, state_holders(iterator))]

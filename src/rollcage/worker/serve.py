@@ -12,6 +12,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from rollcage import _torch
@@ -19,6 +20,7 @@ from rollcage.capture import handler, stacks
 from rollcage.dataset import random_state
 from rollcage.machine.processes import ExitWatch
 from rollcage.records import protocol
+from rollcage.records.exception_types import Origin
 from rollcage.records.protocol import UNCHANGED, Descriptors, RandomState, Resume, Start, Step, Trial, WorkerConfig
 from rollcage.recovery import events
 from rollcage.transport import digests, encoding
@@ -159,6 +161,7 @@ class TaskServer:
         for reason in fetcher.what_is_not_carried() if resume.checkpoint is not None else ():
             self._replies.send(protocol.NOTE, body=reason)
         self._first_sample, fetcher.on_first_sample = resume.first_sample, self._tell_first_sample
+        fetcher.steps.on_blame = lambda event: self._replies.send(protocol.FOUND, body=event)
 
     def _replay(self, steps: list[Step]) -> None:
         """Repeat steps that the predecessor made, and raise Diverged if they give other data."""
@@ -310,6 +313,8 @@ class TaskServer:
             not exceptions.is_control_flow(error, config.dataset, keys),
         )
         reply = error_reply.encode(error, self._id, failure if is_reported else None, before)
+        if config.iterable:
+            reply = self._with_origin(reply, failure.stage)
         is_skipped = not config.iterable and isinstance(error, config.skip_exceptions)
         event = events.Raised(
             failure, is_skipped, isinstance(error, config.retry_exceptions), self._listed.take_finding()
@@ -320,6 +325,14 @@ class TaskServer:
             return protocol.ERROR, reply
         self._raised = serial, reply, self._random_state()
         return protocol.RAISED, event
+
+    def _with_origin(self, pickled: bytes, stage: str) -> bytes:
+        """Add to a stream's ERROR reply what its advice depends on."""
+        origin = Origin.ELSEWHERE
+        if stage == "fetch" and self._fetcher.steps.has_steps:
+            origin = Origin.STEPS_OF_A_RANK if self._config.in_process_group else Origin.STEPS
+        reply = pickle.loads(pickled)
+        return pickle.dumps(replace(reply, exception_type=replace(reply.exception_type, origin=origin)))
 
     def _save(self, with_iterator: bool = True) -> bytes | None:
         began = time.perf_counter()

@@ -1,0 +1,173 @@
+"""Applies a function to each record of a stream, and leaves out a record that is to blame for a listed exception.
+
+A generator that has raised is finished, so nothing in it can be tried again. A mapping step can, because its function
+and its input are at hand. A record that has been passed over cannot be brought back, so all the evidence comes first.
+
+The generators are left as after one attempt for a record that is delivered, and as after none for one that is left out.
+So a replay gives the same records, whether or not it meets the same passing errors.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from rollcage.recovery.blame import repeats_needed
+from rollcage.recovery.outages import Counts
+from rollcage.recovery.sample_loop import Generators
+
+_NEIGHBOURS = 8
+"""So many records before a suspect are tried, and so many after it. It is also the least number of repeats."""
+_UNUSUAL = 0.01
+_LONG_EPOCH = 1_000_000
+
+Apply = Callable[[Any], list[Any]]
+"""A function that returns what a step makes of one record, which is one result or none."""
+
+
+class Host(Generators, Protocol):
+    """Does for a mapping step whatever needs the policy, a clock or the training process."""
+
+    pauses: tuple[float, ...]
+    """The seconds to wait before each retry."""
+
+    def is_listed(self, error: Exception) -> bool: ...
+
+    def wait(self, seconds: float) -> None:
+        """Wait, and show that the process is not hung. This may raise in order to stop the step."""
+
+    def leave_out(self, record: Any, number: int, error: Exception) -> None: ...
+
+
+class MappingStep(Iterator[Any]):
+    """Yields the results of `apply` for each record. Like `map`, it can go on after an exception."""
+
+    def __init__(self, apply: Apply, records: Iterator[Any], host: Host) -> None:
+        self._apply, self._records, self._host = apply, records, host
+        self._loaded: deque[tuple[Any, Any]] = deque(maxlen=_NEIGHBOURS)
+        """The latest records that have loaded, each with the state of the generators from which it did."""
+        self._ahead: deque[Any] = deque()
+        self._end: Exception | None = None
+        """What the source has raised after the records in `_ahead`."""
+        self._before: Any = None
+        """The state of the generators from which the present record is to load."""
+        self._tried = self._bad = self._by_chance = self._waited_through = 0
+
+    @property
+    def has_read_ahead(self) -> bool:
+        return bool(self._ahead) or self._end is not None
+
+    def __next__(self) -> Any:
+        while True:
+            record = self._take()
+            self._tried += 1
+            self._before = self._host.capture()
+            try:
+                results = self._apply(_shallow_copy(record))
+                self._loaded.append((record, self._before))
+            except Exception as error:
+                if not self._host.is_listed(error) or (settled := self._settle(record, error)) is None:
+                    raise
+                results = settled
+            if results:
+                return results[0]
+
+    def _take(self) -> Any:
+        if self._ahead:
+            return self._ahead.popleft()
+        if self._end is None:
+            return next(self._records)
+        end, self._end = self._end, None
+        raise end
+
+    def _settle(self, record: Any, error: Exception) -> list[Any] | None:
+        """Return the record's results if it loads after all, none if it is left out, and None if the error stands."""
+        for retry, pause in enumerate([0.0, *self._host.pauses]):
+            self._host.wait(pause)
+            outcome: list[Any] | Exception | bool = self._attempt(record, self._before)
+            if not isinstance(outcome, list):
+                outcome = self._examine(record, error, has_waited=0 < retry == len(self._host.pauses))
+            if isinstance(outcome, list):
+                self._by_chance += not pause
+                return outcome
+            self._host.restore(self._before)
+            if outcome is True:
+                self._bad += 1
+                self._host.leave_out(record, self._tried - 1, error)
+                return []
+        return None
+
+    def _examine(self, record: Any, error: Exception, has_waited: bool) -> list[Any] | bool:
+        """Return the record's results if it loads, and otherwise whether it is to blame."""
+        if not (controls := list(self._loaded) or self._followers_that_load()):
+            return False
+        draws, repeats = self._before, max(_NEIGHBOURS, repeats_needed(self._by_chance, self._tried, _LONG_EPOCH))
+        for control in itertools.islice(itertools.cycle(controls), repeats):
+            if not self._loads(*control):
+                return False
+            outcome, draws = self._attempt(record, draws), self._host.capture()
+            if isinstance(outcome, list):
+                # A replay that does not meet this error uses the first draws, so those are preferred.
+                if isinstance(first := self._attempt(record, self._before), list):
+                    return first
+                self._host.restore(draws)
+                return outcome
+            if not _is_same(outcome, error):
+                return False
+        if not self._is_no_outage(has_waited):
+            return False
+        outcome = self._attempt(record, self._before)  # An outage may have ended just before the followers were tried.
+        return outcome if isinstance(outcome, list) else _is_same(outcome, error)
+
+    def _is_no_outage(self, has_waited: bool) -> bool:
+        """Return whether the records that follow rule out an outage that a cache hides from the controls."""
+        loading = len(self._followers_that_load())
+        if not self._ahead:
+            return has_waited and isinstance(self._end, StopIteration)
+        if loading and has_waited:  # The failures among these have outlasted the pauses too.
+            self._waited_through = self._tried + len(self._ahead)
+        chance = Counts(self._tried, self._bad + 1).chance_of(len(self._ahead) - loading, len(self._ahead))
+        return bool(loading) and (chance >= _UNUSUAL or self._tried <= self._waited_through)
+
+    def _followers_that_load(self) -> list[tuple[Any, Any]]:
+        self._host.restore(self._before)
+        while len(self._ahead) < _NEIGHBOURS and self._end is None:
+            self._host.wait(0.0)
+            try:
+                self._ahead.append(next(self._records))
+            except Exception as end:
+                self._end = end
+        self._before = self._host.capture()  # What the source has drawn for these records stays drawn.
+        return [(record, self._before) for record in self._ahead if self._loads(record, self._before)]
+
+    def _attempt(self, record: Any, state: Any) -> list[Any] | Exception:
+        self._host.wait(0.0)
+        self._host.restore(state)
+        try:
+            return self._apply(_shallow_copy(record))
+        except Exception as error:
+            return error
+
+    def _loads(self, record: Any, state: Any) -> bool:
+        """Return whether another record loads, if need be at the second attempt."""
+        self._host.restore(state)
+        for attempt in range(2):
+            self._host.wait(0.0)
+            with contextlib.suppress(Exception):
+                # The function may change the record's values in place, and they are part of some batch.
+                self._apply(copy.deepcopy(record))
+                self._by_chance += attempt
+                return True
+        return False
+
+
+def _shallow_copy(record: Any) -> Any:
+    return copy.copy(record) if isinstance(record, dict | list) else record
+
+
+def _is_same(one: Exception, other: Exception) -> bool:
+    return type(one) is type(other) and type(one.__cause__) is type(other.__cause__)
