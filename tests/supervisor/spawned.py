@@ -53,13 +53,16 @@ class Noted:
         return 32
 
     def __getitem__(self, index):
-        process, is_first = multiprocessing.current_process(), not (self.folder / str(index)).exists()
+        process = multiprocessing.current_process()
         with open(self.folder / str(index), "a") as notes:
             print(json.dumps([is_fork(), multiprocessing.get_start_method(), process.name]), file=notes)
         if index in self.bad or (index in self.bad_if_spawned and not is_fork()):
             ctypes.string_at(8)
-        if index in self.bad_in_forks and (is_first or is_fork()):  # The first time stands for a crash by chance.
+        # The first load in a spawned process stands for a crash by chance.
+        if index in self.bad_in_forks and (is_fork() or self.spawned_loads(index) == 1):
             ctypes.string_at(8)
+        if index == -1 and is_fork():
+            raise RuntimeError("cannot be used after a fork")
         return index, random.random(), process.name
 
     def loads_of(self, index):

@@ -62,12 +62,18 @@ def test_a_spare_makes_the_batches_of_whichever_worker_it_replaces(tmp_path, mon
     names = [batch[0][2] for batch in batches]
     assert names == names[:2] * 4
     assert names[0] != names[1]
-    assert not any(dataset.loads_of(index)[-1][0] for index in range(26, 32))
+    assert all(dataset.spawned_loads(index) for index in range(26, 32))
 
 
 def test_a_sample_that_only_fails_in_forks_is_not_blamed(tmp_path):
     batches, blamed = load(Noted(tmp_path, bad=[1], bad_in_forks=[25]))
     assert (sum(map(len, batches)), blamed, len(rollcage.incidents())) == (31, [1], 2)
+
+
+def test_an_exception_that_only_forks_raise_is_not_reported_by_a_survey(tmp_path):
+    with pool_of(Noted(tmp_path)) as pool:
+        (outcome,) = run_trials(pool, [Trial.of(pickle.dumps(-1), passes_exceptions=True)], None)
+    assert (outcome.raised, outcome.failure) == ([], None)
 
 
 def test_a_sample_that_only_loads_in_forks_is_blamed(tmp_path):

@@ -29,6 +29,8 @@ class ForkTrust:
 
     def __init__(self, deaths: Deaths) -> None:
         self.is_intact = True
+        self.confirmed_exceptions: set[str | None] = set()
+        """These are the types of exception that spawned trials have also passed over."""
         self._deaths = deaths
         self._has_passed = False
         self._failed: set[_Work] = set()

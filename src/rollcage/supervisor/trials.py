@@ -102,6 +102,12 @@ def _confirmed(
     """Run the trials as forks, and check their failures by spawning. Return None if the fork has caused one."""
     outcomes = run(trials, True)
     for number, trial in enumerate(trials):
+        if unconfirmed := _exceptions_in(outcomes[number]) - trust.confirmed_exceptions:
+            (outcomes[number],) = run([trial], False)
+            trust.confirmed_exceptions |= _exceptions_in(outcomes[number])
+            if (missing := unconfirmed - trust.confirmed_exceptions) and missing & _exceptions_in(*run([trial], True)):
+                return None
+            continue
         if trust.accepts(trial, failure := outcomes[number].failure) or failure is None:
             continue
         (outcomes[number],) = run([trial], False)
@@ -110,6 +116,10 @@ def _confirmed(
         elif run([trial], True)[0].failure is not None:  # If forks pass now too, it was chance or an outage.
             return None
     return outcomes
+
+
+def _exceptions_in(outcome: Outcome) -> set[str | None]:
+    return {failure.exception for _, failure in outcome.raised}
 
 
 def _run(
