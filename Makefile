@@ -3,7 +3,7 @@ BIN := .venv/bin
 # These snapshot forks of pytest, which takes too long once it has imported every test and shares its cores.
 ALONE := tests/capture/test_workers.py
 
-.PHONY: demo test-fast test test-all lint quality soak equivalence benchmark picture
+.PHONY: demo test-fast test test-all lint quality simulation soak equivalence benchmark picture
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
@@ -26,6 +26,9 @@ lint: .venv/dev.installed
 quality: .venv/dev.installed
 	$(BIN)/python -m tests.quality.suite
 
+simulation: .venv/dev.installed
+	$(BIN)/python -m tests.simulation $(OPTIONS)
+
 soak: .venv/dev.installed
 	$(BIN)/python -m tests.soak $(OPTIONS)
 
@@ -38,6 +41,7 @@ benchmark: .venv/benchmark.installed
 ifndef OPTIONS
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/exceptions.py
 	$(BIN)/python benchmarks/scan.py
 endif
 

@@ -13,6 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 from tests.quality.cases import CASES
+from tests.quality.mixtures import MIXTURES
 from tests.support import can_mount
 
 ROOT = Path(__file__).parents[2]
@@ -32,7 +33,14 @@ def build_faults(folder):
 def verdict_of(name, folder):
     build_faults(folder)
     prefix = SMALL_SHM if CASES[name]["needs"] == "small /dev/shm" else []
-    command = [*prefix, sys.executable, "-m", "tests.quality.cases", name, folder]
+    return printed_by([*prefix, sys.executable, "-m", "tests.quality.cases", name, folder], folder)
+
+
+def outcome_of_mixture(name, folder):
+    return printed_by([sys.executable, "-m", "tests.quality.mixtures", name, folder], folder)
+
+
+def printed_by(command, folder):
     environment = {**os.environ, "ROLLCAGE_DIR": str(folder / "store")}
     return json.loads(subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
@@ -46,12 +54,27 @@ def grade(name, verdict):
     )
 
 
+def run_mixtures(names):
+    """Print a line for each and then the totals, and return whether any was wrong."""
+    counts = Counter()
+    for name in names:
+        began = time.monotonic()
+        with tempfile.TemporaryDirectory() as folder:
+            outcome = outcome_of_mixture(name, Path(folder))
+        counts[outcome["grade"]] += 1
+        print(f"{name:48} {time.monotonic() - began:4.0f} s  {outcome}", flush=True)
+    print(f"\nMixtures of two faults: {counts['right']} right, {counts['unknown']} unknown, {counts['wrong']} wrong.")
+    return bool(counts["wrong"])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(CASES))
+    parser.add_argument("names", nargs="*", default=[*CASES, *MIXTURES], help="cases, mixtures, or the word 'mixtures'")
     parser.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
     grades, times = {}, {}
+    mixtures = [name for name in MIXTURES if {name, "mixtures"} & set(arguments.names)]
+    arguments.names = [name for name in arguments.names if name not in (*MIXTURES, "mixtures")]
     for name in filter(can_run, arguments.names * arguments.rounds):
         began, cause = time.monotonic(), CASES[name]["cause"]
         with tempfile.TemporaryDirectory() as folder:
@@ -71,7 +94,8 @@ def main():
         programs = sum(CASES[name]["cause"] == cause for name in filter(can_run, arguments.names))
         cells = [programs, *(counts[key] for key in ("right", "proven", "unknown", "wrong"))]
         print(f"| `{cause}` | {' | '.join(map(str, cells))} | {statistics.median(times[cause]):.0f} |")
-    return any(counts["wrong"] for counts in grades.values())
+    has_wrong_mixture = run_mixtures(mixtures * arguments.rounds)
+    return has_wrong_mixture or any(counts["wrong"] for counts in grades.values())
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.marks import thorough
-from tests.quality.suite import can_run, grade, verdict_of
+from tests.quality.suite import can_run, grade, outcome_of_mixture, verdict_of
 
 pytestmark = pytest.mark.processes
 
@@ -47,3 +47,9 @@ def test_the_verdict_is_right(name, said, tmp_path):
     verdict = verdict_of(name, tmp_path)
     assert grade(name, verdict) == "right", verdict
     assert said in str(verdict)
+
+
+@pytest.mark.parametrize("name", ["raising-samples+partial-outage", thorough("crashing-samples+random-crashes")])
+def test_two_faults_at_once_get_only_the_bad_samples_blamed(name, tmp_path):
+    outcome = outcome_of_mixture(name, tmp_path)
+    assert outcome["grade"] == "right", outcome

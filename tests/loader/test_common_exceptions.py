@@ -1,0 +1,121 @@
+"""Data in which many samples raise, so that the sample loop blames most of them by itself."""
+
+import random
+
+import pytest
+import torch
+import torch.utils.data as stock
+
+import rollcage
+from rollcage import DataLoader, Policy, StatefulDataLoader, WorkerError
+from tests.datasets import Augmented, InBulk, Passing, sigkill, unreadable
+from tests.support import keys_in, seed_everything
+
+pytestmark = pytest.mark.processes
+
+SIZE = 640
+BAD = sorted(random.Random(0).sample(range(SIZE), 24))
+
+
+def listing(mode, **fields):
+    return Policy(**{"on_bad_sample": mode, "skip_exceptions": (OSError,), "max_bad_samples": 100, **fields})
+
+
+def epochs(dataset, policy, count=2, batch_size=16, kind=DataLoader, **options):
+    seed_everything(0)
+    loader = kind(dataset, batch_size, shuffle=True, policy=policy, **options)
+    return [list(loader) for _ in range(count)]
+
+
+@pytest.mark.parametrize("mode", ["skip", "replace"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (Augmented, {"num_workers": 2}),
+        (Augmented, {"num_workers": 0}),
+        (Augmented, {"num_workers": 2, "batch_size": 1, "kind": StatefulDataLoader}),
+        (InBulk, {"num_workers": 2, "persistent_workers": True}),
+    ],
+)
+def test_the_batches_are_those_of_a_job_that_had_the_samples_in_quarantine(kind, options, mode):
+    found = epochs(kind(SIZE, BAD, unreadable), listing(mode), **options)
+    incidents = rollcage.incidents()
+    expected = epochs(kind(SIZE), Policy(on_bad_sample=mode, quarantine=BAD), **options)
+    # Which batch a lone sample's stand-in comes from depends on timing.
+    part = slice(1, 2) if mode == "replace" and options.get("batch_size") == 1 else slice(None)
+    torch.testing.assert_close(
+        *([batch[part] for epoch in one for batch in epoch] for one in (found, expected)), rtol=0, atol=0
+    )
+    assert sorted(key for incident in incidents for key in incident.bad_samples) == BAD
+    assert sum("each time" in incident.explanation[0] for incident in incidents) > len(BAD) / 2
+
+
+def test_a_death_after_the_worker_has_left_samples_out_changes_no_batch(tmp_path):
+    class Dies(Augmented):
+        def __getitem__(self, index):
+            if index % 160 == 7:
+                Passing(sigkill, tmp_path)(index)
+            return super().__getitem__(index)
+
+    expected = epochs(Augmented(SIZE, BAD, unreadable), listing("replace"), 1, num_workers=2)
+    found = epochs(Dies(SIZE, BAD, unreadable), listing("replace"), 1, num_workers=2)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_no_sample_that_is_delivered_has_been_changed_by_an_earlier_load():
+    class InPlace(stock.Dataset):
+        loads = [0] * SIZE
+
+        def __len__(self):
+            return SIZE
+
+        def __getitem__(self, index):
+            self.loads[index] += 1
+            return unreadable() if index in BAD else self.loads[index]
+
+    assert torch.cat(epochs(InPlace(), listing("skip"), 1, num_workers=2)[0]).tolist() == [1] * (SIZE - len(BAD))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_budget_holds_for_samples_that_the_loop_blames(workers, no_pauses):
+    loader = DataLoader(
+        Augmented(SIZE, BAD, unreadable), 16, num_workers=workers, policy=listing("skip", max_bad_samples=9)
+    )
+    seen = []
+    with pytest.raises(WorkerError, match="than the 9 allowed"):
+        seen.extend(key for keys, _ in loader for key in keys.tolist())
+    assert len(set(range(seen[-1])) - set(seen)) <= 9
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_sample_that_draws_a_damaged_partner_is_not_left_out(workers, no_pauses):
+    class Mosaic(Augmented):
+        def __getitem__(self, index):
+            return unreadable() if index == 7 or random.random() < 0.05 else (index,)
+
+    (batches,) = epochs(Mosaic(200), listing("skip"), 1, num_workers=workers)
+    assert sorted(key for keys in keys_in(batches) for key in keys) == [key for key in range(200) if key != 7]
+    assert any("other random draws" in incident.explanation[0] for incident in rollcage.incidents())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_exception_that_our_stand_in_causes_never_reaches_the_loop(workers):
+    def without_repeats(samples):
+        assert len({sample[0] for sample in samples}) == len(samples)
+        return stock.default_collate(samples)
+
+    options = {"num_workers": workers, "collate_fn": without_repeats, "policy": listing("replace")}
+    batches = keys_in(DataLoader(Augmented(16, [6, 13], unreadable), 4, **options))
+    assert [len(set(keys) - {6, 13}) for keys in batches] == [4] * 4
+    assert sorted(key for incident in rollcage.incidents() for key in incident.bad_samples) == [6, 13]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("grey", [0, 8, 11])
+def test_the_sample_of_another_shape_is_the_one_left_out(grey, workers):
+    images = [(index, torch.zeros(1 if index == grey else 3, 4)) for index in range(32)]
+    loader = DataLoader(images, 8, num_workers=workers, policy=listing("skip", skip_exceptions=(RuntimeError,)))
+    assert [key for keys in keys_in(loader) for key in keys] == [key for key in range(32) if key != grey]
+    (incident,) = rollcage.incidents()
+    assert incident.bad_samples == loader.bad_samples == [grey]
+    assert "[1, 4]" in incident.difference or "(1, 4)" in incident.difference
