@@ -358,7 +358,7 @@ class Dispatcher:
         elif reply.kind == protocol.FIRST_SAMPLE:
             worker.note_first_sample(reply.body)
         elif reply.kind == protocol.RECHECKED:
-            self._rechecks.accept(worker, reply.body)
+            self._rechecks.accept(worker, *reply.body)
         elif reply.kind == protocol.NOTE:
             self._reporter.note_inexact(worker, str(reply.body))
         else:

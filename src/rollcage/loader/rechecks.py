@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import pickle
 import time
-from collections import Counter
 from typing import Any
 
 from rollcage.loader.answers import recheck
@@ -37,10 +36,11 @@ class Rechecks:
         self._turns = itertools.count()
         self._next_round = 0.0
         self._has_ended_epoch = False
-        self._awaited: Counter[WorkerProcess] = Counter()
+        self._awaited: set[WorkerProcess] = set()
+        """The processes that have yet to answer the order that ends an epoch."""
 
     def begin_epoch(self) -> None:
-        self._has_ended_epoch = False
+        self._has_ended_epoch, self._awaited = False, set()
 
     def is_time(self) -> bool:
         return time.monotonic() >= self._next_round
@@ -48,7 +48,7 @@ class Rechecks:
     @property
     def are_awaited(self) -> bool:
         """Whether a working process has yet to answer."""
-        workers = (self._processes.workers.get(process) for process in +self._awaited)
+        workers = (self._processes.workers.get(process) for process in self._awaited)
         return any(worker is not None and worker.is_working for worker in workers)
 
     def start(self, is_epoch_over: bool) -> None:
@@ -58,8 +58,6 @@ class Rechecks:
         if self._has_ended_epoch or model is None:
             return
         self._has_ended_epoch = is_epoch_over
-        if is_epoch_over:  # A process drops its orders when it raises, so earlier ones may never be answered.
-            self._awaited.clear()
         samples = self._bad_samples.take_due(time.monotonic(), is_epoch_over)
         raising = [sample for sample in samples if sample.failure.kind == "exception"]
         others = [sample for sample in samples if sample.failure.kind != "exception"]
@@ -80,12 +78,14 @@ class Rechecks:
         for start in range(min(len(samples), len(workers))):
             worker, share = workers[next(self._turns) % len(workers)], samples[start :: len(workers)]
             tasks = [pickler.dumps(with_keys(model, [sample.key], self._batched)) for sample in share]
-            self._processes.order(worker, protocol.RECHECK, 0, tasks)
-            self._awaited[self._processes.by_worker[worker]] += 1
+            self._processes.order(worker, protocol.RECHECK, 0, (self._has_ended_epoch, tasks))
+            if self._has_ended_epoch:
+                self._awaited.add(self._processes.by_worker[worker])
 
-    def accept(self, worker: Worker, outcomes: list[tuple[Any, Failure | None, str | None]]) -> None:
+    def accept(self, worker: Worker, is_awaited: bool, outcomes: list[tuple[Any, Failure | None, str | None]]) -> None:
         """Take in a worker's answer."""
-        self._awaited -= Counter([self._processes.by_worker[worker]])
+        if is_awaited:
+            self._awaited.discard(self._processes.by_worker[worker])
         statuses = {
             identity(key): Status.of(sample, failure, name)
             for key, failure, name in outcomes

@@ -121,6 +121,7 @@ class Reporter:
             sample_name=notice.sample_name or (draft.sample_name if is_same_sample else None),
             verdict=notice.verdict,
             quarantine=entries,
+            difference=None if notice.is_about_another else draft.difference,
         )
 
     def publish(self, draft: Incident, notice: Publish) -> WorkerError:

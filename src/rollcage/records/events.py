@@ -42,7 +42,7 @@ def tell_of(incident: Incident, stored: bool, own: bool = False) -> None:
             },
             stored=stored,
             own=own,
-            bad_samples=len(incident.bad_samples),
+            bad_samples=messages.count_left_out(incident),
             from_file=[file, plain(incident.bad_samples[0])] if (file := shared_files.file_of(incident)) else None,
             headline=messages.headline(incident),
             message=incident.message[:500],

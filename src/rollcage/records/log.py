@@ -162,7 +162,7 @@ def publish(incident: Incident, on_incident: Callable[[Incident], object] | None
     text = revise(incident, "new", may_repeat)
     with _state.lock:
         _state.deaths += incident.kind != "exception"
-        _state.bad_samples += len(incident.bad_samples) * (incident.action != "raised")
+        _state.bad_samples += messages.count_left_out(incident) * (incident.action != "raised")
     summarise_at_exit()
     if on_incident is not None:
         with guarded("call Policy.on_incident"):

@@ -61,6 +61,12 @@ def subject(incident: Incident) -> str:
     return "" if incident.batch is None else ", ".join(filter(None, [f"batch {incident.batch}", incident.sample_name]))
 
 
+def count_left_out(incident: Incident) -> int:
+    """Return how many samples the incident blames. A stream's record has no key to be listed by."""
+    is_record = incident.kind == "exception" and incident.action == "skipped" and not incident.samples
+    return len(incident.bad_samples) or int(is_record)
+
+
 def who(incident: Incident) -> str:
     """Name the process that failed, as in "worker 1 of rank 3"."""
     if incident.worker is None:

@@ -30,7 +30,8 @@ _TOLERATED_MISTAKES = 1e-4
 """The expected number of good samples that are blamed in an epoch."""
 _CONTROLS_TRIED = 3
 _HANGS_AT_ONCE = 7
-_COMPARISONS = 5
+_FEWEST_COMPARED, _COMPARED = 3, 8
+"""A sample that fits no batch is compared with about so many others."""
 
 
 def repeats_needed(unexplained_deaths: int, attempts: int, attempts_per_epoch: int) -> int:
@@ -252,23 +253,27 @@ class _Search:
     def _odd_one(self, pair: list[int]) -> int | None:
         """Return which of two suspects that fail together also fails with ordinary samples, if only one does.
 
-        The control's samples are asked first. Where the sampler groups samples by their shape, those fit neither of
+        Samples of other batches are asked first. Where the sampler groups samples by their shape, those fit neither of
         the two, and the rest of the batch decides.
         """
-        keys = self._keys(pair, padded=False)
-        for candidates in (self._control, self._request.suspects) if self._request.failure.stage != "fetch" else ():
-            others = _without(distinct(candidates), keys)[:_COMPARISONS]
-            fits, fails = [], []
-            for key in keys:
-                outcomes = [self._run([[other, key]])[0] for other in others]
-                fits.append(2 * outcomes.count(None) > len(others))
-                fails.append(2 * sum(map(self._is_repeat, outcomes)) > len(others))
-            for at in (0, 1):
-                if fails[at] and fits[1 - at]:
-                    return pair[at]
-            if any(fits):
-                break
+        request, keys = self._request, self._keys(pair, padded=False)
+        if request.failure.stage == "fetch":
+            return None
+        size = len(request.suspects) - 1
+        for candidates in (itertools.chain(self._control, *request.controls), request.suspects):
+            others = _without(distinct(candidates), keys)[: max(_COMPARED, 2 * size)]
+            groups = [others[at : at + size] for at in range(0, max(1, len(others) - size + 1), size)]
+            votes = [self._odd_with(group, keys) for group in groups if len(others) >= _FEWEST_COMPARED]
+            # Where samples come in several shapes, a few that happen to agree must not make another look odd.
+            if found := set(votes) - {None}:
+                odd = found.pop()
+                return pair[odd] if odd is not None and not found and 2 * votes.count(odd) >= len(votes) else None
         return None
+
+    def _odd_with(self, others: Keys, pair: Keys) -> int | None:
+        """Return which of the pair fails with these samples, if the other loads with them."""
+        failures = [self._run([[*others, key]])[0] for key in pair]
+        return next((at for at in (0, 1) if self._is_repeat(failures[at]) and failures[1 - at] is None), None)
 
     def _nobody(self, text: str) -> BlameResult:
         return BlameResult(text=text, control=self._control)

@@ -137,6 +137,8 @@ class Publish(Struct, frozen=True):
     verdict: Verdict | None = None
     for_quarantine: Sequence[tuple[Any, str | None]] = ()
     """The keys and names of the samples that `show --quarantine` is to list."""
+    is_about_another: bool = False
+    """Whether the sample that is blamed is not the one that the exception had pointed to."""
 
 
 class Revise(Struct, frozen=True):

@@ -112,14 +112,18 @@ def after_blame(
         changes = replace(effect.changes, raised_again=[key] if was_reported else [])
         return effect.facts.decision(rule, Action.REDO, bad_samples=changes)
     is_remembered = is_new and result.alone
+    row = failure.named_position
+    is_named = row is not None and any(one.position == position for one in facts.edit.rows[row:][:1])
+    text = name.text or (failure.sample_name if is_named else None)
     is_in_collation = failure.stage == "collate" and result.alone and not result.fits_no_batch
     notice = Publish(
         effect.action,
         [result.text, *[_IN_COLLATION] * is_in_collation, *effect.explanation],
         bad_samples=[key] if is_new else [],
         stand_ins=[row.key for row in effect.facts.edit.rows if row.stand_in and row.position == position],
-        sample_name=name.text,
-        for_quarantine=[(key, name.text)] if is_remembered else [],
+        sample_name=text,
+        for_quarantine=[(key, text)] if is_remembered else [],
+        is_about_another=not is_named,
     )
     changes = replace(effect.changes, new=[NewBadSample(key, name.listed, False, since)] if is_remembered else [])
     if effect.is_refused:

@@ -94,9 +94,10 @@ class ListedExceptions:
     def take_finding(self) -> Finding:
         return self._loop.take_finding()
 
-    def recheck(self, tasks: list[bytes]) -> None:
+    def recheck(self, order: tuple[bool, list[bytes]]) -> None:
         """Load these tasks of one blamed sample each, and reply with how each went and what it is called."""
         fetcher, state, outcomes = self._fetcher, self.capture(), []
+        is_awaited, tasks = order
         for task in map(pickle.loads, tasks):
             self.again()
             (key,) = keys_in(task, self._config.batched)
@@ -107,4 +108,4 @@ class ListedExceptions:
                 failure = exceptions.in_brief(error, "fetch")
             outcomes.append((key, failure, sample_names.look_up(fetcher.dataset, key).text()))
         self.restore(state)
-        self._replies.send(protocol.RECHECKED, body=outcomes)
+        self._replies.send(protocol.RECHECKED, body=(is_awaited, outcomes))

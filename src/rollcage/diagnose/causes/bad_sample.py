@@ -12,17 +12,13 @@ from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.runner import TrialRunner, Untested
 from rollcage.records import words
 from rollcage.records.exception_types import sounds_transient
-from rollcage.records.failure import Failure
 from rollcage.records.incident import Incident
 from rollcage.records.keys import identity, plain
-from rollcage.records.verdict import TrialCount, Verdict
-from rollcage.recovery.blame import BlameRequest, BlameResult, Keys, blame
+from rollcage.records.verdict import Verdict
+from rollcage.recovery.blame import BlameResult, Keys
 from rollcage.supervisor.trials import Outcome
 
 NAME, RANK = "bad-sample", 60
-
-_CONTROLS = 8
-"""So many other samples have to be collated without an error before one counts as odd."""
 
 
 def suggests(context: FailureContext) -> bool:
@@ -33,8 +29,6 @@ def examine(runner: TrialRunner) -> Verdict | str:
     result, failure = experiments.blame_in_flight(runner), runner.context.failure
     if failure.kind == "exception" and result.blamed and sounds_transient(failure.message):
         return _unreachable(runner.context, result)
-    if failure.kind == "exception" and failure.stage == "collate" and result.companions:
-        result = _odd_sample(runner, result.blamed) or result
     if not result.alone:
         return "it fails only together with others." if result.blamed else result.text
     context, blamed = dataclasses.replace(runner.context, blame_result=result), result.blamed
@@ -45,7 +39,7 @@ def examine(runner: TrialRunner) -> Verdict | str:
     evidence += filter(None, [context.incident.difference])
     # A sample that only differs from the others loads by itself, so it is tried in their company.
     together = next((keys for keys, ending in reversed(result.trials) if failure.is_like(ending)), blamed)
-    failing = together if failure.kind == "exception" else blamed
+    failing = together if failure.kind == "exception" or result.fits_no_batch else blamed
     if context.failure.kind == "hang":
         longer = None
         with runner.if_possible():
@@ -93,37 +87,6 @@ def examine(runner: TrialRunner) -> Verdict | str:
 def _without_suspect(incident: Incident) -> Incident:
     is_about_another = not incident.bad_samples
     return msgspec.structs.replace(incident, sample_name=None, difference=None) if is_about_another else incident
-
-
-def _odd_sample(runner: TrialRunner, together: Keys) -> BlameResult | None:
-    """Test whether just one of the samples that cannot be collated together fails among any good ones too."""
-    context = runner.context
-    spares, size = context.keys_besides(together), max(2, context.batch_size)
-    company, controls = spares[: size - 1], spares[size - 1 :][:_CONTROLS]
-    if len(controls) < _CONTROLS:
-        return None
-    # Where samples come in several shapes, a few that happen to agree would make any other look odd.
-    usual = runner.loading(*([key, *company] for key in controls))
-    if runner.one("batches of other samples", usual).failure is not None:
-        return None
-
-    def run(batches: list[Keys]) -> list[Failure | None]:
-        trials = [
-            runner.loading([*keys, *company] if identity(keys) == identity(together[:1]) else [*company, *keys])
-            for keys in batches
-        ]
-        return [outcome.failure for outcome in runner.run(None, trials)]
-
-    requests = [BlameRequest(failure=context.failure, suspects=[key], controls=[controls]) for key in together]
-    found = [result for request in requests if (result := blame(request, run)).alone]
-    if len(found) != 1:
-        return None
-    (result,), is_first = found, identity(found[0].blamed) == identity(together[:1])
-    batch = [*result.blamed, *company] if is_first else [*company, *result.blamed]
-    times = sum(failure is not None for _, failure in result.trials)
-    runner.count(TrialCount(f"{words.samples(result.blamed)} among other samples", times, times))
-    text = f"It raised {times} times of {times} among other samples in a fresh worker, where those load without it."
-    return dataclasses.replace(result, text=text, trials=[(batch, context.failure)])
 
 
 def _unreachable(context: FailureContext, result: BlameResult) -> Verdict:
