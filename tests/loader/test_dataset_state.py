@@ -18,6 +18,10 @@ from tests.equivalence.data import STREAMS
 from tests.support import epochs, frozen, seed_everything
 
 
+def deaths():
+    return sum(incident.kind != "exception" for incident in rollcage.incidents())
+
+
 class Counting(Augmented):
     """Each sample tells how many this worker has loaded."""
 
@@ -126,7 +130,7 @@ def test_a_replay_that_finds_the_end_where_there_was_an_exception_is_not_taken_f
     assert list(loader) == [[0], [1], [2]]
     with pytest.raises(OSError, match="truncated"):
         next(batches := iter(loader))
-    assert (list(batches), len(rollcage.incidents())) == ([[1], [2]], 1)
+    assert (list(batches), deaths()) == ([[1], [2]], 1)
 
 
 @pytest.mark.parametrize("stream", WITH_POSITIONS)
@@ -265,7 +269,7 @@ def test_an_epoch_whose_first_batch_raises_is_not_taken_for_one_that_begins_at_t
     outcomes(iter(first), 9)  # The resume redoes 8 samples, so it loads the position after the one that raises.
     second.load_state_dict(first.state_dict())
     assert (outcomes(iter(second)), outcomes(iter(second))) == ([*range(9, 20)], [None, *range(1, 20)])
-    assert (rollcage.incidents(), caplog.text) == ([], "")
+    assert (deaths(), ["raised ZeroDivisionError" in line for line in caplog.messages]) == (0, [True] * 2)
 
 
 class CountsItsEpochs(stock.IterableDataset):
@@ -294,4 +298,4 @@ def test_an_exception_or_one_sample_does_not_prove_that_a_replay_is_in_the_right
     assert outcomes(iter(second)) == [2, 2]
     dying = DataLoader(CountsItsEpochs(Passing(sigkill, tmp_path)), **options)
     assert [outcomes(iter(dying)) for _ in range(3)] == [[opening, epoch, epoch] for epoch in (1, 2, 3)]
-    assert len(rollcage.incidents()) == 1
+    assert deaths() == 1

@@ -220,3 +220,14 @@ def test_a_trial_has_the_id_of_a_worker_and_never_runs_beside_that(persistent, t
     assert keys_in(loader) == keys_in(loader)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1", "store"]
     assert (len(rollcage.incidents()), loader.statistics().restarts) == (2, 2)
+
+
+def test_a_resumed_worker_that_makes_room_for_a_trial_goes_on_from_where_it_is():
+    def epoch(stop=None, state=None):
+        seed_everything(0)
+        loader = rollcage.StatefulDataLoader(Augmented(40, [30], unreadable), 4, num_workers=1, policy=skipping())
+        if state is not None:
+            loader.load_state_dict(state)
+        return list(itertools.islice(loader, stop)), loader.state_dict()
+
+    torch.testing.assert_close(epoch(state=epoch(stop=2)[1])[0], epoch()[0][2:], rtol=0, atol=0)

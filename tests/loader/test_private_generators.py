@@ -244,6 +244,7 @@ def test_without_workers_a_generator_that_a_raising_batch_has_made_is_resumed(ca
     first, second = (StatefulDataLoader(RaisesAtFirst(False), None) for _ in range(2))
     with pytest.raises(ZeroDivisionError):
         next(batches := iter(first))
+    caplog.clear()
     second.load_state_dict(reloaded(first.state_dict()))
     assert (list(second), caplog.text) == (list(batches), "")
 

@@ -420,8 +420,7 @@ class Dispatcher:
         worker = self._processes.workers.get(process)
         # A stream may not be resumable, and CUDA batches last only as long as their process.
         if worker is not None and not self._config.iterable and not self._made_on_cuda(worker):
-            worker.note_making_room()
-            self._processes.vacate(worker)
+            self._processes.vacate(worker, makes_room=True)
             self._stalled.add(worker)
 
     # The pool's watcher thread calls these. They report, and decide nothing.

@@ -69,8 +69,9 @@ class Processes:
             self.poller.remove(process)
         return process
 
-    def vacate(self, worker: Worker) -> None:
+    def vacate(self, worker: Worker, makes_room: bool = False) -> None:
         """End a living process between two samples. A new one redoes the tasks whose replies have not been read."""
+        worker.leave_process(makes_room)
         if worker.state is WorkerState.INTERRUPTED or worker.state is WorkerState.FAILED:
             self.by_worker[worker].close(_SECONDS_TO_FINISH)
         else:

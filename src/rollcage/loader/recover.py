@@ -294,7 +294,8 @@ class Recovery:
         self, facts: Facts, decision: Decision, worker: Worker, task: Task | None, incident: Incident | None
     ) -> WorkerError | None:
         """Make all of a decision's changes but its action. Returns the error to raise, if that is the action."""
-        worker.note_restart_state(decision.restart_state, decision.history)
+        if decision.restart_state is not facts.worker.restart_state or decision.history is not facts.worker.history:
+            worker.note_restart_state(decision.restart_state, decision.history)  # Otherwise a trial's change stays.
         if task is not None:
             task.note_attempts(decision.attempts)
             if decision.edit is not None and decision.edit is not facts.task.edit:

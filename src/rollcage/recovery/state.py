@@ -265,8 +265,10 @@ class Worker:
         self.has_made_room = False
         self._become(_STARTING)
 
-    def note_making_room(self) -> None:
-        self.has_made_room = True
+    def leave_process(self, makes_room: bool) -> None:
+        """Note that its living process is ended. The next starts from its history, and not from a saved state."""
+        self.has_made_room = makes_room
+        self.restart_state = replace(self.restart_state, plans=(), from_saved_state=False)
 
     def interrupt(self, event: Interruption) -> None:
         self._become(WorkerState.INTERRUPTED)
