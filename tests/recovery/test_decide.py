@@ -128,6 +128,8 @@ TABLE = [
     (facts(Raised(ERROR)), {}, "UNEXPLAINED_EXCEPTION REDO Blame"),
     (facts(Raised(ERROR)), {"fails": lambda keys: ERROR}, "UNEXPLAINED_EXCEPTION REDO Blame"),
     (facts(CONFIRMED), {}, "BAD_SAMPLE REDO"),
+    (facts(Raised(ERROR, finding=Finding.UNTESTED), has_routine=True), {}, "NOW_ROUTINE REDO"),
+    (facts(Raised(ERROR), has_routine=True), ONE_RAISES, "BAD_SAMPLE REDO Blame"),
     (facts(CONFIRMED, shuffles=False), {}, "BAD_SAMPLE STOP"),
     (facts(CONFIRMED, shuffles=False, now=9.0), {}, "BAD_SAMPLE STOP KeepTrying"),
     (facts(CONFIRMED, shuffles=False, now=9.0), {"keeps_failing": False}, "UNEXPLAINED_EXCEPTION REDO KeepTrying"),

@@ -240,6 +240,7 @@ class Recovery:
                 has_failing_worker=any(other.is_failing for other in workers),
                 replay_has_matched=any(other.restart_state.replay_has_matched for other in workers),
                 replay_has_diverged=any(other.restart_state.replay_has_diverged for other in workers),
+                has_routine=self._processes.routine is not None,
                 has_had_a_death=self._record.deaths > isinstance(event, Died),
                 forks=self._processes.pool.forks,
                 has_renewed_template=self.answerer.has_renewed_template,

@@ -45,6 +45,10 @@ class BatchEdit(Struct, frozen=True, eq=False):
     def has_stand_ins(self) -> bool:
         return any(row.stand_in for row in self.rows)
 
+    @property
+    def may_need_spares(self) -> bool:
+        return self.uses_other_batches or bool(self.distrusted) or len(self.bad) == len(self.keys)
+
     def positions_of(self, key: Any) -> set[int]:
         wanted = identity(key)
         return {position for position, other in enumerate(self.keys) if identity(other) == wanted}
@@ -80,7 +84,7 @@ class BatchEdit(Struct, frozen=True, eq=False):
     def replaced(self, spares: Sequence[Any]) -> BatchEdit | None:
         """Fill each bad row from this batch, or else from `spares`. Returns None if there is nothing to use."""
         good = [key for position, key in enumerate(self.keys) if position not in self.bad]
-        own = set(map(identity, self.keys))
+        own = set(map(identity, self.keys if spares else ()))
         spares = [key for key in distinct(spares) if identity(key) not in own]
         trusted = [[key for key in keys if identity(key) not in self.distrusted] for keys in (good, spares)]
         choices = next(filter(None, [*(reversed(trusted) if self.uses_other_batches else trusted), spares, good]), None)

@@ -82,7 +82,7 @@ def _must_wait(facts: Facts) -> bool:
     """Return whether an interrupted worker is better left as it is for now."""
     if facts.worker.holds_cuda_batches:
         return True
-    if isinstance(facts.event, Raised) and facts.event.finding is not Finding.NONE:
+    if isinstance(facts.event, Raised) and facts.event.finding not in (Finding.NONE, Finding.UNTESTED):
         return False
     # The whole job may be shutting down. And while one worker gets nowhere, trials for the others are wasted.
     may_be_shutdown = isinstance(facts.event, Died) and facts.event.failure.may_be_shutdown

@@ -29,6 +29,7 @@ class Rule(enum.Enum):
     LOCK_LOST = enum.auto()
     PASSED = enum.auto()
     RETRY_EXCEPTION = enum.auto()
+    NOW_ROUTINE = enum.auto()
     FATAL_DRAWS = enum.auto()
     OUT_OF_TIME = enum.auto()
     RECHECKED = enum.auto()

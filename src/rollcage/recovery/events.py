@@ -22,6 +22,7 @@ class Finding(enum.Enum):
     """What came of loading a sample again in the process in which it had raised. The values are for the user."""
 
     NONE = "Nothing is known."
+    UNTESTED = "The process had no permission to blame a sample by itself."
     CONFIRMED = "It raised the same each time, while other samples load."
     PASSED = "It loaded when it was tried again, so it was not blamed; training goes on."
     OTHER_DRAWS = "It loaded with other random draws, so it was not blamed; training goes on."

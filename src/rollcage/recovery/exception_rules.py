@@ -30,6 +30,8 @@ def after_exception(facts: Facts, event: Raised) -> Question | Decision:
     has_retries = facts.task.attempts.raises < facts.policy.max_retries
     if event.is_retried and has_retries and not (event.is_skipped and suspects.without_trials(facts, failure)):
         return _retry(facts, event, Rule.RETRY_EXCEPTION, [_LISTED])
+    if event.finding is Finding.UNTESTED and facts.loader.has_routine and not event.is_retried:
+        return facts.decision(Rule.NOW_ROUTINE, Action.REDO)
     step = suspects.find_culprit(facts, failure) if event.is_skipped else suspects.NobodyBlamed(facts, [])
     if isinstance(step, suspects.NobodyBlamed):
         step = _after_unexplained(step.facts, event, step.found)
@@ -55,7 +57,7 @@ def changes_routine(event: object, decision: Decision) -> bool | None:
     if decision.attempts.everything_fails:
         return False
     was_blamed_by_trials = (
-        isinstance(event, Raised) and event.finding is Finding.NONE and decision.rule is Rule.BAD_SAMPLE
+        isinstance(event, Raised) and event.finding is not Finding.CONFIRMED and decision.rule is Rule.BAD_SAMPLE
     )
     return True if was_blamed_by_trials or decision.bad_samples.duplicates_fail else None
 

@@ -84,6 +84,8 @@ class LoaderFacts(Struct, frozen=True, kw_only=True):
     """When the loader was made, by that clock."""
     left_out: int = 0
     """How many times a sample has been left out, in all epochs."""
+    has_routine: bool = False
+    """Whether the sample loop may blame samples by itself."""
     has_had_a_death: bool = False
     """Whether a worker of this loader had died before this event."""
     has_made_a_batch: bool = False

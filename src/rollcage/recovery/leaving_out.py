@@ -93,8 +93,8 @@ def _recheck(facts: Facts, known: KnownBadSample) -> Recheck | Decision | None:
 
 
 def is_refused(facts: Facts, position: int) -> bool:
-    """Return whether the job would stop if the sample at this position were blamed."""
-    return _without(facts, position, alone=True).is_refused
+    """Return whether the policy would stop the job if the sample at this position were blamed."""
+    return _counted(facts, [facts.edit.keys[position]], alone=True).is_refused
 
 
 def after_blame(
@@ -224,10 +224,11 @@ def _rearranged(effect: _Effect) -> _Effect:
     if effect.is_refused:
         return effect
     if _mode(facts) == "replace":
-        spares = [key for keys in other_batches(facts) for key in keys if not facts.loader.bad_samples.is_out(key)]
-        prefers_others = facts.edit.uses_other_batches or facts.loader.bad_samples.of_loader.duplicates_fail
-        if (edit := replace(facts.edit, uses_other_batches=prefers_others).replaced(spares)) is None:
+        epoch, edit = facts.loader.bad_samples, facts.edit
+        edit = replace(edit, uses_other_batches=edit.uses_other_batches or epoch.of_loader.duplicates_fail)
+        batches = other_batches(facts) if edit.may_need_spares else []
+        if (laid_out := edit.replaced([key for keys in batches for key in keys if not epoch.is_out(key)])) is None:
             return effect.refused(*_NO_STAND_IN)
-    elif not (edit := facts.edit.skipped()).rows and facts.loader.in_process_group:
+    elif not (laid_out := facts.edit.skipped()).rows and facts.loader.in_process_group:
         return effect.refused(*_EMPTY_BATCH)
-    return replace(effect, facts=facts.with_edit(edit))
+    return replace(effect, facts=facts.with_edit(laid_out))

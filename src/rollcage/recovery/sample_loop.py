@@ -78,6 +78,12 @@ class Found(NamedTuple):
     finding: Finding
 
 
+def _place_of(edit: BatchEdit, row: int) -> int:
+    """Return where a row's sample stands among the keys that the loop was given, which are all that a watcher knows."""
+    key, position, is_stand_in = edit.rows[row]
+    return min(edit.positions_of(key)) if is_stand_in else position
+
+
 class SampleLoop:
     """Fetches one batch after another, and keeps what it has of a batch that raises."""
 
@@ -122,7 +128,7 @@ class SampleLoop:
         edit: BatchEdit | None = None
         while (row := len(samples)) < len(self.keys):
             states[row:] = [capture()]
-            at(row if edit is None else edit.positions_of(self.keys[row]).pop())
+            at(row if edit is None else _place_of(edit, row))
             self._tried += 1
             try:
                 samples.append(read(self.keys[row]))
@@ -138,6 +144,7 @@ class SampleLoop:
         try:
             samples = read_all(keys)
         except self._skipped as error:
+            self._finding = Finding.UNTESTED if self._routine is None else Finding.NONE
             if isinstance(error, self._retried) or not may_edit or self._routine is None:
                 raise
             if not self._leaves_out_singly(read_all, keys):
@@ -213,7 +220,7 @@ class SampleLoop:
             return Finding.NONE
         repeats = self._repeats() if is_routine else 1
         self._generators.restore(before)
-        self._progress.at(edit.positions_of(self.keys[row]).pop())
+        self._progress.at(_place_of(edit, row))
         for number in range(max(repeats, _REPEATS_WITH_DRAWS * has_drawn)):
             self._progress.again()
             try:
@@ -226,7 +233,7 @@ class SampleLoop:
                 return Finding.OTHER_DRAWS if number and has_drawn else Finding.PASSED
         self._bad += is_routine
         self._failed_at.append(self._tried)
-        return Finding.CONFIRMED if is_routine else Finding.NONE
+        return Finding.CONFIRMED if is_routine else Finding.UNTESTED if self._routine is None else Finding.NONE
 
     def _counts(self) -> Counts:
         assert self._routine is not None
