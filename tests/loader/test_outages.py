@@ -116,6 +116,19 @@ def test_a_scan_takes_back_what_loads_at_its_end(tmp_path):
     assert [warning["key"] for warning in result.warnings if warning["kind"] == "unsteady"] == [7]
 
 
+@FAULTS
+def test_why_blames_no_sample_while_a_part_of_the_storage_is_away(fault, tmp_path):
+    dataset = Mounted(tmp_path, range(0, 400, 3), fault, size=400)
+    loader = DataLoader(dataset, 8, num_workers=2, policy=Policy(max_retries=0))
+    with pytest.raises((WorkerError, OSError)):
+        for number, _ in enumerate(loader):
+            if number == 15:
+                dataset.down.touch()
+    verdict = rollcage.why(loader, budget=3)
+    assert (verdict.cause, verdict.culprits) == ("unknown", [])
+    assert "as in an outage" in str(verdict.evidence)
+
+
 class Locked(stock.Dataset):
     def __init__(self, folder):
         self.lock, self.kill = multiprocessing.Lock(), Passing(sigkill, folder)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from rollcage.diagnose.runner import TrialRunner, Untested, once
 from rollcage.records.failure import Failure
 from rollcage.records.protocol import TaskRun, Trial
 from rollcage.recovery.blame import BlameRequest, BlameResult, Keys, blame, repeats_needed
+from rollcage.recovery.outages import SURVEY_SECONDS, SURVEYED, Counts, OutageCheck
 from rollcage.supervisor.trials import Outcome
 from rollcage.transport.tasks import TaskPickler
 
@@ -27,6 +29,7 @@ REPLAY = "the same batches and random draws, in a fresh worker on its own"
 ONE_AT_A_TIME = "other batches and draws, one worker at a time"
 _REPLAYS_PER_BUDGET = 16
 _LEAST_SAMPLES = 1000
+_TRUSTED_SAMPLES = 100
 _MARGIN = 20
 """To count as a pass, a trial must get through this many times the work that the job did for each failure."""
 _MOST_MEASURED_GROWTH = 128 << 20
@@ -68,7 +71,26 @@ def _blame(runner: TrialRunner) -> BlameResult:
     controls = [spares[start : start + size] for start in range(0, min(len(spares), 3 * size), size)]
     attempts = max(100, context.samples_loaded // size)
     repeats = repeats_needed(1, attempts, attempts)
-    return blame(BlameRequest(failure=context.failure, suspects=suspects, controls=controls, repeats=repeats), run)
+    earlier = [task for task_run in context.task_runs for task in task_run.tasks][-SURVEYED - 1 : -1]
+    check = OutageCheck(
+        loaded=[key for task in reversed(earlier) for key in context.keys(task)],
+        coming=spares,
+        # How many bad samples the job had met is not recorded, so its history counts for little.
+        counts=Counts(min(context.samples_loaded, _TRUSTED_SAMPLES), 1),
+    )
+    request = BlameRequest(
+        failure=context.failure, suspects=suspects, controls=controls, outage_check=check, repeats=repeats
+    )
+    return blame(request, run, functools.partial(_survey, runner))
+
+
+def _survey(runner: TrialRunner, keys: Keys) -> Iterator[Failure | None]:
+    """Fetch the samples in one trial, and after each failure go on in another."""
+    while keys:
+        outcome = runner.one(None, runner.loading(*([key] for key in keys), collate=False, most_seconds=SURVEY_SECONDS))
+        begun = max(1, outcome.begun)
+        yield from [*[None] * (begun - 1), outcome.failure]
+        keys = keys[begun:] if outcome.failure is not None else []
 
 
 def history(runner: TrialRunner) -> list[TaskRun]:

@@ -74,6 +74,9 @@ def answer(target: Any, wanted: Incident | str | None, budget: float) -> Answer:
     described = labels.described(dataset)
     if incident is None:
         own = [i for i in known if _dataset_in(i.loader) == described]
+        # The deaths that a job never came to, because it stopped for another, have no record of their batches.
+        stopped = {i.job for i in own if i.action == "raised"}
+        own = [i for i in own if i.action != "died" or i.worker is None or i.job not in stopped]
         # A sample that was left out for a listed exception needs no explanation as much as the other incidents do.
         incident = max(own, key=lambda i: (i.kind != "exception" or i.action == "raised", i.time), default=None)
     elif incident.loader and _dataset_in(incident.loader) != described:

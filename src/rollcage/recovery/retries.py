@@ -42,6 +42,7 @@ _OWN_DOING = (
     "The batch had been changed to go on without a bad sample, and collate_fn or __getitems__ may not take that. "
     "Policy(on_bad_sample='replace') keeps its size, and 'skip' repeats no sample."
 )
+_WAIT_LONGER = "If the storage was away, Policy(max_retries=N) or --max-retries waits half a minute more for each."
 _LIMITS = "Check free memory and the limits on processes and open files (ulimit -u, ulimit -n)."
 
 
@@ -174,7 +175,7 @@ def _give_up(
     if may_be_own_doing(facts, failure):
         lines.append(_OWN_DOING)
     elif verdict is None or verdict.confidence is None:
-        lines.append(_advice(failure, facts.loader.forks))
+        lines += [_WAIT_LONGER] * facts.task.attempts.everything_fails + [_advice(failure, facts.loader.forks)]
     return facts.decision(Rule.RETRY, Action.STOP, Publish("raised", lines, sample_name=name))
 
 
