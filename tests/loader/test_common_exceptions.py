@@ -1,7 +1,10 @@
 """Data in which many samples raise, so that the sample loop blames most of them by itself."""
 
+import itertools
+import os
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.utils.data as stock
@@ -119,3 +122,34 @@ def test_the_sample_of_another_shape_is_the_one_left_out(grey, workers):
     (incident,) = rollcage.incidents()
     assert incident.bad_samples == loader.bad_samples == [grey]
     assert "[1, 4]" in incident.difference or "(1, 4)" in incident.difference
+
+
+@pytest.mark.parametrize("fault", [unreadable, lambda: os.read(-1, 1)], ids=["the same error", "another error"])
+def test_no_sample_stays_blamed_for_a_handle_that_has_gone_stale_in_a_worker(fault, no_pauses):
+    class Stale(Augmented):
+        loads = 0
+
+        def __getitem__(self, index):
+            self.loads += 1
+            return fault() if self.loads > 200 and index % 100 == 50 else super().__getitem__(index)
+
+    loader = DataLoader(Stale(SIZE, [20], unreadable), 16, num_workers=1, policy=listing("skip"))
+    batches = list(itertools.islice(loader, len(loader)))  # As under Lightning, the loop never sees the epoch's end.
+    assert [key for incident in rollcage.incidents() for key in incident.bad_samples] == loader.bad_samples == [20]
+    assert fault is unreadable or sum(map(len, keys_in(batches))) == SIZE - 1
+
+
+@pytest.mark.parametrize(("workers", "at"), [(1, 0), (1, 2), (0, 2), (0, 13)])
+@pytest.mark.parametrize("field", ["retry_exceptions", "skip_exceptions"])
+def test_a_retry_undoes_the_draws_from_a_generator_made_on_first_use(workers, at, field, tmp_path):
+    class Lazy(Augmented):
+        generator = None
+
+        def __getitem__(self, index):
+            self.generator = self.generator or np.random.default_rng(5)
+            return self.generator.random(), super().__getitem__(index)[0]
+
+    expected = list(stock.DataLoader(Lazy(), 4))
+    policy = Policy(on_bad_sample="skip", **{field: (OSError,)})
+    loader = DataLoader(Lazy(bad=[at], fault=Passing(unreadable, tmp_path)), 4, num_workers=workers, policy=policy)
+    torch.testing.assert_close(list(loader), expected, rtol=0, atol=0)

@@ -24,9 +24,15 @@ def main():
         for kind, seed, grade, taken_back in pool.imap(run, seeds, 100):
             counts[kind].update(["worlds", grade, *["taken back"] * bool(taken_back)])
             wrong += [seed] * (grade == "wrong")
-    print("| Faults | Worlds | Right | Unknown | Wrong | Blame was taken back |", "|---" + "|--:" * 5 + "|", sep="\n")
+    print(
+        "| Faults | Worlds | Right | Unknown | Wrong, with a warning | Wrong | Took blame back |",
+        "|---" + "|--:" * 6 + "|",
+        sep="\n",
+    )
     for kind, row in counts.items():
-        cells = [f"{row[name]:,}" for name in ("worlds", "right", "unknown", "wrong", "taken back")]
+        cells = [
+            f"{row[name]:,}" for name in ("worlds", "right", "unknown", "wrong, with a warning", "wrong", "taken back")
+        ]
         print(f"| {kind.capitalize()} | {' | '.join(cells)} |")
     if wrong:
         print("The first seeds with a wrong result:", *wrong[:40])

@@ -64,6 +64,7 @@ class Job:
         self.world, self.trials, self.known = world, Trials(world), BadSamples()
         self.blamed, self.ever_blamed = set(), set()
         self.batches = self.left_out = 0
+        self.has_not_waited = False
         self.serials = itertools.count()
 
     def run(self):
@@ -203,6 +204,7 @@ class Job:
             task.edit, task.attempts = decision.edit, decision.attempts
         for notice in decision.notices:
             if isinstance(notice, Publish):
+                self.has_not_waited = "has not waited to rule out" in notice.explanation[0]
                 self.blamed.update(notice.bad_samples)
                 self.ever_blamed.update(notice.bad_samples)
             elif isinstance(notice, TakeBack):
@@ -215,7 +217,10 @@ class Job:
 
 
 def outcome_of(world):
-    """Returns the grade, and how many good samples were blamed for a while and then taken back."""
+    """Returns the grade, and how many good samples were blamed for a while and then taken back.
+
+    A job that stops in an outage at its very start says that it has not ruled one out. That has a grade of its own.
+    """
     job, named_its_reason = Job(world), True
     try:
         job.run()
@@ -224,4 +229,6 @@ def outcome_of(world):
     else:
         assert world.bad.keys() <= job.blamed
     grade = "wrong" if job.blamed - world.bad.keys() else "right" if named_its_reason else "unknown"
+    if grade == "wrong" and job.has_not_waited and any(one.start + one.seconds > world.now for one in world.outages):
+        grade = "wrong, with a warning"
     return grade, len(job.ever_blamed - job.blamed - world.bad.keys())

@@ -1,5 +1,6 @@
 """Answers the questions of the rules in a world, as `SampleTrials` does with processes."""
 
+from rollcage.records.exception_types import kind_of
 from rollcage.records.failure import Failure
 from rollcage.recovery.bad_samples import Status
 from rollcage.recovery.blame import blame
@@ -15,7 +16,7 @@ def failure_of(error, position=None, serial=None):
     if isinstance(error, Death):
         manner = {"kind": error.kind, "signal": SIGNALS.get(error.kind), "was_active": error.was_active}
     else:
-        manner = {"kind": "exception", "exception": type(error).__name__}
+        manner = {"kind": "exception", "exception": type(error).__name__, "exception_kind": kind_of(error)}
     return Failure(stage="fetch", position=position, serial=serial, **manner)
 
 

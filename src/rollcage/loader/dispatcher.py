@@ -141,13 +141,12 @@ class Dispatcher:
         for worker in self.workers:
             worker.set_active(True)
 
-    def end_epoch(self) -> None:
-        """Try again the samples that may have been blamed during an outage, as the job may have no later chance."""
-        if self._bad_samples is not None and self._bad_samples.due:
+    def end_epoch(self, last: Task | None = None) -> None:
+        """Try the epoch's blamed samples again, as the job may have no later chance. `last` is a task still in hand."""
+        has_blamed = self._bad_samples is not None and (self._bad_samples.due or self._bad_samples.reported)
+        if has_blamed and not (last is not None and _holds_cuda(last)):
             self._set_deadline(time.monotonic())
-            self._rechecks.start(is_epoch_over=True)
-            while self._rechecks.are_awaited:
-                self._collect(None)
+            self._rechecks.after_epoch()
 
     def hold_drill(self, drill: Drill) -> None:
         self._recovery.drill = drill
@@ -245,7 +244,7 @@ class Dispatcher:
             return None
         if self._bad_samples is not None and self._bad_samples.due and self._rechecks.is_time():
             self._set_deadline(time.monotonic())
-            self._rechecks.start(is_epoch_over=False)
+            self._rechecks.during_epoch()
         if self._pinner is not None:  # Batches are pinned ahead of their turn.
             self._collect(0)
         task = self._finished()
@@ -358,7 +357,7 @@ class Dispatcher:
         elif reply.kind == protocol.FIRST_SAMPLE:
             worker.note_first_sample(reply.body)
         elif reply.kind == protocol.RECHECKED:
-            self._rechecks.accept(worker, *reply.body)
+            self._rechecks.accept(worker, reply.body)
         elif reply.kind == protocol.NOTE:
             self._reporter.note_inexact(worker, str(reply.body))
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import time
@@ -60,6 +61,13 @@ class Epoch:
     def _size(self) -> int | None:
         with random_state.kept():  # A sampler may shuffle in order to count its batches.
             return samplers.samples_per_epoch(self._index_sampler, self._batched, self._dataset)
+
+    @functools.cached_property
+    def length(self) -> int | None:
+        """The number of tasks that the sampler will give, if it says so."""
+        with random_state.kept(), contextlib.suppress(Exception):
+            return len(self._index_sampler)
+        return None
 
     @functools.cached_property
     def keys_from_all_over(self) -> list[Any]:

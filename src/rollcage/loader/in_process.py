@@ -170,9 +170,7 @@ class InProcessIterator(_torch.InProcessIterator):
             try:
                 task = self._ahead.popleft() if self._ahead else self._next_index()
             except StopIteration:
-                if self._trial.model is not None:
-                    self._recovery.recheck_due(is_epoch_over=True)
-                    self._trial.model = None
+                self._end_epoch()
                 raise
             self._epoch.count_task()
             self._trial.model, self._progress.position = task, self._position
@@ -185,7 +183,14 @@ class InProcessIterator(_torch.InProcessIterator):
             if loaded:
                 self._last_good = edit.loaded_keys
                 self._loaded.extend(self._last_good)
+                if self._record.bad_samples.due and self._epoch.tasks == self._epoch.length:
+                    self._end_epoch()  # Frameworks that count the batches never ask for one after the last.
                 return loaded[0]
+
+    def _end_epoch(self) -> None:
+        if self._trial.model is not None:
+            self._recovery.recheck_due(is_epoch_over=True)
+            self._trial.model = None
 
     def _load_without_bad_samples(self, task: Any) -> tuple[list[Any], BatchEdit]:
         """Return a list with the batch, which is empty if every sample was skipped, and how the batch was edited."""

@@ -17,6 +17,7 @@ from rollcage.dataset.parts import sample_reader
 from rollcage.diagnose.sample_trials import keeps_failing
 from rollcage.loader.epoch import Epoch
 from rollcage.loader.reporter import Reporter
+from rollcage.records import log
 from rollcage.records.failure import Failure
 from rollcage.records.incident import WorkerError
 from rollcage.records.keys import identity
@@ -37,23 +38,42 @@ from rollcage.worker.fetch import fetch_samples
 
 Try = Callable[[Keys, bool], Failure | None]
 """A function that fetches samples, collates them too if its second argument is true, and returns how that failed."""
+_SEARCH_AGAIN_AT = (3, 64)
+"""A dataset may make a generator on first use, so it is searched again after its first sample and a little later."""
+_NEW_GENERATOR = (
+    "a sample that raised had just made a random generator, whose draws cannot be undone with num_workers=0. Later "
+    "samples may get other draws than without the exception. Make the generator in __init__."
+)
 
 
 class Generators:
-    """Reads and sets the global generators, and the private ones that the user's objects hold as an epoch begins."""
+    """Reads and sets the global generators, and the private ones that the user's objects hold."""
 
     def __init__(self, **roots: Any) -> None:
-        self._private = list(reachable.find(**roots).generators.values())
-        self._readers = list(map(random_state.reader_of, self._private))
+        self._roots, self._captures, self._restores = roots, 0, 0
+        self._private: dict[int, tuple[Any, Callable[[], bytes]]] = {}
+        self._search()
+
+    def _search(self) -> None:
+        for generator in reachable.find(**self._roots).generators.values():
+            self._private.setdefault(id(generator), (generator, random_state.reader_of(generator)))
 
     def capture(self) -> Any:
-        return random_state.capture(), [read() for read in self._readers]
+        self._captures += 1
+        if self._captures in _SEARCH_AGAIN_AT:
+            self._search()
+        return random_state.capture(), {name: read() for name, (_, read) in self._private.items()}
 
     def restore(self, state: Any) -> None:
+        self._restores += 1
+        if self._restores == 1:
+            self._search()
+        if self._private.keys() - state[1].keys():
+            log.say_once(_NEW_GENERATOR, _NEW_GENERATOR)
         if state != self.capture():
             random_state.restore(state[0])
-            for generator, own in zip(self._private, state[1], strict=True):
-                random_state.set_state(generator, own)
+            for name, own in state[1].items():
+                random_state.set_state(self._private[name][0], own)
 
 
 class Position:

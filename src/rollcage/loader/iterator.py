@@ -221,6 +221,8 @@ class MultiprocessIterator(_torch.WorkerIterator):
             elif task.edit is not None and task.edit.bad:
                 self._record.count_left_out(len(task.edit.bad))
             self._submit_another(dispatcher)
+            if not dispatcher.queue:  # Frameworks that count the batches never ask for one after the last.
+                dispatcher.end_epoch(task)
             if result != protocol.END and (result is not None or task.state is TaskState.FAILED):
                 return task
 

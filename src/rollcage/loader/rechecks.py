@@ -1,16 +1,20 @@
 """Tries blamed samples again when they are due, so that the blame can be taken back after an outage.
 
-A sample that raised is loaded by a worker between two tasks, and the training loop does not wait for the answer. Any
-other gets a trial.
+During an epoch, a sample that raised is loaded by a worker between two tasks, and the training loop does not wait for
+the answer. Any other recheck is a trial.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import math
 import pickle
 import time
 from typing import Any
 
+from rollcage.dataset import samplers
+from rollcage.diagnose.sample_trials import SampleTrials
 from rollcage.loader.answers import recheck
 from rollcage.loader.processes import Processes
 from rollcage.loader.recover import Recovery
@@ -18,11 +22,15 @@ from rollcage.records import protocol
 from rollcage.records.failure import Failure
 from rollcage.records.keys import identity
 from rollcage.recovery.bad_samples import BadSamples, KnownBadSample, Status
-from rollcage.recovery.outages import SECONDS_BETWEEN_ROUNDS
+from rollcage.recovery.outages import SECONDS_BETWEEN_ROUNDS, SURVEYED
 from rollcage.recovery.questions import Recheck
 from rollcage.recovery.state import Worker, WorkerState
-from rollcage.supervisor.process import WorkerProcess
+from rollcage.supervisor.launcher import TemplateLost
+from rollcage.supervisor.trials import OutOfTime
 from rollcage.transport.tasks import TaskPickler, with_keys
+
+_HANG_SECONDS = 30.0
+"""A sample that had raised, and now hangs, is not waited for any longer."""
 
 
 class Rechecks:
@@ -36,59 +44,68 @@ class Rechecks:
         self._turns = itertools.count()
         self._next_round = 0.0
         self._has_ended_epoch = False
-        self._awaited: set[WorkerProcess] = set()
-        """The processes that have yet to answer the order that ends an epoch."""
+        self._epoch_began = 0.0
 
     def begin_epoch(self) -> None:
-        self._has_ended_epoch, self._awaited = False, set()
+        self._has_ended_epoch, self._epoch_began = False, time.monotonic()
 
     def is_time(self) -> bool:
         return time.monotonic() >= self._next_round
 
-    @property
-    def are_awaited(self) -> bool:
-        """Whether a working process has yet to answer."""
-        workers = (self._processes.workers.get(process) for process in self._awaited)
-        return any(worker is not None and worker.is_working for worker in workers)
-
-    def start(self, is_epoch_over: bool) -> None:
-        """Recheck the samples that are due. At the end of an epoch, that is all which are not settled."""
+    def during_epoch(self) -> None:
+        """Recheck the samples that are due."""
         self._next_round = time.monotonic() + SECONDS_BETWEEN_ROUNDS
-        model = next(filter(None, (worker.last_good for worker in self._workers)), None)
-        if self._has_ended_epoch or model is None:
+        if self._has_ended_epoch or (model := self._any_task()) is None:
             return
-        self._has_ended_epoch = is_epoch_over
-        samples = self._bad_samples.take_due(time.monotonic(), is_epoch_over)
+        samples = self._bad_samples.take_due(time.monotonic(), is_epoch_over=False)
+        self._by_trials([sample for sample in samples if sample.failure.kind != "exception"], model)
         raising = [sample for sample in samples if sample.failure.kind == "exception"]
-        others = [sample for sample in samples if sample.failure.kind != "exception"]
-        if others:
-            self._by_trials(others, model)
-        if raising and (running := [worker for worker in self._workers if worker.state is WorkerState.RUNNING]):
-            self._by_workers(raising, running, pickle.loads(model))
-        elif raising and is_epoch_over:
-            self._by_trials(raising, model)
+        workers = [worker for worker in self._workers if worker.state is WorkerState.RUNNING]
+        for start in range(min(len(raising), len(workers))):
+            tasks = [with_keys(pickle.loads(model), [one.key], self._batched) for one in raising[start :: len(workers)]]
+            worker = workers[next(self._turns) % len(workers)]
+            self._processes.order(worker, protocol.RECHECK, 0, list(map(TaskPickler().dumps, tasks)))
 
-    def _by_trials(self, samples: list[KnownBadSample], model: bytes) -> None:
-        worker = min(self._workers, key=lambda worker: worker.is_working)  # One that is down need not make room.
-        found = recheck(self._recovery.answerer.trials(worker, model, self._recovery.deadline), Recheck(samples), [])
-        self._recovery.note_rechecks(worker, {name: one for name, one in found.items() if isinstance(one, Status)})
-
-    def _by_workers(self, samples: list[KnownBadSample], workers: list[Worker], model: Any) -> None:
-        pickler = TaskPickler()
-        for start in range(min(len(samples), len(workers))):
-            worker, share = workers[next(self._turns) % len(workers)], samples[start :: len(workers)]
-            tasks = [pickler.dumps(with_keys(model, [sample.key], self._batched)) for sample in share]
-            self._processes.order(worker, protocol.RECHECK, 0, (self._has_ended_epoch, tasks))
-            if self._has_ended_epoch:
-                self._awaited.add(self._processes.by_worker[worker])
-
-    def accept(self, worker: Worker, is_awaited: bool, outcomes: list[tuple[Any, Failure | None, str | None]]) -> None:
+    def accept(self, worker: Worker, outcomes: list[tuple[Any, Failure | None, str | None]]) -> None:
         """Take in a worker's answer."""
-        if is_awaited:
-            self._awaited.discard(self._processes.by_worker[worker])
         statuses = {
             identity(key): Status.of(sample, failure, name)
             for key, failure, name in outcomes
             if (sample := self._bad_samples.blamed(identity(key))) is not None
         }
         self._recovery.note_rechecks(worker, statuses)
+
+    def after_epoch(self) -> None:
+        """Recheck in fresh processes all the samples that are not settled, and some that only workers have tried."""
+        if self._has_ended_epoch or (model := self._any_task()) is None:
+            return
+        self._has_ended_epoch, known = True, self._bad_samples
+        due = known.take_due(time.monotonic(), is_epoch_over=True)
+        new = [one for one in known.reported.values() if one.failing_since >= self._epoch_began]
+        settled = [one for one in new if identity(one.key) not in known.due and one.failure.stage == "fetch"]
+        some = samplers.spread(settled, SURVEYED)
+        loading = self._that_load([*(sample for sample in due if sample.failure.kind == "exception"), *some], model)
+        if any(one is sample for one in some for sample in loading):  # The workers' own state had made those raise.
+            loading = [*loading, *self._that_load(settled, model)]
+        crashing = [sample for sample in due if sample.failure.kind != "exception"]
+        self._by_trials(list({identity(one.key): one for one in (*loading, *crashing)}.values()), model)
+
+    def _any_task(self) -> bytes | None:
+        return next(filter(None, (worker.last_good for worker in self._workers)), None)
+
+    def _trials(self, model: bytes) -> tuple[Worker, SampleTrials]:
+        worker = min(self._workers, key=lambda worker: worker.is_working)  # One that is down need not make room.
+        return worker, self._recovery.answerer.trials(worker, model, self._recovery.deadline)
+
+    def _that_load(self, samples: list[KnownBadSample], model: bytes) -> list[KnownBadSample]:
+        """Try many samples in one trial. That is quick, but does not show whether their keys still mean the same."""
+        failures = self._trials(model)[1].survey([sample.key for sample in samples], math.inf, _HANG_SECONDS)
+        with contextlib.suppress(OutOfTime, OSError, TemplateLost):
+            return [sample for sample, failure in zip(samples, failures, strict=False) if failure is None]
+        return []
+
+    def _by_trials(self, samples: list[KnownBadSample], model: bytes) -> None:
+        if samples:
+            worker, trials = self._trials(model)
+            found = recheck(trials, Recheck(samples), []).items()
+            self._recovery.note_rechecks(worker, {name: one for name, one in found if isinstance(one, Status)})

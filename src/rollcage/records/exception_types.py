@@ -7,11 +7,12 @@ import errno
 import functools
 import re
 import sys
+import traceback
 from dataclasses import dataclass
 
 from rollcage.records.policy import Policy
 
-_TRANSIENT_ERRNOS = (errno.EAGAIN, errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
+_TRANSIENT_ERRNOS = (errno.EAGAIN, errno.EIO, errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
 # The timeouts of many libraries derive from neither TimeoutError nor ConnectionError, so they are known by their names.
 _TRANSIENT = re.compile(
     rf"^(It began with )?\w*(Timeout|Connection|BrokenPipe)|\[Errno ({'|'.join(map(str, _TRANSIENT_ERRNOS))})\]"
@@ -50,8 +51,14 @@ class ExceptionType:
         return any(_flag_name(kind) in self.names for kind in listed)
 
 
+def kind_of(error: BaseException) -> str:
+    """Return a text that is the same for exceptions of one class and error number that one line has raised."""
+    *_, (frame, line) = [(None, 0), *traceback.walk_tb(error.__traceback__)]
+    return f"{type(error).__name__} {getattr(error, 'errno', None)} {frame and frame.f_code.co_filename}:{line}"
+
+
 def sounds_transient(message: str) -> bool:
-    """Return whether an exception, in the form "Class: text", is a timeout or a lost connection."""
+    """Return whether an exception, in the form "Class: text", is a timeout or trouble with a connection or a disk."""
     return _TRANSIENT.search(message) is not None
 
 

@@ -34,6 +34,8 @@ class Failure:
     evidence: Evidence = field(default_factory=Evidence)
     sample_name: str | None = None
     """The name is set only for an exception. After a death, trials find it."""
+    exception_kind: str | None = None
+    """This tells exceptions of one class apart by their error numbers and the lines that raise them."""
     listed_name: str | None = None
     """For an exception, this is the name that the dataset's attributes alone give the sample."""
     serial: int | None = None

@@ -219,7 +219,7 @@ TASK_EDITED = 4
 ROUTINE = 5
 """This gives a worker the permission to blame samples by itself, or with None, ends that."""
 RECHECK = 6
-"""This has a worker load samples again that were blamed. It has whether the answer is awaited, and a task for each."""
+"""This has a worker load samples again that were blamed for exceptions. Each is given as a task."""
 
 # These are the kinds of reply.
 BATCH = 10
@@ -241,7 +241,7 @@ FOUND = 20
 """Ahead of a task's answer, this carries its serial number, the exceptions that the worker has dealt with by itself,
 and the task as it was loaded if that has changed. For a stream, it carries one record that was passed over."""
 RECHECKED = 21
-"""This answers RECHECK with its first field, and with each sample's key, its failure or None, and its name."""
+"""This answers RECHECK with each sample's key, its failure or None, and its name."""
 
 
 class Reply(NamedTuple):

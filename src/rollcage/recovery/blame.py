@@ -26,6 +26,7 @@ Run = Callable[[list[Keys]], list[Failure | None]]
 """A function that loads each list of keys in a trial of its own, all at once, and returns how each one failed."""
 
 _LEAST_REPEATS, _MOST_REPEATS = 3, 20
+_REPEATS_OF_A_COMBINATION = 10
 _TOLERATED_MISTAKES = 1e-4
 """The expected number of good samples that are blamed in an epoch."""
 _CONTROLS_TRIED = 3
@@ -118,6 +119,8 @@ def blame(request: BlameRequest, run: Run, survey: Survey | None = None) -> Blam
 def _search(request: BlameRequest, run: Run, survey: Survey) -> BlameResult:
     if not (controls := _controls(request)[:_CONTROLS_TRIED]):
         return BlameResult(text="There is no other sample to compare it with, so none was blamed.")
+    if request.failure.stage == "fetch" and len(controls[0]) > 1:  # Each whole batch may have a bad sample of its own.
+        controls.append(controls[0][:1] * len(controls[0]))
     turns = [controls[:1], controls[1:]] if request.failure.kind == "hang" else [[control] for control in controls]
     outcomes = itertools.chain.from_iterable(map(run, turns))
     for failed, (control, failure) in enumerate(zip(controls, outcomes, strict=False)):
@@ -203,12 +206,17 @@ class _Search:
             ((suspect, _),) = self._outcomes([members])
         if len(members) > 1 and self._outcomes([members[:-1]])[0][1] is not None:
             return self._nobody("The batch fails in a fresh worker, but not for any one sample's fault.")
-        if cleared := self._alternate(suspect):
+        if cleared := self._alternate(suspect, self._repeats):
             return cleared
-        times = f"{messages.verb(self._request.failure.kind)} {self._repeats} times of {self._repeats}"
+        times = self._times(self._repeats)
         if len(members) == 2 and (odd := self._odd_one(members)) is not None:
             text = f"It {times} in a fresh worker, when collated with samples that collate without it."
             return BlameResult(text=text, culprit=odd, alone=True, fits_no_batch=True, control=self._control)
+        # A long batch often fails by chance, and bisection then ends at a combination of its samples.
+        if len(members) > 1 and self._repeats < _REPEATS_OF_A_COMBINATION:
+            if cleared := self._alternate(suspect, _REPEATS_OF_A_COMBINATION - self._repeats):
+                return cleared
+            times = self._times(_REPEATS_OF_A_COMBINATION)
         *companions, culprit = members
         others = words.key_list([self._request.suspects[index] for index in companions])
         company = f"in a batch with {others}" if companions else "alone" if len(suspect) == 1 else "among good samples"
@@ -220,11 +228,14 @@ class _Search:
             control=self._control,
         )
 
-    def _alternate(self, suspect: Keys) -> BlameResult | None:
+    def _times(self, repeats: int) -> str:
+        return f"{messages.verb(self._request.failure.kind)} {repeats} times of {repeats}"
+
+    def _alternate(self, suspect: Keys, repeats: int) -> BlameResult | None:
         """Try the suspect and the control in turn. Returns the result if that clears the suspect."""
         # The control is as short as the suspect, because a collate_fn may crash on any short batch.
         control = self._control[: len(suspect)]
-        turns = [suspect, control] * self._repeats
+        turns = [suspect, control] * repeats
         plan = [turns] if self._at_once > 1 else [[keys] for keys in turns]
         for number, batches in enumerate(plan):
             if number == 1 and self._at_once == 1 and (outage := self._outage()):

@@ -45,6 +45,7 @@ def routine_for(policy: Policy, loader: LoaderFacts) -> Routine | None:
         return None
     return Routine(
         mode=None if mode == "replace" and known.duplicates_fail else mode,
+        kinds=frozenset(sample.failure.exception_kind for sample in known.reported.values()),
         batches=loader.batches,
         left_out=max(len(known.reported), loader.left_out),
         unexplained=known.unexplained_deaths,

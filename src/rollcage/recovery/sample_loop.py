@@ -4,10 +4,10 @@ The generators' states are noted before each sample. So after an exception the l
 the same batch as a loop that had been given the final keys from the start.
 
 Trials in fresh processes would halve the speed of data in which one sample in a hundred raises. Once trials have blamed
-the first such sample, the loop gets a `Routine`, and blames further ones by itself: samples that have been delivered
-must still load, the suspect must then raise again, and failures must not come much faster than they have. In any doubt
-the exception is left to the trials. No sample that is yet to be delivered is loaded twice for this, because a dataset
-may change its records as it reads them.
+the first such sample, the loop gets a `Routine`, and blames further ones of that kind by itself: samples that have been
+delivered must still load, the suspect must then raise again, and failures must not come much faster than they have. In
+any doubt the exception is left to the trials. No sample that is yet to be delivered is loaded twice for this, because a
+dataset may change its records as it reads them.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
+from rollcage.records.exception_types import kind_of
 from rollcage.records.keys import identity
 from rollcage.recovery.batch_edit import BatchEdit
 from rollcage.recovery.blame import Keys, repeats_needed
@@ -43,6 +44,8 @@ class Routine(Struct, frozen=True, kw_only=True):
 
     mode: str | None
     """It is "skip" or "replace", or None if stand-ins have to come from other batches."""
+    kinds: frozenset[str | None]
+    """The kinds of exception that trials have confirmed. Another may come from the state of the process."""
     batches: int
     left_out: int
     unexplained: int
@@ -216,6 +219,7 @@ class SampleLoop:
             self._generators.capture() != before,
             self._routine is not None and bool(edit.suspects(row)),
         )
+        is_routine = is_routine and self._routine is not None and kind_of(error) in self._routine.kinds
         if is_routine and not self._is_no_outage(read, row):
             return Finding.NONE
         repeats = self._repeats() if is_routine else 1

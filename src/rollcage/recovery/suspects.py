@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from msgspec import Struct
@@ -19,6 +20,7 @@ from rollcage.recovery.questions import Blame, KeepTrying, NoAnswer, Question, S
 
 _SHORT_HANG_SECONDS = 30
 _FEW_SAMPLES = 2
+_NO_TIME_TO_WAIT = "The job had only just begun, so it has not waited to rule out a short outage."
 
 
 class NobodyBlamed(Struct, frozen=True):
@@ -52,6 +54,8 @@ def find_culprit(facts: Facts, failure: Failure) -> Question | Decision | Nobody
             return step
         if facts.answers.keeps_failing is False:
             result = BlameResult(text="It loads again after a wait, as after an outage, so it was not blamed.")
+        elif _is_too_young_to_wait(facts):
+            result = dataclasses.replace(result, text=f"{result.text} {_NO_TIME_TO_WAIT}")
     were_cleared = result.culprit is None and not result.everything_fails
     facts = facts.with_attempts(blame=result, samples_were_cleared=were_cleared, sample_name=name.text)
     if result.culprit is None:
@@ -89,13 +93,23 @@ def _before_stopping(facts: Facts, failure: Failure, key: Any) -> Question | Dec
     return rechecks.before_stopping(facts)
 
 
+def _is_too_young_to_wait(facts: Facts) -> bool:
+    """Return whether the loader's age has cut short the wait before it stops for a sample."""
+    began, loader = facts.task.attempts.first_failed_at or facts.loader.now, facts.loader
+    return max(began - loader.built_at, loader.now - began) < sum(_usual_pauses(facts))
+
+
+def _usual_pauses(facts: Facts) -> list[float]:
+    return [retries.pause_before(retry + 1) for retry in range(facts.policy.max_retries)]
+
+
 def _pauses_before_stopping(facts: Facts) -> list[float]:
     """Return the pauses that make the failure last as long as the retries would.
 
     A job that has just begun has little to lose, so none waits for longer than its loader had existed.
     """
     loader, began = facts.loader, facts.task.attempts.first_failed_at or facts.loader.now
-    usual = [retries.pause_before(retry + 1) for retry in range(facts.policy.max_retries)]
+    usual = _usual_pauses(facts)
     left = min(sum(usual), began - loader.built_at) - (loader.now - began)
     left = left if loader.seconds_left is None else min(left, loader.seconds_left / 2)
     pauses = []

@@ -15,6 +15,7 @@ from rollcage.dataset import labels, samplers
 from rollcage.diagnose.sample_trials import SampleTrials
 from rollcage.records import messages, words
 from rollcage.records.descriptions import A_SCAN, LoaderDescription
+from rollcage.records.exception_types import sounds_transient
 from rollcage.records.failure import Failure
 from rollcage.records.incident import Incident
 from rollcage.records.keys import identity, plain
@@ -75,7 +76,7 @@ class FailureClassifier:
         self._deaths: Counter[int] = Counter()
         self._errors: Counter[str] = Counter()
         self.loaded: deque[Any] = deque(maxlen=SURVEYED)
-        self._damage_until = -math.inf
+        self._damage_until = self._timeouts_until = -math.inf
         self._unsettled: list[tuple[FailedSample, Incident | None]] = []
         """These are the findings that an outage could explain, each with its incident if that was stored."""
 
@@ -102,12 +103,19 @@ class FailureClassifier:
     def _sample_trials(self, worker: int) -> SampleTrials:
         return SampleTrials(self._pool, worker, Checkpoint(random=UNCHANGED), self._plan.task_of, self._pickler, None)
 
+    @property
+    def has_recent_timeouts(self) -> bool:
+        """Whether a sample has lately been blamed for an error that sounds like an outage."""
+        return bool(self._unsettled) and time.monotonic() < self._timeouts_until
+
     def recheck(self) -> ScanUpdate:
         """Try the findings once more, and take back those that load. No worker may be running."""
         update, (unsettled, self._unsettled) = ScanUpdate(), (self._unsettled, [])
         keys = [self._plan.key_at(sample.position) for sample, _ in unsettled]
         for (sample, incident), failure in zip(unsettled, self._sample_trials(0).survey(keys, math.inf), strict=False):
-            if failure is None:
+            if failure is not None and sample.kind == "exception" and sounds_transient(sample.message):
+                self._unsettled.append((sample, incident))
+            elif failure is None:
                 update.taken_back.add(sample.position)
                 warning = SampleWarning(sample.position, sample.key, sample.name, f"{sample.cause}, and loaded later")
                 update.part.unsteady.add(Group(1, [warning]))
@@ -316,6 +324,8 @@ class FailureClassifier:
         is_settled = failure.kind == "hang" and not (isinstance(limit, int | float) and limit < SETTLED_SECONDS / 2)
         if entry is not None and failure.stage == "fetch" and not is_settled:
             self._unsettled.append((sample, incident if stored else None))
+            if failure.kind == "exception" and sounds_transient(failure.message):
+                self._timeouts_until = time.monotonic() + SETTLED_SECONDS / 2
         return ScanUpdate(PartialScan(done=[(position, position + 1)], findings=[sample]), [incident] * stored)
 
     def _incident(self, failure: Failure, span: range, action: str, text: str, **fields: Any) -> Incident:

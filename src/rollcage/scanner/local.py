@@ -87,6 +87,11 @@ class LocalScan:
                 if worker.process is not None:
                     self._close_process(worker)
             yield self.classifier.recheck()
+            for pause in _PAUSES:
+                if self.classifier.has_recent_timeouts:
+                    log.say(f"some samples fail as in an outage of the storage; trying them again in {pause:g} s.")
+                    time.sleep(pause)
+                    yield self.classifier.recheck()
         except (TemplateLost, OSError) as error:
             why = str(error) or "the process that workers are forked from was killed"
             raise CannotScan(

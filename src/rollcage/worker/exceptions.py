@@ -17,6 +17,7 @@ from typing import Any
 
 from rollcage.capture import stacks
 from rollcage.dataset import odd_sample, sample_names
+from rollcage.records.exception_types import kind_of
 from rollcage.records.failure import Failure
 from rollcage.records.keys import identity, shown
 from rollcage.transport.tasks import keys_in
@@ -37,6 +38,7 @@ def describe(
     """
     failure = stacks.failure_of(error, stage, position)
     with contextlib.suppress(Exception):  # A dataset can raise anything, and the job can do without a name.
+        failure = dataclasses.replace(failure, exception_kind=kind_of(error))
         files = [] if stage in ("collate", "send") else sample_names.files_in(stacks.before_recursion(error))
         if stage == "collate":
             failure = _with_odd_sample(failure, keys, samples or ())

@@ -14,8 +14,12 @@ from rollcage.recovery.sample_loop import Routine, SampleLoop
 from rollcage.transport.tasks import TaskPickler, is_batch, keys_in, with_keys
 from rollcage.worker import exceptions
 from rollcage.worker.fetch import Fetcher, Stopped
+from rollcage.worker.new_generators import first_states
 from rollcage.worker.replies import ReplyWriter
 from rollcage.worker.status_page import FETCH, POSITION, STAGE, STOP, TRIES
+
+_State = tuple[RandomState, dict[int, bytes]]
+"""This has the tracked generators, and by their numbers those that the task in hand has made."""
 
 
 def fetch_with(
@@ -47,15 +51,27 @@ class ListedExceptions:
         self.edited: bytes | None = None
         """This is the latest task as it was loaded, if the loop has left samples out of it."""
         self._config, self._fetcher, self._status, self._replies = config, fetcher, status, replies
+        self._serial = 0
         self._loop = SampleLoop(config.skip_exceptions, config.retry_exceptions, self, self)
 
-    def capture(self) -> RandomState:
-        return random_state.capture(self._fetcher.generators.capture())
+    def capture(self) -> _State:
+        young = (
+            {number: random_state.reader_of(one)() for one, number, _ in self._young()} if first_states.by_id else {}
+        )
+        return random_state.capture(self._fetcher.generators.capture()), young
 
-    def restore(self, state: RandomState) -> None:
+    def restore(self, state: _State) -> None:
+        """Put the generators back. One that has been made since gets the state in which it began."""
         if state != self.capture():
-            self._fetcher.generators.rewind(state[3])
-            random_state.restore(state)
+            self._fetcher.generators.rewind(state[0][3])
+            random_state.restore(state[0])
+            for generator, number, first in self._young():
+                random_state.set_state(generator, state[1].get(number, first))
+
+    def _young(self) -> list[tuple[Any, int, bytes]]:
+        """Return each generator that the task in hand has made, with its number and its first state."""
+        made = self._fetcher.generators.made_here()
+        return [(one, *first_states.by_id[id(one)]) for one in made if id(one) in first_states.by_id]
 
     def at(self, position: int) -> None:
         if self._status[STOP]:
@@ -73,6 +89,8 @@ class ListedExceptions:
     def fetch(self, serial: int, may_edit: bool, task: Any) -> Any:
         """Return the samples of a task. What was left out is reported before they are collated."""
         self._status[STAGE], self._status[POSITION], self.edited = FETCH, -1, None
+        if serial != self._serial:
+            self._serial, first_states.is_on, first_states.by_id = serial, True, {}
         loop, fetcher = self._loop, self._fetcher
         try:
             return fetch_with(loop, fetcher.dataset, fetcher.read, task, self._config.batched, serial, may_edit)
@@ -94,10 +112,10 @@ class ListedExceptions:
     def take_finding(self) -> Finding:
         return self._loop.take_finding()
 
-    def recheck(self, order: tuple[bool, list[bytes]]) -> None:
+    def recheck(self, tasks: list[bytes]) -> None:
         """Load these tasks of one blamed sample each, and reply with how each went and what it is called."""
+        first_states.by_id = {}
         fetcher, state, outcomes = self._fetcher, self.capture(), []
-        is_awaited, tasks = order
         for task in map(pickle.loads, tasks):
             self.again()
             (key,) = keys_in(task, self._config.batched)
@@ -108,4 +126,4 @@ class ListedExceptions:
                 failure = exceptions.in_brief(error, "fetch")
             outcomes.append((key, failure, sample_names.look_up(fetcher.dataset, key).text()))
         self.restore(state)
-        self._replies.send(protocol.RECHECKED, body=(is_awaited, outcomes))
+        self._replies.send(protocol.RECHECKED, body=outcomes)

@@ -8,8 +8,10 @@ while a wrapper is put in.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import random
 import sys
@@ -18,6 +20,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+from rollcage.dataset import random_state
 
 _IMMUTABLE = 1 << 8
 _FLAGS_OFFSET = object.__basicsize__ + 19 * ctypes.sizeof(ctypes.c_void_p)
@@ -73,6 +77,24 @@ Many are temporary, and only this holds them.
 """
 
 
+class FirstStates:
+    """Keeps the state in which each new generator began, so that a sample can be loaded again with the same draws."""
+
+    def __init__(self) -> None:
+        self.is_on = False
+        self.by_id: dict[int, tuple[int, bytes]] = {}
+        """Each has a number too, because a later generator may get the id of one that has gone."""
+        self._numbers = itertools.count()
+
+    def note(self, generator: Any, is_new: bool) -> None:
+        if (is_new or id(generator) in self.by_id) and random_state.is_private(generator):
+            number = next(self._numbers) if is_new else self.by_id[id(generator)][0]
+            self.by_id[id(generator)] = number, random_state.reader_of(generator)()
+
+
+first_states = FirstStates()
+
+
 def references(holder: Any) -> int:
     """Count the references to `holder.generator` besides the holder's. NumPy's generators allow no weak ones."""
     return sys.getrefcount(holder.generator) - 2
@@ -109,6 +131,9 @@ def _wrap(kind: Any, name: str) -> bool:
         if (place := _place(sys._getframe().f_back)) is not None:
             earlier = made.get(id(self))
             made[id(self)] = Made(self, earlier.place if earlier else place, (*arguments, *options.values()))
+            if first_states.is_on:
+                with contextlib.suppress(Exception):  # A subclass may not be ready to give its state yet.
+                    first_states.note(self, is_new=name == "__init__")
             if not len(made) % _MOST_UNCHECKED:
                 in_use()
         return result

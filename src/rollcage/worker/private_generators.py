@@ -197,6 +197,10 @@ class PrivateGenerators:
             self._states = states | {_GAP: self.gap} if self.gap else states
         return self._states
 
+    def made_here(self) -> list[Any]:
+        """Return the generators in use that this process has made or seeded, whether or not they are tracked yet."""
+        return [one.generator for one in self._made.values()] + [one.generator for one in new_generators.in_use()]
+
     def rewind(self, states: PrivateStates | None) -> None:
         """Go back to states that were captured in this process."""
         for name, one in (self._found | self._made).items():

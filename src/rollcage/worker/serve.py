@@ -90,7 +90,7 @@ class TaskServer:
             self._load = lambda task: encoding.Packed(check(task), [], [])
         self._listed = ListedExceptions(config, self._fetcher, self._status, self._replies)
         self._lists_exceptions = not config.iterable and bool(config.skip_exceptions or config.retry_exceptions)
-        self._raised: tuple[int, bytes, RandomState] | None = None
+        self._raised: tuple[int, bytes, Any] | None = None
         """This has the serial number of the task that has last raised, its ERROR reply, and the generators after it."""
         self._parent = ExitWatch(start.parent_pid)
         self._first_sample: int | None = None
@@ -229,8 +229,7 @@ class TaskServer:
                 answer = self._answer(serial, payload, state, kind)
                 if answer == protocol.RAISED:
                     self._note_new_generators(self._listed.edited or payload, state)
-                    self._fetcher.generators.rewind(state[3])
-                    random_state.restore(state)
+                    self._listed.restore((state, {}))
                     ignoring = protocol.REWIND
                 else:
                     state = self._reported
@@ -323,7 +322,7 @@ class TaskServer:
         needs_decision = (event.is_skipped or event.is_retried or may_be_own_doing) and failure.stage != "send"
         if order == protocol.TASK_UNFILTERED or not needs_decision:
             return protocol.ERROR, reply
-        self._raised = serial, reply, self._random_state()
+        self._raised = serial, reply, self._listed.capture()
         return protocol.RAISED, event
 
     def _with_origin(self, pickled: bytes, stage: str) -> bytes:
