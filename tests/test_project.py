@@ -262,6 +262,7 @@ def test_each_make_target_in_the_manual_runs_what_it_should():
         "test-all": "-m ''",
         "lint": "mypy",
         "quality": "-m tests.quality.suite",
+        "simulation": "-m tests.simulation",
         "soak": "-m tests.soak",
         "equivalence": "-m tests.equivalence",
         "benchmark": "benchmarks/throughput.py",

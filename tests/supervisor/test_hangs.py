@@ -33,4 +33,4 @@ def test_a_number_applies_everywhere_and_none_nowhere():
 
 
 def test_auto_leaves_time_for_trials_before_the_deadline():
-    assert events(HangLimits.of("auto", False, deadline=90), cpu_share=1) == {"warn": 15, "kill": 30}
+    assert events(HangLimits.of("auto", False, deadline=90), cpu_share=1) == {"warn": 15, "kill": 23}

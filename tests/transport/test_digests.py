@@ -108,7 +108,7 @@ def test_an_old_state_from_a_stream_that_had_only_raised_goes_on():
     second.load_state_dict(state_format.write(saved))
     with pytest.raises(OSError, match="truncated"):
         next(batches := iter(second))
-    assert (list(batches), rollcage.incidents()) == ([2, 3], [])
+    assert (list(batches), {incident.kind for incident in rollcage.incidents()}) == ([2, 3], {"exception"})
 
 
 @pytest.mark.processes
