@@ -41,11 +41,11 @@ class ExceptionType:
     origin: Origin = Origin.NO_WORKER
 
     @classmethod
-    def of(cls, error: BaseException) -> ExceptionType:
+    def of(cls, error: BaseException, origin: Origin = Origin.NO_WORKER) -> ExceptionType:
         kinds = [kind for kind in type(error).__mro__ if issubclass(kind, Exception)]
         number = f"[Errno {error.errno}]" if isinstance(error, OSError) else ""
         is_transient = any(sounds_transient(f"{kind.__name__}: {number}") for kind in kinds)
-        return cls(tuple(filter(None, map(_flag_name, kinds))), is_transient)
+        return cls(tuple(filter(None, map(_flag_name, kinds))), is_transient, origin)
 
     def is_among(self, listed: tuple[type[Exception], ...]) -> bool:
         return any(_flag_name(kind) in self.names for kind in listed)

@@ -89,6 +89,11 @@ class Failure:
         return self.stage in ("init", "idle")
 
     @property
+    def may_be_outage(self) -> bool:
+        """Return whether the process may have been reading samples. Outside a worker the stage is not known."""
+        return self.stage in ("fetch", "main")
+
+    @property
     def may_be_shutdown(self) -> bool:
         """Return whether the signal is one that terminals and schedulers send to a whole job."""
         return self.signal in ("SIGTERM", "SIGINT", "SIGHUP")

@@ -199,9 +199,14 @@ def take_back(incident: Incident, explanation: str, is_ours: bool) -> None:
         count = _state.repeats[explanation]
     if is_ours:
         keep(incident)
-    if count <= _IN_ONE_LINE or str(count).rstrip("0") in ("1", "2", "5"):
+    if count <= _IN_ONE_LINE or _is_round(count):
         so_far = f" ({count:,} like this so far)" * (count > 1)
         say(words.printable(f"{messages.subject(incident)} had been blamed. {explanation}{so_far}"))
+
+
+def _is_round(count: int) -> bool:
+    """Return whether the count is one of 1, 2, 5, 10, 20, 50 and so on."""
+    return str(count).rstrip("0") in ("1", "2", "5")
 
 
 def _log_entry(incident: Incident, text: str, series: str) -> str | None:
@@ -223,7 +228,7 @@ def _log_entry(incident: Incident, text: str, series: str) -> str | None:
         return f"{messages.headline(incident)}; {incident.action} ({count} like this so far)"
     unlogged = _state.unlogged[group]
     unlogged[:] = [*unlogged[-4:], words.printable(messages.subject(incident) or incident.stage)]
-    if str(count).rstrip("0") not in ("1", "2", "5"):
+    if not _is_round(count):
         return None
     who = "the loader" if incident.worker is None else "a worker"
     return (

@@ -118,7 +118,7 @@ class BadSamples:
         """Note that a blamed sample fails now. It is tried again later, unless it has been failing for long enough."""
         self.due.pop(name, None)
         sample = self.blamed(name)
-        is_timed = sample is not None and not sample.delayed and sample.failure.stage in ("fetch", "main")
+        is_timed = sample is not None and not sample.delayed and sample.failure.may_be_outage
         if sample is not None and is_timed and now < sample.failing_since + SETTLED_SECONDS:
             self.due[name] = sample.failing_since + SETTLED_SECONDS
 
@@ -150,7 +150,7 @@ class BadSamples:
         for name in map(identity, keys) if self.known else ():
             if (sample := self.known.pop(name, None)) is None:
                 continue
-            if name in self.reported and sample.failure.stage in ("fetch", "main"):
+            if name in self.reported and sample.failure.may_be_outage:
                 self.due.setdefault(name, now + SETTLED_SECONDS)
             else:
                 self.due.pop(name, None)

@@ -25,6 +25,8 @@ Keys = list[Any]
 Run = Callable[[list[Keys]], list[Failure | None]]
 """A function that loads each list of keys in a trial of its own, all at once, and returns how each one failed."""
 
+LONG_EPOCH = 1_000_000
+"""An epoch is taken to have so many samples where its size is not known."""
 _LEAST_REPEATS, _MOST_REPEATS = 3, 20
 _REPEATS_OF_A_COMBINATION = 10
 _TOLERATED_MISTAKES = 1e-4
@@ -255,7 +257,7 @@ class _Search:
     def _outage(self) -> BlameResult | None:
         request, check = self._request, self._request.outage_check
         # A sample that is loaded alone shows nothing about a failure in a later stage.
-        if request.failure.stage not in ("fetch", "main"):
+        if not request.failure.may_be_outage:
             return None
         others = {name: _without(getattr(check, name), request.suspects) for name in ("loaded", "coming", "elsewhere")}
         sign = sign_of_outage(replace(check, **others), request.failure, self._survey)  # type: ignore[arg-type]

@@ -171,6 +171,14 @@ def epoch_size(facts: Facts) -> int:
     return facts.loader.epoch_size() or facts.loader.tasks_in_epoch * len(facts.edit.keys)
 
 
+def over_budget(budget: int) -> list[str]:
+    """Return the sentences for a job that stops because an epoch has too many bad samples."""
+    return [
+        f"Stopped: that is more bad samples than the {budget:,} allowed in one epoch.",
+        "Check the data and its storage, or raise Policy(max_bad_samples=N) or --max-bad-samples.",
+    ]
+
+
 def _mode(facts: Facts) -> str:
     return mode_of(facts.policy, facts.loader.shuffles)
 
@@ -211,10 +219,7 @@ def _counted(facts: Facts, keys: Keys, alone: bool) -> _Effect:
         return effect.refused(f"Stopped: {why}.", f"Repair or remove the sample. {_OPTIONS}")
     effect = _Effect(facts, BadSampleChanges(excluded=excluded, counted=keys))
     if _total(facts, keys) > (budget := _budget(facts)):
-        return effect.refused(
-            f"Stopped: that is more bad samples than the {budget:,} allowed in one epoch.",
-            "Check the data and its storage, or raise Policy(max_bad_samples=N) or --max-bad-samples.",
-        )
+        return effect.refused(*over_budget(budget))
     return effect
 
 

@@ -16,14 +16,13 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from rollcage.recovery.blame import repeats_needed
+from rollcage.recovery.blame import LONG_EPOCH, repeats_needed
 from rollcage.recovery.outages import Counts
 from rollcage.recovery.sample_loop import Generators
 
 _NEIGHBOURS = 8
 """So many records before a suspect are tried, and so many after it. It is also the least number of repeats."""
 _UNUSUAL = 0.01
-_LONG_EPOCH = 1_000_000
 
 Apply = Callable[[Any], list[Any]]
 """A function that returns what a step makes of one record, which is one result or none."""
@@ -105,7 +104,7 @@ class MappingStep(Iterator[Any]):
         """Return the record's results if it loads, and otherwise whether it is to blame."""
         if not (controls := list(self._loaded) or self._followers_that_load()):
             return False
-        draws, repeats = self._before, max(_NEIGHBOURS, repeats_needed(self._by_chance, self._tried, _LONG_EPOCH))
+        draws, repeats = self._before, max(_NEIGHBOURS, repeats_needed(self._by_chance, self._tried, LONG_EPOCH))
         for control in itertools.islice(itertools.cycle(controls), repeats):
             if not self._loads(*control):
                 return False

@@ -19,6 +19,8 @@ Survey = Callable[[list[Any]], Iterable[Failure | None]]
 
 SURVEYED = 32
 """So many samples of each kind are tried. That finds an outage of an eighth of the data 99 times in 100."""
+SAMPLES_PER_CONTROL = 64
+"""Where many samples raise, a worker tries one control for so many good samples, so that it is not slowed."""
 SURVEY_SECONDS = 3.0
 """Where samples are slow, fewer are tried, so that each kind takes about this long."""
 SETTLED_SECONDS = 60.0

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from rollcage.records import words
 from rollcage.records.failure import Failure
+from rollcage.records.policy import Policy
 from rollcage.records.verdict import Verdict
 from rollcage.recovery import leaving_out
 from rollcage.recovery.blame import BlameResult
@@ -48,6 +49,11 @@ _LIMITS = "Check free memory and the limits on processes and open files (ulimit 
 
 def pause_before(retry: int) -> float:
     return TASK_PAUSES[:retry][-1] if TASK_PAUSES[:retry] else 0.0
+
+
+def all_pauses(policy: Policy) -> tuple[float, ...]:
+    """Return the pause before each retry that the policy allows."""
+    return tuple(pause_before(retry + 1) for retry in range(policy.max_retries))
 
 
 def with_new_failure(facts: Facts) -> Facts:

@@ -22,19 +22,17 @@ from msgspec import Struct
 from rollcage.records.exception_types import kind_of
 from rollcage.records.keys import identity
 from rollcage.recovery.batch_edit import BatchEdit
-from rollcage.recovery.blame import Keys, repeats_needed
+from rollcage.recovery.blame import LONG_EPOCH, Keys, repeats_needed
 from rollcage.recovery.events import Finding
-from rollcage.recovery.outages import SURVEYED, Counts
+from rollcage.recovery.outages import SAMPLES_PER_CONTROL, SURVEYED, Counts
 
 _RARE = 1 / 2000
 """Below this share of bad samples, one that no sample follows in its batch gets the trials."""
-_SAMPLES_PER_CONTROL = 64
 _UNUSUAL = 0.02
 """Failures that come so close together with less than this chance get all the controls."""
 _TRIALS_PER_SAMPLE = 1e-6
 """Failures that are even less likely get the trials, which then come this often without any outage."""
 _REPEATS, _REPEATS_WITH_DRAWS = 2, 3
-_LONG_EPOCH = 1_000_000
 
 Exceptions = tuple[type[Exception], ...]
 
@@ -215,11 +213,8 @@ class SampleLoop:
     def _examine(self, error: Exception, read: Callable[[Any], Any], edit: BatchEdit, row: int) -> Finding:
         """Load the sample again: first from the same random state, and then with the draws that follow."""
         before = self._states[row]
-        has_drawn, is_routine = (
-            self._generators.capture() != before,
-            self._routine is not None and bool(edit.suspects(row)),
-        )
-        is_routine = is_routine and self._routine is not None and kind_of(error) in self._routine.kinds
+        has_drawn = self._generators.capture() != before
+        is_routine = self._routine is not None and bool(edit.suspects(row)) and kind_of(error) in self._routine.kinds
         if is_routine and not self._is_no_outage(read, row):
             return Finding.NONE
         repeats = self._repeats() if is_routine else 1
@@ -246,7 +241,7 @@ class SampleLoop:
     def _repeats(self) -> int:
         assert self._routine is not None
         by_chance = self._routine.unexplained + self._passed
-        return repeats_needed(by_chance, self._counts().tried, _LONG_EPOCH) if by_chance else _REPEATS
+        return repeats_needed(by_chance, self._counts().tried, LONG_EPOCH) if by_chance else _REPEATS
 
     def _is_no_outage(self, read: Callable[[Any], Any], row: int) -> bool:
         assert self._routine is not None
@@ -259,7 +254,7 @@ class SampleLoop:
             return False
         if not self._delivered:  # In a process's first batch, the sample before this one has to do as the control.
             return row > 0
-        wanted = SURVEYED if chance < _UNUSUAL else max(1, (gaps[0] if gaps else self._tried) // _SAMPLES_PER_CONTROL)
+        wanted = SURVEYED if chance < _UNUSUAL else max(1, (gaps[0] if gaps else self._tried) // SAMPLES_PER_CONTROL)
         return self._all_load(read, self._controls()[:wanted])
 
     def _controls(self) -> Sequence[Any]:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from rollcage.records.failure import Failure
 from rollcage.records.policy import Policy
 from rollcage.records.protocol import Resume
-from rollcage.recovery import retries
+from rollcage.recovery import leaving_out, retries
 from rollcage.recovery.bad_samples import BadSampleChanges, auto_budget
 from rollcage.recovery.decisions import Action, Decision, Notice, Publish, Revise, Rule, StreamRestarts, Warn
 from rollcage.recovery.events import RecordBlamed
@@ -61,7 +61,7 @@ def record_pauses(policy: Policy) -> tuple[float, ...] | None:
     """Return the pauses before the retries of a stream's record, or None if the policy leaves none out."""
     if not policy.skip_exceptions or policy.on_bad_sample not in ("skip", "replace"):
         return None
-    return tuple(retries.pause_before(retry + 1) for retry in range(policy.max_retries))
+    return retries.all_pauses(policy)
 
 
 def after_blamed_record(facts: Facts, event: RecordBlamed) -> Decision:
@@ -73,10 +73,7 @@ def after_blamed_record(facts: Facts, event: RecordBlamed) -> Decision:
     if facts.loader.in_process_group:  # The group was made after the workers had started.
         lines = [_RANKS_WAIT, _REPAIR]
     elif total > budget:
-        lines = [
-            f"Stopped: that is more bad samples than the {budget:,} allowed in one epoch.",
-            "Check the data and its storage, or raise Policy(max_bad_samples=N) or --max-bad-samples.",
-        ]
+        lines = leaving_out.over_budget(budget)
     else:
         lines = [_BLAMED, f"Skipped it ({total:,} of {budget:,} allowed); training goes on."]
         changes = BadSampleChanges(counted=[object()])  # A record has no key.

@@ -84,11 +84,11 @@ def without_trials(facts: Facts, failure: Failure) -> BlameResult | None:
 def _would_stop(facts: Facts, failure: Failure, position: int) -> bool:
     """Return whether blaming this sample would stop the job for something that an outage could explain."""
     is_new = identity(facts.edit.keys[position]) not in facts.loader.bad_samples.excluded
-    return is_new and failure.stage in ("fetch", "main") and leaving_out.is_refused(facts, position)
+    return is_new and failure.may_be_outage and leaving_out.is_refused(facts, position)
 
 
 def _before_stopping(facts: Facts, failure: Failure, key: Any) -> Question | Decision | None:
-    if facts.answers.keeps_failing is NoAnswer.NOT_ASKED and (pauses := _pauses_before_stopping(facts)):
+    if facts.answers.keeps_failing is NoAnswer.NOT_ASKED and (pauses := _pauses_before_stopping(facts, failure)):
         return KeepTrying(key, failure, pauses)
     return rechecks.before_stopping(facts)
 
@@ -96,20 +96,16 @@ def _before_stopping(facts: Facts, failure: Failure, key: Any) -> Question | Dec
 def _is_too_young_to_wait(facts: Facts) -> bool:
     """Return whether the loader's age has cut short the wait before it stops for a sample."""
     began, loader = facts.task.attempts.first_failed_at or facts.loader.now, facts.loader
-    return max(began - loader.built_at, loader.now - began) < sum(_usual_pauses(facts))
+    return max(began - loader.built_at, loader.now - began) < sum(retries.all_pauses(facts.policy))
 
 
-def _usual_pauses(facts: Facts) -> list[float]:
-    return [retries.pause_before(retry + 1) for retry in range(facts.policy.max_retries)]
-
-
-def _pauses_before_stopping(facts: Facts) -> list[float]:
+def _pauses_before_stopping(facts: Facts, failure: Failure) -> list[float]:
     """Return the pauses that make the failure last as long as the retries would.
 
     A job that has just begun has little to lose, so none waits for longer than its loader had existed.
     """
     loader, began = facts.loader, facts.task.attempts.first_failed_at or facts.loader.now
-    usual = _usual_pauses(facts)
+    usual = retries.all_pauses(facts.policy)
     left = min(sum(usual), began - loader.built_at) - (loader.now - began)
     left = left if loader.seconds_left is None else min(left, loader.seconds_left / 2)
     pauses = []
@@ -117,7 +113,7 @@ def _pauses_before_stopping(facts: Facts) -> list[float]:
         if left > 0:
             pauses.append(min(pause, left))
         left -= pause
-    return [sum(pauses)] if pauses and facts.event.failure.kind == "hang" else pauses  # type: ignore[union-attr]
+    return [sum(pauses)] if pauses and failure.kind == "hang" else pauses
 
 
 def _request(facts: Facts, failure: Failure, suspects: Keys) -> BlameRequest:

@@ -25,14 +25,11 @@ from rollcage.records.failure import Failure
 from rollcage.records.keys import identity, plain
 from rollcage.records.scan import MOST_EXAMPLES, MOST_STRUCTURES, SLOWEST, Group, PartialScan, SampleWarning
 from rollcage.recovery.blame import BlameRequest, Keys, blame, repeats_needed
-from rollcage.recovery.outages import SURVEYED, OutageCheck
+from rollcage.recovery.outages import SAMPLES_PER_CONTROL, SURVEYED, OutageCheck
 from rollcage.scanner import structures
 from rollcage.worker import exceptions
 from rollcage.worker.fetch import Fetcher, Stopped
 from rollcage.worker.status_page import COLLATE, FETCH, POSITION, REPLAYED, STAGE, STOP, TRIES
-
-_SAMPLES_PER_CONTROL = 64
-"""Where many samples raise, each gets few controls, so that these do not slow the scan."""
 
 
 class ScanTask(NamedTuple):
@@ -92,7 +89,7 @@ class SampleChecker:
         self._slowest = [0.0] * SLOWEST
         self._streamed = 0
         self._in_a_row = 0
-        self._since_last_bad = SURVEYED * _SAMPLES_PER_CONTROL
+        self._since_last_bad = SURVEYED * SAMPLES_PER_CONTROL
 
     def __call__(self, task: ScanTask) -> bytes:
         handler.leave_no_core()  # A scan expects crashes. This is done here so that it comes after worker_init_fn.
@@ -209,7 +206,7 @@ class SampleChecker:
         unsteady, (by_chance, scanned, total) = self._reply.part.unsteady, self._task.counts
         scanned += position - self._task.span.start
         repeats = repeats_needed(by_chance + unsteady.count, scanned + 100, total)
-        check = OutageCheck(loaded=self._task.loaded[: self._since_last_bad // _SAMPLES_PER_CONTROL])
+        check = OutageCheck(loaded=self._task.loaded[: self._since_last_bad // SAMPLES_PER_CONTROL])
         request = BlameRequest(
             failure=failure, suspects=[key], controls=[[self._task.control]], outage_check=check, repeats=repeats
         )

@@ -191,7 +191,7 @@ class WorkerProcess:
         if self.is_in_snapshot or not self._lock.acquire(blocking=False):
             return None
         try:
-            if self.closed or self._stopping or self.failure:
+            if not self.is_live:
                 return None
             stack, self._slow_stack = self._slow_stack, None
             if stack is not None:
@@ -239,7 +239,7 @@ class WorkerProcess:
 
         def run() -> None:
             with log.guarded("look at a worker that hangs"), self._lock:
-                if not (self.closed or self._stopping or self.failure) and self._status_page.fields() == place:
+                if self.is_live and self._status_page.fields() == place:
                     action()
 
         thread = threading.Thread(target=run, name=SNAPSHOT_THREAD, daemon=True)
@@ -370,13 +370,13 @@ class WorkerProcess:
             return self.failure
 
     def _await_snapshot(self) -> None:
-        if not (self.closed or self._stopping or self.failure) and self._status_page.fields()[CRASHING] == 1:
+        if self.is_live and self._status_page.fields()[CRASHING] == 1:
             self.wait(handler.settings.hold_seconds)
 
     def has_failed(self) -> bool:
         with self._lock:
             self._await_snapshot()  # Otherwise the snapshot and the incident would be lost.
-            if not (self.closed or self._stopping or self.failure) and self._has_ended():
+            if self.is_live and self._has_ended():
                 self._record_failure()
             return self.failure is not None
 
@@ -390,7 +390,7 @@ class WorkerProcess:
 
     def holds_id(self, worker_id: int) -> bool:
         """Return whether this is the loader's worker with that id, and may yet make a batch."""
-        return self.worker_id == worker_id and not (self.is_trial or self.closed or self._stopping or self.failure)
+        return self.worker_id == worker_id and not self.is_trial and self.is_live
 
     def is_at_work(self) -> bool:
         with self._lock:

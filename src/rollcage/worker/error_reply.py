@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from rollcage import _torch
-from rollcage.records.exception_types import ExceptionType
+from rollcage.records.exception_types import ExceptionType, Origin
 from rollcage.records.failure import Failure
 from rollcage.records.protocol import UNCHANGED, RandomState
 
@@ -33,10 +33,17 @@ class ErrorReply:
         raise AssertionError("unreachable")
 
 
-def encode(error: Exception, worker_id: int, failure: Failure | None = None, random: RandomState = UNCHANGED) -> bytes:
+def encode(
+    error: Exception,
+    worker_id: int,
+    failure: Failure | None = None,
+    random: RandomState = UNCHANGED,
+    origin: Origin = Origin.NO_WORKER,
+) -> bytes:
     """Return the body of the ERROR reply for the exception that is being handled."""
     wrapper = _torch.ExceptionWrapper(where=f"in DataLoader worker process {worker_id}")
-    reply = ErrorReply(wrapper, ExceptionType.of(error), failure, (*random[:3], None), _if_text_is_lost(error, wrapper))
+    kind = ExceptionType.of(error, origin)
+    reply = ErrorReply(wrapper, kind, failure, (*random[:3], None), _if_text_is_lost(error, wrapper))
     try:
         return pickle.dumps(reply)
     except Exception:  # The exception's class may be defined inside a function.

@@ -74,7 +74,8 @@ def fetch_samples(
     return samples
 
 
-def _show_progress(status: memoryview) -> None:
+def show_progress(status: memoryview) -> None:
+    """Count one more attempt, so that the worker is not taken to hang. Raises Stopped if it has been told to stop."""
     if status[STOP]:
         raise Stopped
     status[TRIES] += 1
@@ -105,7 +106,7 @@ class Fetcher:
         self.stateful = any(map(has_position, self._holders))
         self._loaded: LoadedPosition | None = None
         self.generators = PrivateGenerators(reachable_from(config))
-        self.steps = StreamSteps(config, self.generators, functools.partial(_show_progress, status))
+        self.steps = StreamSteps(config, self.generators, functools.partial(show_progress, status))
 
     def initialise(self, worker_id: int, workers: int | None = None) -> None:
         """Seed this process and run `worker_init_fn`, as torch's workers do."""

@@ -13,10 +13,10 @@ from rollcage.recovery.events import Finding, Raised
 from rollcage.recovery.sample_loop import Routine, SampleLoop
 from rollcage.transport.tasks import TaskPickler, is_batch, keys_in, with_keys
 from rollcage.worker import exceptions
-from rollcage.worker.fetch import Fetcher, Stopped
+from rollcage.worker.fetch import Fetcher, Stopped, show_progress
 from rollcage.worker.new_generators import first_states
 from rollcage.worker.replies import ReplyWriter
-from rollcage.worker.status_page import FETCH, POSITION, STAGE, STOP, TRIES
+from rollcage.worker.status_page import FETCH, POSITION, STAGE, STOP
 
 _State = tuple[RandomState, dict[int, bytes]]
 """This has the tracked generators, and by their numbers those that the task in hand has made."""
@@ -58,13 +58,12 @@ class ListedExceptions:
         young = (
             {number: random_state.reader_of(one)() for one, number, _ in self._young()} if first_states.by_id else {}
         )
-        return random_state.capture(self._fetcher.generators.capture()), young
+        return self._fetcher.generators.capture_with_global(), young
 
     def restore(self, state: _State) -> None:
         """Put the generators back. One that has been made since gets the state in which it began."""
         if state != self.capture():
-            self._fetcher.generators.rewind(state[0][3])
-            random_state.restore(state[0])
+            self._fetcher.generators.rewind_with_global(state[0])
             for generator, number, first in self._young():
                 random_state.set_state(generator, state[1].get(number, first))
 
@@ -79,9 +78,7 @@ class ListedExceptions:
         self._status[POSITION] = position
 
     def again(self) -> None:
-        if self._status[STOP]:
-            raise Stopped
-        self._status[TRIES] += 1
+        show_progress(self._status)
 
     def set_routine(self, routine: Routine | None) -> None:
         self._loop.set_routine(routine)

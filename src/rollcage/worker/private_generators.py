@@ -207,6 +207,15 @@ class PrivateGenerators:
             if isinstance(state := (states or {}).get(name), bytes):
                 random_state.set_state(one.generator, state)
 
+    def capture_with_global(self) -> RandomState:
+        """Return the states of these generators and of the three global ones."""
+        return random_state.capture(self.capture())
+
+    def rewind_with_global(self, state: RandomState) -> None:
+        """Go back to what `capture_with_global` has returned in this process."""
+        self.rewind(state[3])
+        random_state.restore(state)
+
     def redraw(self, number: int) -> None:
         for one in (self._found | self._made).values() if number else ():
             random_state.redraw_one(one.generator, number)

@@ -12,7 +12,6 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from rollcage import _torch
@@ -307,13 +306,10 @@ class TaskServer:
         """Return ERROR for an exception that goes to the training loop, or RAISED for one that needs a decision."""
         config = self._config
         keys = [] if config.iterable else exceptions.keys_of(task, config.batched)
-        failure, is_reported = (
-            self._fetcher.describe(error, keys),
-            not exceptions.is_control_flow(error, config.dataset, keys),
-        )
-        reply = error_reply.encode(error, self._id, failure if is_reported else None, before)
-        if config.iterable:
-            reply = self._with_origin(reply, failure.stage)
+        failure = self._fetcher.describe(error, keys)
+        reported = None if exceptions.is_control_flow(error, config.dataset, keys) else failure
+        origin = self._origin_in_stream(failure.stage) if config.iterable else Origin.NO_WORKER
+        reply = error_reply.encode(error, self._id, reported, before, origin)
         is_skipped = not config.iterable and isinstance(error, config.skip_exceptions)
         event = events.Raised(
             failure, is_skipped, isinstance(error, config.retry_exceptions), self._listed.take_finding()
@@ -325,13 +321,10 @@ class TaskServer:
         self._raised = serial, reply, self._listed.capture()
         return protocol.RAISED, event
 
-    def _with_origin(self, pickled: bytes, stage: str) -> bytes:
-        """Add to a stream's ERROR reply what its advice depends on."""
-        origin = Origin.ELSEWHERE
+    def _origin_in_stream(self, stage: str) -> Origin:
         if stage == "fetch" and self._fetcher.steps.has_steps:
-            origin = Origin.STEPS_OF_A_RANK if self._config.in_process_group else Origin.STEPS
-        reply = pickle.loads(pickled)
-        return pickle.dumps(replace(reply, exception_type=replace(reply.exception_type, origin=origin)))
+            return Origin.STEPS_OF_A_RANK if self._config.in_process_group else Origin.STEPS
+        return Origin.ELSEWHERE
 
     def _save(self, with_iterator: bool = True) -> bytes | None:
         began = time.perf_counter()
@@ -343,7 +336,7 @@ class TaskServer:
         return saved
 
     def _random_state(self) -> RandomState:
-        return random_state.capture(self._fetcher.generators.capture())
+        return self._fetcher.generators.capture_with_global()
 
     def _random_changes(self) -> RandomState:
         before, self._reported = self._reported, self._random_state()

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from rollcage.dataset import random_state, webdataset_stages
+from rollcage.dataset import webdataset_stages
 from rollcage.records.protocol import RandomState, WorkerConfig
 from rollcage.recovery.events import RecordBlamed
 from rollcage.recovery.mapping_step import Apply, MappingStep
@@ -63,12 +63,11 @@ class StreamSteps:
         return step
 
     def capture(self) -> RandomState:
-        return random_state.capture(self._generators.capture())
+        return self._generators.capture_with_global()
 
     def restore(self, state: RandomState) -> None:
         if state != self.capture():
-            self._generators.rewind(state[3])
-            random_state.restore(state)
+            self._generators.rewind_with_global(state)
 
     def is_listed(self, error: Exception) -> bool:
         if isinstance(error, (StopIteration, *self._config.retry_exceptions)):
