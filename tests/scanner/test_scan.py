@@ -132,6 +132,17 @@ def test_samples_that_a_batch_sampler_keeps_apart_are_good():
 
 
 @pytest.mark.processes
+def test_a_sample_that_crashes_collation_only_in_company_has_its_companions_named():
+    def collate(samples):
+        return torch.stack(samples) if len({sample.shape for sample in samples}) == 1 else os.abort()
+
+    dataset, batches = [torch.zeros(2 + (index == 11)) for index in range(16)], [[*range(8)], [11], [8, 9, 10, 12]]
+    (finding,) = rollcage.scan(DataLoader(dataset, batch_sampler=batches, collate_fn=collate), workers=1).findings
+    assert (finding["key"], finding["alone"]) == (11, False)
+    assert finding["companions"] and 11 not in finding["companions"]
+
+
+@pytest.mark.processes
 def test_an_error_that_breaks_the_worker_blames_only_its_own_sample():
     def decode(index, broken):
         if index == 20:

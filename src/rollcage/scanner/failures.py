@@ -213,7 +213,8 @@ class FailureClassifier:
             return self._report_bad(
                 span[members[odd]], failure, sample_trials.listed_name(keys[members[odd]]), _FITS_NO_BATCH
             )
-        companions = [plain(keys[at]) for at in result.companions]
+        rest = [at for at in range(len(keys)) if at != result.culprit]
+        companions = [plain(keys[at]) for at in (rest if result.fits_no_batch else result.companions)]
         return self._report_bad(
             span[result.culprit], failure, name.text, result.text, alone=False, companions=companions
         )
