@@ -189,7 +189,7 @@ class Job:
                 if isinstance(step, Blame | Recheck | KeepTrying):  # A trial takes the place of the worker's process.
                     self.processes.pop(task.serial % self.world.workers, None)
                 facts = self.trials.answer(step, facts)
-                facts = replace(facts, loader=replace(facts.loader, now=self.world.now))
+                facts = facts.at(self.world.now)
             self._apply(event, task, step)
             if step.action is not Action.CHECK_AGAIN or not task.rows:
                 break

@@ -10,8 +10,6 @@ import weakref
 from collections import deque
 from typing import Any
 
-from rollcage import _torch
-from rollcage.loader.blamed_records import BlamedRecords
 from rollcage.loader.drill import Drill
 from rollcage.loader.epoch import Epoch
 from rollcage.loader.processes import Processes
@@ -19,15 +17,16 @@ from rollcage.loader.raised import ExceptionReporter
 from rollcage.loader.rechecks import Rechecks
 from rollcage.loader.record import LoaderRecord
 from rollcage.loader.recover import Recovery
+from rollcage.loader.replies import ReplyReader
 from rollcage.loader.reporter import Reporter
+from rollcage.loader.time_allowance import TimeAllowance
 from rollcage.records import job, log, protocol
-from rollcage.records.failure import Failure
 from rollcage.records.incident import Frame, WorkerError
 from rollcage.records.policy import Policy
-from rollcage.records.protocol import Reply, WorkerConfig
+from rollcage.records.protocol import WorkerConfig
 from rollcage.recovery import assignment
 from rollcage.recovery.batch_edit import BatchEdit
-from rollcage.recovery.events import Died, Interruption, OverMemory
+from rollcage.recovery.events import Died, Interruption
 from rollcage.recovery.state import PENDING, Task, TaskState, Worker, WorkerState
 from rollcage.supervisor.hangs import HangLimits
 from rollcage.supervisor.launcher import retry_start
@@ -38,18 +37,9 @@ from rollcage.transport.pinning.by_copy import Pinner
 from rollcage.transport.tasks import TaskPickler
 from rollcage.worker.error_reply import ErrorReply
 
-_SHARE_OF_GROUP_TIMEOUT = 0.8
-_REREAD_SECONDS = 1.0
-"""Reading the process groups' timeouts costs as much as a small batch, so it is done this often while all is well."""
-_ANSWERS = frozenset({protocol.BATCH, protocol.ERROR, protocol.END, protocol.READY})
-"""The kinds of reply that finish a task."""
 _CUDA_LOST = (
     "worker {} died, and the CUDA tensors of a batch that it had made went with it. To survive a death, return CPU "
     "tensors from workers, and move them to the GPU in the loop with pin_memory=True."
-)
-_NO_MEMORY_LIMIT = (
-    "Policy.max_worker_memory is not applied to a worker that is past it before its first batch, nor to an iterable "
-    "dataset without state_dict and load_state_dict, as a new worker would be just as large. That is the case here."
 )
 
 _open: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
@@ -58,12 +48,6 @@ _open: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 def _close_all() -> None:
     for dispatcher in list(_open):
         dispatcher.close()
-
-
-def _seconds_for_recovery() -> float | None:
-    """Return how long one `next()` may spend on recovery, or None if no other rank waits for this one."""
-    timeout = _torch.process_group_timeout()
-    return None if timeout is None else timeout * _SHARE_OF_GROUP_TIMEOUT
 
 
 def _holds_cuda(task: Task) -> bool:
@@ -96,22 +80,22 @@ class Dispatcher:
         self._timeout = timeout
         self._pinner = pinner
         self._bad_samples = None if config.iterable else record.bad_samples
-        self._blamed = BlamedRecords()
         self._serials = itertools.count(1)
         self._pickler = TaskPickler()
         self._stalled: set[Worker] = set()
         """The workers that are interrupted, lack a process for their tasks, or are recovering from a death."""
-        self._seconds_for_recovery = _seconds_for_recovery()
-        self._groups = 0
-        self._reread_at = 0.0
+        self._allowance = TimeAllowance()
         self._hang_limits = functools.partial(HangLimits.of, policy.hang_timeout, config.iterable)
         self._reporter = Reporter(record, policy, config.dataset, config.iterable, config.batched)
-        limits = self._hang_limits(self._seconds_for_recovery)
+        limits = self._hang_limits(self._allowance.seconds)
         self._pool = Pool(config, context, policy.start_method is not None, limits, record.snapshotted)
         self._processes = Processes(self._pool)
         self._recovery = Recovery(self._processes, config, policy, record, self._reporter, workers)
         self._rechecks = Rechecks(self._processes, self._recovery, record.bad_samples, workers, config.batched)
-        self._record, self._config = record, config
+        self._replies = ReplyReader(
+            self._processes, self._recovery, self._rechecks, self._reporter, record, pinner, config.iterable
+        )
+        self._config = config
         self._exceptions = ExceptionReporter(self._reporter, policy, config.dataset, config.collate_fn, config.batched)
         self.poller = self._processes.poller
         _open.add(self)
@@ -160,7 +144,7 @@ class Dispatcher:
 
     def _drop_all(self) -> None:
         while (task := self.take()) is not None:
-            self._blamed.take(task)
+            self._replies.blamed.take(task)
             holds_cuda, body = _holds_cuda(task), task.take_body()
             if isinstance(body, WorkerError):
                 raise body
@@ -256,7 +240,7 @@ class Dispatcher:
 
     def report_records(self, task: Task) -> None:
         """Report the records that a stream has passed over in a task that was taken. This may make the task fail."""
-        if events := self._blamed.take(task):
+        if events := self._replies.blamed.take(task):
             self._recovery.leave_out_records(self.workers[task.worker_id], task, events)
 
     def report_exception(self, error: Exception, reply: ErrorReply, task: Task) -> None:
@@ -310,66 +294,20 @@ class Dispatcher:
         for process, replies, failure in news:
             worker, event = self._processes.workers[process], None
             for reply in replies:
-                if (event := self._accept(worker, process, reply)) is not None or process.closed:
+                if (event := self._replies.accept(worker, process, reply)) is not None or process.closed:
                     break
             if process.closed:
                 self._stalled.add(worker)
                 continue
             if event is None and failure is not None:
-                event = self._death(process, failure)
+                event = self._replies.death(process, failure)
             if event is not None:
                 self._interrupt(worker, process, event)
             elif self._stalled and worker.open_incident is None:
                 self._stalled.discard(worker)
         return bool(news)
 
-    def _accept(self, worker: Worker, process: WorkerProcess, reply: Reply) -> Interruption | None:
-        """Take in one reply. Returns an event if the worker cannot go on without a decision."""
-        if reply.kind not in _ANSWERS and self._take_note(worker, reply):
-            return None
-        if reply.kind == protocol.FOUND and self._config.iterable:
-            self._blamed.note(process, reply.body)
-            return None
-        if reply.kind == protocol.FOUND:
-            return self._recovery.take_findings(worker, *reply.body)
-        if (drill := self._recovery.drill) is not None and not worker.id and drill.withholds(process, reply):
-            return None
-        if reply.kind in _ANSWERS and (task := worker.accept(reply, self._reporter.epoch)) is not None:
-            if self._config.iterable:
-                self._blamed.note_answer(process, task)
-            if self._pinner is not None and reply.kind == protocol.BATCH:
-                task.begin_pinning(self._pinner.submit(reply.body))
-        elif reply.kind == protocol.DIVERGED or (reply.kind == protocol.RAISED and worker.accept_exception(reply)):
-            event: Interruption = reply.body
-            return event
-        elif reply.kind == protocol.OVER_MEMORY:
-            return OverMemory()
-        elif not worker.accept_withdrawn(reply):
-            return self._death(process, process.reject_reply())
-        elif reply.kind == protocol.RAISED:  # Another worker has that task now, but this process awaits its own again.
-            self._processes.send_again(worker)
-        return None
-
-    def _take_note(self, worker: Worker, reply: Reply) -> bool:
-        """Deal with a reply that only informs. Returns False for any other."""
-        if reply.kind == protocol.OVER_MEMORY and not reply.body:
-            log.say_once("max_worker_memory", _NO_MEMORY_LIMIT)
-        elif reply.kind == protocol.FIRST_SAMPLE:
-            worker.note_first_sample(reply.body)
-        elif reply.kind == protocol.RECHECKED:
-            self._rechecks.accept(worker, reply.body)
-        elif reply.kind == protocol.NOTE:
-            self._reporter.note_inexact(worker, str(reply.body))
-        else:
-            return False
-        return True
-
     # Recovery takes over.
-
-    def _death(self, process: WorkerProcess, failure: Failure) -> Died:
-        drill = self._recovery.drill
-        self._record.note_death()
-        return Died(failure, in_drill=drill is not None and drill.killed is process)
 
     def _interrupt(self, worker: Worker, process: WorkerProcess, event: Interruption) -> None:
         self.poller.remove(process)
@@ -405,14 +343,10 @@ class Dispatcher:
         return (max(0.01, min(alarms) - time.monotonic()) if alarms else None), acted
 
     def _set_deadline(self, began: float) -> None:
-        """Give recovery its time, counted from `began`. Groups may be made, changed and destroyed at any point."""
-        groups = len(_torch.process_groups())
-        if groups != self._groups or began >= self._reread_at or self._stalled:
-            self._groups, self._reread_at = groups, began + _REREAD_SECONDS
-            if (seconds := _seconds_for_recovery()) != self._seconds_for_recovery:
-                self._seconds_for_recovery = seconds
-                self._pool.set_limits(self._hang_limits(seconds))
-        self._recovery.deadline = None if self._seconds_for_recovery is None else began + self._seconds_for_recovery
+        """Give recovery its time, counted from `began`."""
+        if self._allowance.has_changed(began, must_read=bool(self._stalled)):
+            self._pool.set_limits(self._hang_limits(self._allowance.seconds))
+        self._recovery.deadline = None if (seconds := self._allowance.seconds) is None else began + seconds
 
     def make_room(self, process: WorkerProcess) -> None:
         """End a worker's process because a trial needs its id. The pool calls this on the training loop's thread."""

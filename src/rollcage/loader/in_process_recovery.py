@@ -134,7 +134,7 @@ class InProcessRecovery:
         while True:
             while not isinstance(step := decide(facts), Decision):
                 state = self.generators.capture()
-                facts = self._answer(step, facts)
+                facts = self._answer(step, facts).at(time.monotonic())
                 self.generators.restore(state)
             self._apply(facts, step)
             if step.action is not Action.CHECK_AGAIN or not (step.edit and step.edit.rows):

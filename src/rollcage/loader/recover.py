@@ -1,13 +1,11 @@
 """Carries out recovery for a loader with workers. It all happens inside the training loop's `next()`.
 
-For each event this gathers the facts, has `recovery.decide` decide, runs the trials that it asks for, and applies its
-decision. No rule stands here. Only the dispatcher calls this module, which never calls the dispatcher back.
+For each event this has `gathering` collect the facts and `recovery.decide` decide, runs the trials that are asked for,
+and applies the decision. No rule stands here. This module never calls the dispatcher back.
 """
 
 from __future__ import annotations
 
-import functools
-import itertools
 import pickle
 import time
 from collections.abc import Hashable, Mapping
@@ -18,6 +16,7 @@ import msgspec
 from rollcage.loader.answers import Answerer
 from rollcage.loader.drill import Drill
 from rollcage.loader.epoch import Epoch
+from rollcage.loader.gathering import FactGatherer
 from rollcage.loader.processes import Processes
 from rollcage.loader.record import LoaderRecord
 from rollcage.loader.reporter import Reporter
@@ -30,7 +29,6 @@ from rollcage.records.protocol import Resume, WorkerConfig
 from rollcage.recovery import exception_rules
 from rollcage.recovery.bad_samples import Status
 from rollcage.recovery.batch_edit import BatchEdit
-from rollcage.recovery.blame import Keys
 from rollcage.recovery.decide import decide
 from rollcage.recovery.decisions import (
     Action,
@@ -58,15 +56,11 @@ from rollcage.recovery.events import (
     Sending,
     StartFailed,
 )
-from rollcage.recovery.facts import Facts, OtherSamples, TaskFacts, WorkerFacts
-from rollcage.recovery.outages import SURVEYED
+from rollcage.recovery.facts import Facts
 from rollcage.recovery.state import PENDING, Task, Worker, WorkerState
 from rollcage.supervisor.launcher import TemplateLost
 from rollcage.supervisor.pool import GRACE_SECONDS
 from rollcage.transport.tasks import TaskPickler, keys_in, with_keys
-
-_BATCHES_AT_HAND = 3
-"""How many loaded batches, and how many coming ones, the rules get to take controls and stand-ins from."""
 
 
 class Recovery:
@@ -93,6 +87,7 @@ class Recovery:
         self._workers = workers
         self._pickler = TaskPickler()
         self.answerer = Answerer(processes.pool, config, policy, record, reporter, workers)
+        self._gatherer = FactGatherer(processes, config, policy, record, self.answerer, workers)
         self._ahead: set[Worker] = set()
         """The interrupted workers whose processes have gone on from a change that the rules have not accepted."""
 
@@ -147,7 +142,8 @@ class Recovery:
                 return event
             incident = self._reporter.draft_for(worker, event.failure) if step.notices else None
             self._apply(facts, step, worker, task, incident)
-        if edited is not None and identity(self._keys(edited)) != identity(self._keys(task.payload)):
+        keys_of = self._gatherer.keys_of
+        if edited is not None and identity(keys_of(edited)) != identity(keys_of(task.payload)):
             self._processes.vacate(worker)
         return None
 
@@ -211,67 +207,10 @@ class Recovery:
         if self.drill is not None:
             self.drill.finish(None)
 
-    # The facts are gathered.
+    # The decision is made and applied.
 
     def _facts(self, event: Event, worker: Worker, task: Task | None, **of_worker: bool) -> Facts:
-        workers = [worker, *(other for other in self._workers if other is not worker)]
-        of_task, of_loader = TaskFacts(), dict[str, Any]()
-        if task is not None:
-            of_task = TaskFacts(serial=task.serial, starts_epoch=task.number is None, attempts=task.attempts)
-            # Reading keys runs the user's code, so it is done only for the events that can be about samples.
-            if task.number is not None and not self._config.iterable and isinstance(event, Died | Raised | Sending):
-                of_task = msgspec.structs.replace(of_task, edit=task.edit or BatchEdit.of(self._keys(task.payload)))
-                of_loader = self._batches_at_hand(workers, task)
-        return Facts(
-            event=event,
-            policy=self._policy,
-            task=of_task,
-            worker=WorkerFacts(
-                id=worker.id,
-                history=worker.history,
-                restart_state=worker.restart_state,
-                has_made_a_batch=worker.last_good is not None,
-                made=worker.made,
-                made_since=worker.made_since,
-                **of_worker,
-            ),
-            loader=self.epoch.facts(
-                has_made_a_batch=any(other.last_good is not None for other in workers),
-                has_failing_worker=any(other.is_failing for other in workers),
-                replay_has_matched=any(other.restart_state.replay_has_matched for other in workers),
-                replay_has_diverged=any(other.restart_state.replay_has_diverged for other in workers),
-                has_routine=self._processes.routine is not None,
-                has_had_a_death=self._record.deaths > isinstance(event, Died),
-                forks=self._processes.pool.forks,
-                has_renewed_template=self.answerer.has_renewed_template,
-                seconds_left=None if self.deadline is None else self.deadline - time.monotonic(),
-                **of_loader,
-            ),
-        )
-
-    def _batches_at_hand(self, workers: list[Worker], task: Task) -> dict[str, Any]:
-        loaded = [worker.last_good for worker in workers[:_BATCHES_AT_HAND] if worker.last_good]
-        coming = [one for worker in workers for one in worker.tasks if one is not task and one.number is not None]
-        return {
-            "loaded_batches": list(map(self._keys, loaded)),
-            "spare_keys": self._record.bad_samples.spare_keys,
-            "coming_batches": [self._keys(one.payload) for one in coming[-_BATCHES_AT_HAND:]],
-            "other_samples": functools.partial(self._other_samples, workers, coming),
-        }
-
-    def _other_samples(self, workers: list[Worker], coming: list[Task]) -> OtherSamples:
-        latest = itertools.zip_longest(*(reversed(worker.latest_batches()) for worker in workers))
-        loaded = (key for payload in filter(None, itertools.chain(*latest)) for key in self._keys(payload))
-        return OtherSamples(
-            loaded=list(itertools.islice(loaded, 2 * SURVEYED)),
-            coming=[key for task in sorted(coming, key=lambda task: task.serial) for key in self._keys(task.payload)],
-            elsewhere=self.epoch.keys_from_all_over,
-        )
-
-    def _keys(self, payload: bytes) -> Keys:
-        return keys_in(pickle.loads(payload), self._config.batched)
-
-    # The decision is made and applied.
+        return self._gatherer.gather(event, worker, task, self.epoch, self.deadline, **of_worker)
 
     def _on(self, event: Event, worker: Worker) -> None:
         task = _first_task(worker)
@@ -282,9 +221,7 @@ class Recovery:
         while True:
             while not isinstance(step := decide(facts), Decision):
                 facts = self.answerer.answer(step, facts, worker, task, self.deadline)
-                facts = msgspec.structs.replace(
-                    facts, loader=msgspec.structs.replace(facts.loader, now=time.monotonic())
-                )
+                facts = facts.at(time.monotonic())
             error = self._apply(facts, step, worker, task, incident)
             if step.action is not Action.CHECK_AGAIN or task is None or task.state is not PENDING:
                 break

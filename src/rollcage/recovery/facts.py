@@ -131,6 +131,10 @@ class Facts(Struct, frozen=True, kw_only=True):
     def with_history(self, history: History) -> Facts:
         return replace(self, worker=replace(self.worker, history=history))
 
+    def at(self, now: float) -> Facts:
+        """Return the facts at a later time, as after trials."""
+        return replace(self, loader=replace(self.loader, now=now))
+
     def with_answers(self, **answers: Any) -> Facts:
         return replace(self, answers=replace(self.answers, **answers))
 

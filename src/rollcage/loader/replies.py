@@ -1,0 +1,89 @@
+"""Takes in the replies of workers. Most finish a task, some only inform, and some call for a decision."""
+
+from __future__ import annotations
+
+from rollcage.loader.blamed_records import BlamedRecords
+from rollcage.loader.processes import Processes
+from rollcage.loader.rechecks import Rechecks
+from rollcage.loader.record import LoaderRecord
+from rollcage.loader.recover import Recovery
+from rollcage.loader.reporter import Reporter
+from rollcage.records import log, protocol
+from rollcage.records.failure import Failure
+from rollcage.records.protocol import Reply
+from rollcage.recovery.events import Died, Interruption, OverMemory
+from rollcage.recovery.state import Worker
+from rollcage.supervisor.process import WorkerProcess
+from rollcage.transport.pinning.by_copy import Pinner
+
+_ANSWERS = frozenset({protocol.BATCH, protocol.ERROR, protocol.END, protocol.READY})
+"""The kinds of reply that finish a task."""
+_NO_MEMORY_LIMIT = (
+    "Policy.max_worker_memory is not applied to a worker that is past it before its first batch, nor to an iterable "
+    "dataset without state_dict and load_state_dict, as a new worker would be just as large. That is the case here."
+)
+
+
+class ReplyReader:
+    """Passes each reply of one iterator's workers on to the part that it is meant for."""
+
+    def __init__(
+        self,
+        processes: Processes,
+        recovery: Recovery,
+        rechecks: Rechecks,
+        reporter: Reporter,
+        record: LoaderRecord,
+        pinner: Pinner | None,
+        iterable: bool,
+    ) -> None:
+        self.blamed = BlamedRecords()
+        self._processes, self._recovery, self._rechecks = processes, recovery, rechecks
+        self._reporter, self._record, self._pinner, self._iterable = reporter, record, pinner, iterable
+
+    def accept(self, worker: Worker, process: WorkerProcess, reply: Reply) -> Interruption | None:
+        """Take in one reply. Returns an event if the worker cannot go on without a decision."""
+        if reply.kind not in _ANSWERS and self._take_note(worker, reply):
+            return None
+        if reply.kind == protocol.FOUND and self._iterable:
+            self.blamed.note(process, reply.body)
+            return None
+        if reply.kind == protocol.FOUND:
+            return self._recovery.take_findings(worker, *reply.body)
+        if (drill := self._recovery.drill) is not None and not worker.id and drill.withholds(process, reply):
+            return None
+        if reply.kind in _ANSWERS and (task := worker.accept(reply, self._reporter.epoch)) is not None:
+            if self._iterable:
+                self.blamed.note_answer(process, task)
+            if self._pinner is not None and reply.kind == protocol.BATCH:
+                task.begin_pinning(self._pinner.submit(reply.body))
+        elif reply.kind == protocol.DIVERGED or (reply.kind == protocol.RAISED and worker.accept_exception(reply)):
+            event: Interruption = reply.body
+            return event
+        elif reply.kind == protocol.OVER_MEMORY:
+            return OverMemory()
+        elif not worker.accept_withdrawn(reply):
+            return self.death(process, process.reject_reply())
+        elif reply.kind == protocol.RAISED:  # Another worker has that task now, but this process awaits its own again.
+            self._processes.send_again(worker)
+        return None
+
+    def _take_note(self, worker: Worker, reply: Reply) -> bool:
+        """Deal with a reply that only informs. Returns False for any other."""
+        if reply.kind == protocol.OVER_MEMORY and not reply.body:
+            log.say_once("max_worker_memory", _NO_MEMORY_LIMIT)
+        elif reply.kind == protocol.FIRST_SAMPLE:
+            worker.note_first_sample(reply.body)
+        elif reply.kind == protocol.RECHECKED:
+            self._rechecks.accept(worker, reply.body)
+        elif reply.kind == protocol.NOTE:
+            self._reporter.note_inexact(worker, str(reply.body))
+        else:
+            return False
+        return True
+
+    def death(self, process: WorkerProcess, failure: Failure) -> Died:
+        """Count a process's death, and return the event for it."""
+        drill = self._recovery.drill
+        self._record.note_death()
+        return Died(failure, in_drill=drill is not None and drill.killed is process)
