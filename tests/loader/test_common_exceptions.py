@@ -1,8 +1,10 @@
 """Data in which many samples raise, so that the sample loop blames most of them by itself."""
 
 import itertools
+import multiprocessing
 import os
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -51,6 +53,53 @@ def test_the_batches_are_those_of_a_job_that_had_the_samples_in_quarantine(kind,
     )
     assert sorted(key for incident in incidents for key in incident.bad_samples) == BAD
     assert sum("each time" in incident.explanation[0] for incident in incidents) > len(BAD) / 2
+
+
+class Counted:
+    """Counts the loads of each key, in any process."""
+
+    def __init__(self):
+        self.loads = multiprocessing.RawArray("i", SIZE)
+        self.samples = [f"clips/{record}.wav" for record in range(SIZE)]
+
+    def __len__(self):
+        return SIZE
+
+    def __getitem__(self, index):
+        self.loads[index] += 1
+        if (record := int(Path(self.samples[index]).stem)) in BAD:
+            raise OSError("unreadable")
+        return record
+
+
+class CountedInBulk(Counted):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", [Counted, CountedInBulk])
+def test_a_later_epoch_loads_no_good_sample_twice(kind, workers):
+    loader = DataLoader(dataset := kind(), 16, shuffle=True, num_workers=workers, policy=listing("skip"))
+    list(loader)
+    dataset.loads[:] = [0] * SIZE
+    assert sorted(torch.cat(list(loader)).tolist()) == (good := sorted(set(range(SIZE)) - set(BAD)))
+    assert {dataset.loads[key] for key in good} == {1}
+    assert max(dataset.loads[key] for key in BAD) <= 2  # One is the recheck at the end of the epoch.
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", [Counted, CountedInBulk])
+def test_a_key_that_comes_to_mean_another_sample_is_judged_anew(kind, workers, no_pauses):
+    loader = DataLoader(dataset := kind(), 16, shuffle=True, num_workers=workers, policy=listing("skip"))
+    list(loader)
+    first, second, other = BAD[0], BAD[1], min(set(range(SIZE)) - set(BAD))
+    files = dataset.samples
+    files[first], files[second], files[other] = files[second], files[other], files[first]
+    assert sorted(torch.cat(list(loader)).tolist()) == sorted(set(range(SIZE)) - set(BAD))
+    assert sorted(loader.bad_samples) == sorted({*BAD, other} - {second})
+    names = [incident.sample_name for incident in rollcage.incidents() if incident.bad_samples == [first]]
+    assert names == [f"path='clips/{record}.wav'" for record in (first, second)]
 
 
 def test_a_death_after_the_worker_has_left_samples_out_changes_no_batch(tmp_path):

@@ -16,6 +16,7 @@ import os
 import re
 import sys
 import traceback
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
@@ -29,6 +30,7 @@ from rollcage.records.messages import PACKAGE
 
 _FILE_NAME = re.compile(r"[^\n\0]{1,1000}\.[A-Za-z0-9]*[A-Za-z][A-Za-z0-9]{0,5}")
 _NOT_DATA = re.compile(r"^/(proc|sys|dev(?!/shm))/|/(site|dist)-packages/|\.(py|pyc|so)(\.[\d.]+|c\.\d+)?$")
+_NEVER_FILES = frozenset({int, float, bool, type(None), list, tuple, dict, type, types.FunctionType})
 _MOST_EVENTS = 20_000
 _MOST_PATHS = 3
 
@@ -136,7 +138,7 @@ def files_in(error: BaseException) -> list[str]:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for frame in reversed(frames):
         with contextlib.suppress(Exception):
-            values = map(_file_behind, frame.f_locals.values())
+            values = (_file_behind(one) for one in frame.f_locals.values() if type(one) not in _NEVER_FILES)
             paths = [path for path in map(_as_path, values) if path and not _NOT_DATA.search(path)]
             if paths := list(filter(os.path.isfile, paths)):
                 return paths

@@ -12,7 +12,7 @@ _LONGEST_REPR = 1000
 
 def identity(key: object) -> Hashable:
     """Return a hashable value that is equal for equal keys, including lists, arrays and tensors."""
-    if isinstance(key, int | str):
+    if isinstance(key, (int, str)):  # This runs for every key, and `int | str` would be built anew each time.
         return key
     if hasattr(key, "tolist"):
         return identity(key.tolist())

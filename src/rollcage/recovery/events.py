@@ -24,8 +24,13 @@ class Finding(enum.Enum):
     NONE = "Nothing is known."
     UNTESTED = "The process had no permission to blame a sample by itself."
     CONFIRMED = "It raised the same each time, while other samples load."
+    AS_BEFORE = "It had raised the same in an earlier epoch."
     PASSED = "It loaded when it was tried again, so it was not blamed; training goes on."
     OTHER_DRAWS = "It loaded with other random draws, so it was not blamed; training goes on."
+
+    @property
+    def blames(self) -> bool:
+        return self is Finding.CONFIRMED or self is Finding.AS_BEFORE
 
 
 class Raised(Struct, frozen=True):

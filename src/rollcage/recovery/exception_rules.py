@@ -46,6 +46,7 @@ def routine_for(policy: Policy, loader: LoaderFacts) -> Routine | None:
     return Routine(
         mode=None if mode == "replace" and known.duplicates_fail else mode,
         kinds=frozenset(sample.failure.exception_kind for sample in known.reported.values()),
+        raised_before=frozenset(known.reported),
         batches=loader.batches,
         left_out=max(len(known.reported), loader.left_out),
         unexplained=known.unexplained_deaths,
@@ -55,11 +56,10 @@ def routine_for(policy: Policy, loader: LoaderFacts) -> Routine | None:
 
 def changes_routine(event: object, decision: Decision) -> bool | None:
     """Return True if a decision renews that permission, False if it ends it, and otherwise None."""
-    if decision.attempts.everything_fails:
+    is_outdated = isinstance(event, Raised) and event.finding is Finding.AS_BEFORE and decision.rule != Rule.BAD_SAMPLE
+    if decision.attempts.everything_fails or is_outdated:
         return False
-    was_blamed_by_trials = (
-        isinstance(event, Raised) and event.finding is not Finding.CONFIRMED and decision.rule is Rule.BAD_SAMPLE
-    )
+    was_blamed_by_trials = isinstance(event, Raised) and not event.finding.blames and decision.rule is Rule.BAD_SAMPLE
     return True if was_blamed_by_trials or decision.bad_samples.duplicates_fail else None
 
 

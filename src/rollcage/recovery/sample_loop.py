@@ -7,20 +7,20 @@ Trials in fresh processes would halve the speed of data in which one sample in a
 the first such sample, the loop gets a `Routine`, and blames further ones of that kind by itself: samples that have been
 delivered must still load, the suspect must then raise again, and failures must not come much faster than they have. In
 any doubt the exception is left to the trials. No sample that is yet to be delivered is loaded twice for this, because a
-dataset may change its records as it reads them.
+dataset may change its records as it reads them. A sample that has been blamed before has only to raise once more.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
 from rollcage.records.exception_types import kind_of
-from rollcage.records.keys import identity
+from rollcage.records.keys import distinct, identity
 from rollcage.recovery.batch_edit import BatchEdit
 from rollcage.recovery.blame import LONG_EPOCH, Keys, repeats_needed
 from rollcage.recovery.events import Finding
@@ -44,6 +44,8 @@ class Routine(Struct, frozen=True, kw_only=True):
     """It is "skip" or "replace", or None if stand-ins have to come from other batches."""
     kinds: frozenset[str | None]
     """The kinds of exception that trials have confirmed. Another may come from the state of the process."""
+    raised_before: frozenset[Hashable]
+    """The `identity` of each sample that stands blamed for an exception."""
     batches: int
     left_out: int
     unexplained: int
@@ -142,9 +144,13 @@ class SampleLoop:
     def fetch_in_bulk(self, read_all: Callable[[Keys], Any], keys: Keys, may_edit: bool) -> Any:
         """Return the samples of a dataset that loads whole batches. To find bad ones, each is loaded alone."""
         self.keys, self._finding, before = keys, Finding.NONE, self._generators.capture()
+        if may_edit and self._leaves_out_known(read_all):
+            self._generators.restore(before)
         try:
-            samples = read_all(keys)
+            samples = read_all(self.keys)
         except self._skipped as error:
+            self.keys = keys
+            self.found.clear()
             self._finding = Finding.UNTESTED if self._routine is None else Finding.NONE
             if isinstance(error, self._retried) or not may_edit or self._routine is None:
                 raise
@@ -153,8 +159,26 @@ class SampleLoop:
             self._generators.restore(before)
             return read_all(self.keys)
         self._tried += len(keys)
-        self._delivered.extend(keys)
+        self._delivered.extend(self.keys)
         return samples
+
+    def _leaves_out_known(self, read_all: Callable[[Keys], Any]) -> bool:
+        """Try alone each sample that has raised before, so that the batch does not fail. Returns whether any had."""
+        known = self._routine.raised_before if self._routine else frozenset()
+        if known.isdisjoint(map(identity, self.keys)):
+            return False
+        edit = BatchEdit.of(self.keys)
+        for key in distinct(key for key in edit.keys if identity(key) in known):
+            row = list(map(identity, self.keys)).index(identity(key))
+            self._progress.at(_place_of(edit, row))
+            try:
+                read_all([key])
+            except Exception as error:
+                if self._is_as_before(error, key) and (new := self._without(edit, row)) is not None:
+                    self.found.append(Found(error, self.keys, row, Finding.AS_BEFORE))
+                    edit, self.keys = new, new.loaded_keys
+        self._progress.at(-1)
+        return True
 
     def _leaves_out_singly(self, read_all: Callable[[Keys], Any], keys: Keys) -> bool:
         try:
@@ -176,10 +200,13 @@ class SampleLoop:
     def _deal_with(self, error: Exception, read: Callable[[Any], Any], edit: BatchEdit, may_edit: bool) -> BatchEdit:
         """Get the sample after all, or return an edit without it, or raise."""
         row, finding = len(self._samples), Finding.NONE
-        if isinstance(error, self._skipped) and not isinstance(error, self._retried):
+        if edit.suspects(row) and self._is_as_before(error, self.keys[row]):
+            finding = Finding.AS_BEFORE
+            self._note_failure(is_blamed=True)
+        elif self._is_only_skipped(error):
             finding = self._examine(error, read, edit, row)
             error, row = self._first_in_doubt(error, row) if finding is Finding.NONE else (error, row)
-        if finding is Finding.CONFIRMED and may_edit and (new := self._without(edit, row)) is not None:
+        if finding.blames and may_edit and (new := self._without(edit, row)) is not None:
             self.found.append(Found(error, self.keys, row, finding))
             self._go_back(new.loaded_keys)
             return new
@@ -192,6 +219,18 @@ class SampleLoop:
             raise error
         finally:
             del error  # Otherwise this frame and the exception would keep each other alive.
+
+    def _is_only_skipped(self, error: Exception) -> bool:
+        return isinstance(error, self._skipped) and not isinstance(error, self._retried)
+
+    def _is_as_before(self, error: Exception, key: Any) -> bool:
+        if self._routine is None or not self._is_only_skipped(error):
+            return False
+        return identity(key) in self._routine.raised_before and kind_of(error) in self._routine.kinds
+
+    def _note_failure(self, is_blamed: bool) -> None:
+        self._bad += is_blamed
+        self._failed_at.append(self._tried)
 
     def _first_in_doubt(self, error: Exception, row: int) -> tuple[Exception, int]:
         """Undo the blame that this batch has given so far, and return its first exception that is now in doubt."""
@@ -230,8 +269,7 @@ class SampleLoop:
             else:
                 self._passed += 1
                 return Finding.OTHER_DRAWS if number and has_drawn else Finding.PASSED
-        self._bad += is_routine
-        self._failed_at.append(self._tried)
+        self._note_failure(is_blamed=is_routine)
         return Finding.CONFIRMED if is_routine else Finding.UNTESTED if self._routine is None else Finding.NONE
 
     def _counts(self) -> Counts:

@@ -77,7 +77,7 @@ def without_trials(facts: Facts, failure: Failure) -> BlameResult | None:
         return BlameResult(text=Finding.CONFIRMED.value, suspects=suspects, culprit=0, alone=True)
     earlier = epoch.of_loader.reported.get(identity(suspects[0]))
     if earlier is not None and earlier.failure.is_like(failure) and earlier.listed_name == failure.listed_name:
-        return BlameResult(text="It had raised the same in an earlier epoch.", suspects=suspects, culprit=0, alone=True)
+        return BlameResult(text=Finding.AS_BEFORE.value, suspects=suspects, culprit=0, alone=True)
     return None
 
 

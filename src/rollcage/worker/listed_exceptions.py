@@ -101,7 +101,7 @@ class ListedExceptions:
             Raised(exceptions.describe(one.error, dataset, one.keys, "fetch", one.row), finding=one.finding)
             for one in loop.found
         ]
-        if any(one.finding is Finding.CONFIRMED for one in loop.found):
+        if any(one.finding.blames for one in loop.found):
             self.edited = TaskPickler().dumps(with_keys(task, loop.keys, self._config.batched))
         loop.found.clear()
         self._replies.send(protocol.FOUND, body=(serial, events, self.edited))
