@@ -4,8 +4,6 @@ import itertools
 from collections import deque
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
 from rollcage.dataset.samplers import spread
 from rollcage.recovery import exception_rules
 from rollcage.recovery.bad_samples import BadSamples, EpochBadSamples
