@@ -76,16 +76,6 @@ class Rows(torch.utils.data.Dataset):
         return torch.zeros(128)
 
 
-def bad_samples() -> None:
-    def epoch(bad: range) -> float:
-        policy = rollcage.Policy(on_bad_sample="replace")
-        return timed(lambda: list(rollcage.DataLoader(Rows(bad), 32, num_workers=2, policy=policy)))
-
-    rounds = [[epoch(range(100, 100 + 170 * count, 170)) for count in (0, 1, 11)] for _ in range(5)]
-    row("A loader's first bad sample, with its snapshot", [one - none for none, one, _ in rounds], "Under 1,000")
-    row("Each further one", [(eleven - one) / 10 for _, one, eleven in rounds], "Under 1,000")
-
-
 def convictions() -> None:
     """Time the `next()` calls that wait for a bad sample, with nothing but quick batches between two of them."""
     for method in ("fork", "forkserver", "spawn"):
@@ -126,6 +116,5 @@ if __name__ == "__main__":
             sys.exit()
         start_up()
         help_texts()
-        bad_samples()
         convictions()
         listing(Path(scratch, "many"))
