@@ -200,8 +200,8 @@ def one_image_unpacks_to_too_much(work):
 
 
 @case("cpu-instruction", needs="x86")
-def built_for_fma4(work):
-    return Native(work, "fma4")
+def built_for_xop(work):
+    return Native(work, "xop")
 
 
 @case("cpu-instruction", [30], needs="x86")

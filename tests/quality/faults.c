@@ -50,7 +50,8 @@ void leak_heap(int index, int damaged) {
 }
 
 #ifdef __x86_64__
-void fma4(int index, int damaged) { __asm__(".byte 0xc4, 0xe3, 0xf9, 0x68, 0xc0, 0x00"); }
+// FMA4 would not do here: the first Zen CPUs run it, although they do not list it.
+void xop(int index, int damaged) { __asm__(".byte 0x8f, 0xe8, 0x78, 0xc2, 0xc0, 0x01"); }
 void now3d(int index, int damaged) { if (damaged) __asm__(".byte 0x0f, 0x0e"); }
 #endif
 

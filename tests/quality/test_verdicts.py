@@ -12,7 +12,7 @@ CHOSEN = {
     "leaked_streams_end_in_a_null_pointer": "kept 1 more open for each sample",
     "shard_cut_short_after_mapping": "/shard is mapped into memory",
     "cache_grows_to_a_supervisors_limit": "a leak or a cache",
-    "built_for_fma4": "lacks fma4",
+    "built_for_xop": "lacks xop",
     "function_pointer_overwritten": "Loading sample 57 damaged",
     "fork_hazard_in_a_dataset_that_does_not_pickle": "dataset.guard does not pickle",
     "workers_share_a_files_position": "/records",
