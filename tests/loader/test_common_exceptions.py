@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -85,7 +86,56 @@ def test_a_later_epoch_loads_no_good_sample_twice(kind, workers):
     dataset.loads[:] = [0] * SIZE
     assert sorted(torch.cat(list(loader)).tolist()) == (good := sorted(set(range(SIZE)) - set(BAD)))
     assert {dataset.loads[key] for key in good} == {1}
-    assert max(dataset.loads[key] for key in BAD) <= 2  # One is the recheck at the end of the epoch.
+    assert max(dataset.loads[key] for key in BAD) <= 3  # One is a repeat, and one the recheck at the end of the epoch.
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", [Counted, CountedInBulk])
+@pytest.mark.parametrize(("draws", "failures"), [(False, 1), (True, 3)], ids=["by-chance", "damaged-partner"])
+def test_a_repaired_sample_that_raises_for_another_reason_is_delivered(kind, workers, draws, failures, no_pauses):
+    class Repaired(kind):
+        def __getitem__(self, index):
+            if index == BAD[0] and is_repaired.value:
+                self.loads[index] += 1
+                if draws:
+                    random.random()
+                if self.loads[index] > failures:
+                    return index
+                self.loads[index] -= 1
+            return super().__getitem__(index)
+
+    is_repaired = multiprocessing.RawValue("b", False)
+    loader = DataLoader(dataset := Repaired(), 16, shuffle=True, num_workers=workers, policy=listing("skip"))
+    list(loader)
+    is_repaired.value, dataset.loads[BAD[0]] = True, 0
+    assert sorted(torch.cat(list(loader)).tolist()) == sorted(set(range(SIZE)) - set(BAD[1:]))
+    assert sorted(loader.bad_samples) == BAD[1:]
+
+
+def test_persistent_workers_learn_that_the_last_blame_was_taken_back():
+    is_damaged = multiprocessing.RawValue("b", True)
+
+    class Repaired(CountedInBulk):
+        def __getitem__(self, index):
+            self.loads[index] += 1
+            return unreadable() if index == 5 and is_damaged.value else index
+
+    loader = DataLoader(dataset := Repaired(), 16, num_workers=2, persistent_workers=True, policy=listing("skip"))
+    list(loader)
+    is_damaged.value = False
+    list(loader)
+    dataset.loads[:] = [0] * SIZE
+    assert torch.cat(list(loader)).tolist() == list(range(SIZE))
+    assert set(dataset.loads) == {1}
+
+
+def test_keys_that_do_not_pickle_are_no_trouble_without_workers():
+    class ByLock:
+        def __getitems__(self, locks):
+            return [lock.locked() for lock in locks]
+
+    (batch,) = DataLoader(ByLock(), batch_sampler=[[threading.Lock()] * 2], policy=listing("skip"))
+    assert batch.tolist() == [False, False]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -148,6 +198,33 @@ def test_a_sample_that_draws_a_damaged_partner_is_not_left_out(workers, no_pause
     (batches,) = epochs(Mosaic(200), listing("skip"), 1, num_workers=workers)
     assert sorted(key for keys in keys_in(batches) for key in keys) == [key for key in range(200) if key != 7]
     assert any("other random draws" in incident.explanation[0] for incident in rollcage.incidents())
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("in_bulk", [False, True])
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_a_batch_that_raises_only_with_its_present_draws_gets_others(workers, in_bulk, own_generator, no_pauses):
+    class Mosaic:
+        def __init__(self):
+            self.generator = random.Random(0) if own_generator else random
+            self.fatal = multiprocessing.RawArray("d", 3)
+
+        def __len__(self):
+            return 32
+
+        def __getitem__(self, index):
+            draw = self.generator.random()
+            if index == 13 and not self.fatal[0]:  # These are the draws that the sample loop comes to by itself.
+                ahead = random.Random()
+                ahead.setstate(self.generator.getstate())
+                self.fatal[:] = [draw, ahead.random(), ahead.random()]
+            return unreadable() if index == 13 and draw in self.fatal else index
+
+    if in_bulk:
+        Mosaic.__getitems__ = lambda self, indices: [self[index] for index in indices]
+    loader = DataLoader(Mosaic(), 4, num_workers=workers, policy=listing("skip"))
+    assert torch.cat(list(loader)).tolist() == list(range(32))
+    assert not loader.bad_samples
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -214,6 +214,7 @@ class InProcessIterator(_torch.InProcessIterator):
                     raise
             if before is not None:
                 self._recovery.generators.restore(before)
+                self._recovery.generators.redraw(self._in_hand.attempts.redraw)
         return [], edit
 
     @property
@@ -227,10 +228,9 @@ class InProcessIterator(_torch.InProcessIterator):
     def _fetch(self, task: Any) -> Any:
         """Fetch a task's samples through the sample loop, and have the rules confirm what that has found."""
         loop, edit = self._recovery.loop, self._edit
+        batch = self._epoch.tasks, self._in_hand.attempts.redraw  # With other draws, the batch begins anew.
         try:
-            return fetch_with(
-                loop, self._dataset, self._read, task, self._auto_collation, self._epoch.tasks, not edit.bad
-            )
+            return fetch_with(loop, self._dataset, self._read, task, self._auto_collation, batch, not edit.bad)
         finally:
             found, loop.found = loop.found, []
             for one in found:

@@ -75,6 +75,12 @@ class Generators:
             for name, own in state[1].items():
                 random_state.set_state(self._private[name][0], own)
 
+    def redraw(self, number: int) -> None:
+        """Unless `number` is 0, move every generator to another state."""
+        random_state.redraw(number)
+        for generator, _ in self._private.values() if number else ():
+            random_state.redraw_one(generator, number)
+
 
 class Position:
     """Tells the crash handler which sample the sample loop is fetching."""

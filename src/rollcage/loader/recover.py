@@ -96,7 +96,7 @@ class Recovery:
         self._renew_routine()
 
     def _renew_routine(self) -> None:
-        if self._record.bad_samples.reported:
+        if self._record.bad_samples.reported or self._processes.routine is not None:
             self._processes.set_routine(exception_rules.routine_for(self._policy, self.epoch.facts()))
 
     # There is one method for each occasion of an event.

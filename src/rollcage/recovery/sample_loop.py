@@ -6,8 +6,8 @@ the same batch as a loop that had been given the final keys from the start.
 Trials in fresh processes would halve the speed of data in which one sample in a hundred raises. Once trials have blamed
 the first such sample, the loop gets a `Routine`, and blames further ones of that kind by itself: samples that have been
 delivered must still load, the suspect must then raise again, and failures must not come much faster than they have. In
-any doubt the exception is left to the trials. No sample that is yet to be delivered is loaded twice for this, because a
-dataset may change its records as it reads them. A sample that has been blamed before has only to raise once more.
+any doubt the exception is left to the trials. The controls are never samples that are yet to be delivered, because a
+dataset may change its records as it reads them. A sample that has been blamed before needs no controls.
 """
 
 from __future__ import annotations
@@ -165,20 +165,33 @@ class SampleLoop:
     def _leaves_out_known(self, read_all: Callable[[Keys], Any]) -> bool:
         """Try alone each sample that has raised before, so that the batch does not fail. Returns whether any had."""
         known = self._routine.raised_before if self._routine else frozenset()
-        if known.isdisjoint(map(identity, self.keys)):
+        if not known or known.isdisjoint(map(identity, self.keys)):
             return False
         edit = BatchEdit.of(self.keys)
         for key in distinct(key for key in edit.keys if identity(key) in known):
             row = list(map(identity, self.keys)).index(identity(key))
             self._progress.at(_place_of(edit, row))
-            try:
-                read_all([key])
-            except Exception as error:
-                if self._is_as_before(error, key) and (new := self._without(edit, row)) is not None:
-                    self.found.append(Found(error, self.keys, row, Finding.AS_BEFORE))
-                    edit, self.keys = new, new.loaded_keys
+            error = self._lasting_error(read_all, key)
+            if error is not None and (new := self._without(edit, row)) is not None:
+                self.found.append(Found(error, self.keys, row, Finding.AS_BEFORE))
+                edit, self.keys = new, new.loaded_keys
         self._progress.at(-1)
         return True
+
+    def _lasting_error(self, read_all: Callable[[Keys], Any], key: Any) -> Exception | None:
+        """Return the exception of a sample that raises as before each time that it is loaded alone."""
+        before, repeats = self._generators.capture(), 0
+        while True:
+            try:
+                read_all([key])
+                return None
+            except Exception as error:
+                if not self._is_as_before(error, key):
+                    return None
+                if repeats >= self._repeats(Finding.AS_BEFORE, has_drawn=self._generators.capture() != before):
+                    return error
+            repeats += 1
+            self._progress.again()
 
     def _leaves_out_singly(self, read_all: Callable[[Keys], Any], keys: Keys) -> bool:
         try:
@@ -200,10 +213,7 @@ class SampleLoop:
     def _deal_with(self, error: Exception, read: Callable[[Any], Any], edit: BatchEdit, may_edit: bool) -> BatchEdit:
         """Get the sample after all, or return an edit without it, or raise."""
         row, finding = len(self._samples), Finding.NONE
-        if edit.suspects(row) and self._is_as_before(error, self.keys[row]):
-            finding = Finding.AS_BEFORE
-            self._note_failure(is_blamed=True)
-        elif self._is_only_skipped(error):
+        if self._is_only_skipped(error):
             finding = self._examine(error, read, edit, row)
             error, row = self._first_in_doubt(error, row) if finding is Finding.NONE else (error, row)
         if finding.blames and may_edit and (new := self._without(edit, row)) is not None:
@@ -228,10 +238,6 @@ class SampleLoop:
             return False
         return identity(key) in self._routine.raised_before and kind_of(error) in self._routine.kinds
 
-    def _note_failure(self, is_blamed: bool) -> None:
-        self._bad += is_blamed
-        self._failed_at.append(self._tried)
-
     def _first_in_doubt(self, error: Exception, row: int) -> tuple[Exception, int]:
         """Undo the blame that this batch has given so far, and return its first exception that is now in doubt."""
         for number, found in enumerate(self.found):
@@ -253,13 +259,12 @@ class SampleLoop:
         """Load the sample again: first from the same random state, and then with the draws that follow."""
         before = self._states[row]
         has_drawn = self._generators.capture() != before
-        is_routine = self._routine is not None and bool(edit.suspects(row)) and kind_of(error) in self._routine.kinds
-        if is_routine and not self._is_no_outage(read, row):
+        finding = self._finding_if_it_lasts(error, edit, row)
+        if finding is Finding.CONFIRMED and not self._is_no_outage(read, row):
             return Finding.NONE
-        repeats = self._repeats() if is_routine else 1
         self._generators.restore(before)
         self._progress.at(_place_of(edit, row))
-        for number in range(max(repeats, _REPEATS_WITH_DRAWS * has_drawn)):
+        for number in range(self._repeats(finding, has_drawn)):
             self._progress.again()
             try:
                 self._samples.append(read(self.keys[row]))
@@ -269,17 +274,27 @@ class SampleLoop:
             else:
                 self._passed += 1
                 return Finding.OTHER_DRAWS if number and has_drawn else Finding.PASSED
-        self._note_failure(is_blamed=is_routine)
-        return Finding.CONFIRMED if is_routine else Finding.UNTESTED if self._routine is None else Finding.NONE
+        self._bad += finding.blames
+        self._failed_at.append(self._tried)
+        return finding
+
+    def _finding_if_it_lasts(self, error: Exception, edit: BatchEdit, row: int) -> Finding:
+        if self._routine is None:
+            return Finding.UNTESTED
+        if not edit.suspects(row) or kind_of(error) not in self._routine.kinds:
+            return Finding.NONE
+        return Finding.AS_BEFORE if self._is_as_before(error, self.keys[row]) else Finding.CONFIRMED
 
     def _counts(self) -> Counts:
         assert self._routine is not None
         return Counts(self._routine.batches * len(self.keys) + self._tried, self._routine.left_out + self._bad)
 
-    def _repeats(self) -> int:
-        assert self._routine is not None
-        by_chance = self._routine.unexplained + self._passed
-        return repeats_needed(by_chance, self._counts().tried, LONG_EPOCH) if by_chance else _REPEATS
+    def _repeats(self, finding: Finding, has_drawn: bool) -> int:
+        """Return how many more times a sample has to raise for this finding."""
+        repeats = _REPEATS if finding is Finding.CONFIRMED else 1
+        if self._routine and finding.blames and (by_chance := self._routine.unexplained + self._passed):
+            repeats = repeats_needed(by_chance, self._counts().tried, LONG_EPOCH)
+        return max(repeats, _REPEATS_WITH_DRAWS * has_drawn)
 
     def _is_no_outage(self, read: Callable[[Any], Any], row: int) -> bool:
         assert self._routine is not None

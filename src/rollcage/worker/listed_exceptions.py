@@ -28,14 +28,14 @@ def fetch_with(
     read: Callable[[Any], Any] | None,
     task: Any,
     batched: bool,
-    serial: int,
+    batch: object,
     may_edit: bool,
 ) -> Any:
     """Do as `fetch_samples` does, through the sample loop."""
     if not batched:
-        return loop.fetch(lambda key: dataset[key], [task], serial, may_edit)[0]
+        return loop.fetch(lambda key: dataset[key], [task], batch, may_edit)[0]
     if read is not None:
-        return loop.fetch(read, list(task), serial, may_edit)
+        return loop.fetch(read, list(task), batch, may_edit)
     keys = keys_in(task, batched)
 
     def read_all(wanted: list[Any]) -> Any:
