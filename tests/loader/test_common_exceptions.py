@@ -201,6 +201,36 @@ def test_a_sample_that_draws_a_damaged_partner_is_not_left_out(workers, no_pause
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+def test_a_bulk_batch_that_draws_a_damaged_partner_needs_no_retries(workers):
+    class Mosaic(InBulk):
+        def __getitems__(self, indices):
+            return [
+                unreadable() if index == 0 or (index > 63 and random.random() < 0.02) else index for index in indices
+            ]
+
+    seed_everything(0)
+    loader = DataLoader(Mosaic(320), 8, num_workers=workers, policy=listing("skip", max_retries=0))
+    assert torch.cat(list(loader)).tolist() == list(range(1, 320))
+    assert any("other random draws" in incident.explanation[0] for incident in rollcage.incidents())
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_bulk_batch_that_fails_once_is_reported_for_no_single_sample(workers, tmp_path, caplog):
+    once = Passing(unreadable, tmp_path)
+
+    class Hiccup(InBulk):
+        def __getitems__(self, indices):
+            if len(indices) > 1 and 200 in indices:
+                once()
+            return [unreadable() if index == 0 else index for index in indices]
+
+    loader = DataLoader(Hiccup(320), 8, num_workers=workers, policy=listing("skip", max_retries=0))
+    assert torch.cat(list(loader)).tolist() == list(range(1, 320))
+    assert [incident.action for incident in rollcage.incidents()].count("retried") == 1
+    assert "raised OSError on samples 200, 201" in caplog.text
+
+
+@pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("in_bulk", [False, True])
 @pytest.mark.parametrize("own_generator", [False, True])
 def test_a_batch_that_raises_only_with_its_present_draws_gets_others(workers, in_bulk, own_generator, no_pauses):

@@ -32,7 +32,7 @@ _UNUSUAL = 0.02
 """Failures that come so close together with less than this chance get all the controls."""
 _TRIALS_PER_SAMPLE = 1e-6
 """Failures that are even less likely get the trials, which then come this often without any outage."""
-_REPEATS, _REPEATS_WITH_DRAWS = 2, 3
+_REPEATS, _REPEATS_WITH_DRAWS, _BATCH_REPEATS_WITH_DRAWS = 2, 3, 8
 
 Exceptions = tuple[type[Exception], ...]
 
@@ -77,7 +77,8 @@ class Found(NamedTuple):
     error: Exception
     keys: Keys
     """The batch's keys as they were at that time."""
-    row: int
+    row: int | None
+    """This is None if the batch has raised as a whole."""
     finding: Finding
 
 
@@ -154,10 +155,11 @@ class SampleLoop:
             self._finding = Finding.UNTESTED if self._routine is None else Finding.NONE
             if isinstance(error, self._retried) or not may_edit or self._routine is None:
                 raise
-            if not self._leaves_out_singly(read_all, keys):
+            has_drawn = self._generators.capture() != before
+            if not self._fetches_singly(read_all, keys):
                 raise
             self._generators.restore(before)
-            return read_all(self.keys)
+            return self._fetch_again_in_bulk(read_all, error, has_drawn)
         self._tried += len(keys)
         self._delivered.extend(self.keys)
         return samples
@@ -193,14 +195,34 @@ class SampleLoop:
             repeats += 1
             self._progress.again()
 
-    def _leaves_out_singly(self, read_all: Callable[[Keys], Any], keys: Keys) -> bool:
+    def _fetches_singly(self, read_all: Callable[[Keys], Any], keys: Keys) -> bool:
+        """Return whether each sample either loads alone or has been left out."""
         try:
             self.fetch(lambda key: read_all([key]), keys, object(), may_edit=True)
         except Exception:  # A batch of one may be what has raised this, so it says nothing.
             self.keys, self._finding, self._samples, self._states = keys, Finding.NONE, [], []
             self.found.clear()
-        self._progress.at(-1)
-        return self.keys is not keys
+            return False
+        finally:
+            self._progress.at(-1)
+        return True
+
+    def _fetch_again_in_bulk(self, read_all: Callable[[Keys], Any], error: Exception, has_drawn: bool) -> Any:
+        """Load a batch whose samples load alone: first from the same random state, then with the draws that follow."""
+        repeats = 0
+        while True:
+            try:
+                samples = read_all(self.keys)
+                break
+            except self._skipped as again:
+                if not self._is_only_skipped(again) or repeats >= _BATCH_REPEATS_WITH_DRAWS * has_drawn:
+                    raise
+            repeats += 1
+            self._progress.again()
+        if not self.found or (repeats and all(found.finding is not Finding.OTHER_DRAWS for found in self.found)):
+            self._passed += 1
+            self.found.append(Found(error, self.keys, None, Finding.OTHER_DRAWS if repeats else Finding.PASSED))
+        return samples
 
     def _go_back(self, keys: Keys) -> None:
         """Keep the samples with which these keys begin too, and put the generators where they were after those."""
@@ -241,7 +263,7 @@ class SampleLoop:
     def _first_in_doubt(self, error: Exception, row: int) -> tuple[Exception, int]:
         """Undo the blame that this batch has given so far, and return its first exception that is now in doubt."""
         for number, found in enumerate(self.found):
-            if found.finding is Finding.CONFIRMED:
+            if found.finding is Finding.CONFIRMED and found.row is not None:
                 del self.found[number:]
                 self._go_back(found.keys)
                 return found.error, found.row
