@@ -202,9 +202,9 @@ class SampleLoop:
         except Exception:  # A batch of one may be what has raised this, so it says nothing.
             self.keys, self._finding, self._samples, self._states = keys, Finding.NONE, [], []
             self.found.clear()
-            return False
-        finally:
             self._progress.at(-1)
+            return False
+        self._progress.at(-1)
         return True
 
     def _fetch_again_in_bulk(self, read_all: Callable[[Keys], Any], error: Exception, has_drawn: bool) -> Any:
