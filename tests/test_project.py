@@ -26,12 +26,13 @@ from tests.manual.pages import PAGES, ROOT, blocks, missing_from, text_of
 from tests.records.test_store import incident
 
 PACKAGE = ROOT / "src" / "rollcage"
-EVERYWHERE = {"records", "_stdlib"}
+EVERYWHERE = {"records", "_stdlib", "_libraries"}
 FOR_CHILDREN = {"machine", "capture", "transport", "dataset", "_torch"}
 BELOW_THE_LOADER = FOR_CHILDREN | {"recovery", "worker", "supervisor", "diagnose"}
 MAY_IMPORT = {
     "records": set(),
     "_stdlib": set(),
+    "_libraries": set(),
     "_torch": set(),
     "recovery": set(),
     "machine": set(),
@@ -43,6 +44,7 @@ MAY_IMPORT = {
     "diagnose": BELOW_THE_LOADER,
     "loader": BELOW_THE_LOADER,
     "scanner": BELOW_THE_LOADER,
+    "libraries": BELOW_THE_LOADER | {"loader"},
     "inject": {"machine", "capture", "loader"},
     "cli": BELOW_THE_LOADER | {"loader", "scanner", "inject"},
     "__init__": {"loader", "scanner", "inject"},

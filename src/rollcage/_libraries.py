@@ -1,0 +1,76 @@
+"""Finds the modules in `libraries/` that apply to this process.
+
+Each of those knows the insides of one library, so it is imported only once the user has imported that library, and only
+for the versions that it was checked against. It offers its knowledge as functions, which callers look up by name.
+docs/architecture.md lists those names.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.metadata
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from packaging.specifiers import SpecifierSet
+
+from rollcage.records import log
+
+
+class Library(NamedTuple):
+    """Describes a library that has a module in `libraries/`."""
+
+    file: str
+    distribution: str
+    module: str
+    """One of the library's modules. It is an inner one, since users often have a `datasets` module of their own."""
+    versions: str
+    otherwise: str
+    """This says what is lost with any other version."""
+    has_streams: bool = False
+    """If this is true, the library is prepared in each worker of a stream, whose class may only wrap the library's."""
+
+
+_NO_RECORDS = "its bad records are neither named nor stepped over"
+
+LIBRARIES = (
+    Library("webdataset", "webdataset", "webdataset.pipeline", ">=0.2.100,<1.1", _NO_RECORDS, has_streams=True),
+    Library("huggingface", "datasets", "datasets.iterable_dataset", ">=4,<6", _NO_RECORDS, has_streams=True),
+)
+
+
+@functools.cache
+def _version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _function(library: Library, name: str, warns: bool) -> Callable[..., Any] | None:
+    if library.module not in sys.modules:
+        return None
+    version = _version(library.distribution)
+    if version is not None and SpecifierSet(library.versions).contains(version, prereleases=True):
+        return getattr(importlib.import_module(f"rollcage.libraries.{library.file}"), name, None)
+    if warns:
+        log.say_once(
+            f"version of {library.distribution}",
+            f"{library.distribution} {version or 'of an unknown version'} is not one that rollcage knows "
+            f"({library.versions}), so {library.otherwise}. Upgrade rollcage, or install such a version.",
+        )
+    return None
+
+
+def function_for(thing: object, name: str) -> Callable[..., Any] | None:
+    """Return the function of that name for the library that defines the object's class or one of its bases."""
+    packages = {str(base.__module__).partition(".")[0] for base in type(thing).__mro__}
+    own = (library for library in LIBRARIES if library.module.partition(".")[0] in packages)
+    return next(filter(None, (_function(library, name, warns=True) for library in own)), None)
+
+
+def functions_for_streams(name: str, warns: bool = False) -> Iterator[Callable[..., Any]]:
+    """Yield the function of that name for each imported library that has streams."""
+    return filter(None, (_function(library, name, warns) for library in LIBRARIES if library.has_streams))
