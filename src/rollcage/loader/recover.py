@@ -210,7 +210,11 @@ class Recovery:
     # The decision is made and applied.
 
     def _facts(self, event: Event, worker: Worker, task: Task | None, **of_worker: bool) -> Facts:
-        return self._gatherer.gather(event, worker, task, self.epoch, self.deadline, **of_worker)
+        return self._gatherer.gather(event, worker, task, self._epoch_of(task), self.deadline, **of_worker)
+
+    def _epoch_of(self, task: Task | None) -> Epoch:
+        """Return the task's epoch, which is a later one if an endless sampler has gone on to its next pass."""
+        return task.origin if task is not None and isinstance(task.origin, Epoch) else self.epoch
 
     def _on(self, event: Event, worker: Worker) -> None:
         task = _first_task(worker)
@@ -242,7 +246,8 @@ class Recovery:
         for notice in decision.notices:
             error = self._give(notice, worker, incident) or error
         failure = facts.event.failure if isinstance(facts.event, Died | Raised) else None
-        self.epoch.bad_samples.apply(decision.bad_samples, failure, error.incident if error else None, time.monotonic())
+        bad_samples = self._epoch_of(task).bad_samples
+        bad_samples.apply(decision.bad_samples, failure, error.incident if error else None, time.monotonic())
         if (is_renewed := exception_rules.changes_routine(facts.event, decision)) is not None:
             self._renew_routine() if is_renewed else self._processes.set_routine(None)
         return error
