@@ -8,6 +8,7 @@ import os
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from rollcage.loader.drill import Drill
@@ -233,7 +234,7 @@ class Dispatcher:
             self._collect(0)
         task = self._finished()
         if task is None or self._stalled:
-            task = self._wait()
+            task = self._wait(self._finished)
         self.queue.remove(task)
         self.workers[task.worker_id].hand_over(task)
         return task
@@ -254,14 +255,23 @@ class Dispatcher:
             return task if (task := self.queue[0]).state is not PENDING else None
         return next((task for task in self.queue if task.state is not PENDING), None)
 
-    def _wait(self) -> Task:
+    def wait_for(self, worker: Worker, is_done: Callable[[], bool]) -> None:
+        """Wait for news from a worker, recovering it as if its batch were needed next. There has to be a task."""
+        place = self.queue.index(worker.tasks[0]) if worker.tasks else 0
+        self.queue.rotate(-place)
+        try:
+            self._wait(lambda: self.queue[0] if is_done() else None)
+        finally:
+            self.queue.rotate(place)
+
+    def _wait(self, finished: Callable[[], Task | None]) -> Task:
         began = last_news = time.monotonic()
         self._set_deadline(began)
         recovering = False
         # With a pinner the next task may always be finished, so that recovery would never get its turn below.
-        if self._stalled and self._pinner is not None and self._finished():
+        if self._stalled and self._pinner is not None and finished():
             self._recover()
-        while (task := self._finished()) is None:
+        while (task := finished()) is None:
             limit = None
             if self._stalled:
                 self._set_deadline(began)
@@ -271,7 +281,7 @@ class Dispatcher:
                 limit, acted = self._recover()
                 if acted:  # torch's timeout is on waiting for workers, not on our trials and pauses.
                     last_news = time.monotonic()
-                if self._finished() is not None:
+                if finished() is not None:
                     continue
             if self._timeout:
                 left = last_news + self._timeout - time.monotonic()

@@ -8,6 +8,7 @@ from rollcage.loader.rechecks import Rechecks
 from rollcage.loader.record import LoaderRecord
 from rollcage.loader.recover import Recovery
 from rollcage.loader.reporter import Reporter
+from rollcage.loader.reporting_worker import ReportingWorker
 from rollcage.records import log, protocol
 from rollcage.records.failure import Failure
 from rollcage.records.protocol import Reply
@@ -76,6 +77,8 @@ class ReplyReader:
             worker.note_first_sample(reply.body)
         elif reply.kind == protocol.RECHECKED:
             self._rechecks.accept(worker, reply.body)
+        elif reply.kind == protocol.NOTE and isinstance(worker, ReportingWorker) and not isinstance(reply.body, str):
+            worker.note_report(reply.body)
         elif reply.kind == protocol.NOTE:
             self._reporter.note_inexact(worker, str(reply.body))
         else:

@@ -69,6 +69,8 @@ class WorkerConfig:
     reachable: Reachable | None = None
     """Under fork the search runs once, in the training process, because in a worker it would copy the shared pages."""
     max_memory: int | None = None
+    state_request: Any = None
+    """A library's loader that keeps checkpoints of its own sets this to a `StateRequest`."""
     checker: Callable[[Any, memoryview], Callable[[Any], bytes]] | None = None
     """A scan sets this. It is called with the worker's fetcher and status page, and returns the function that
     answers each task in place of making a batch."""
@@ -233,7 +235,8 @@ OVER_MEMORY = 16
 """The worker is past its memory limit, and waits to be replaced."""
 NOTE = 17
 """From a trial, this carries the name of one of its outcome's lists, and an entry for that list. From a worker, it
-carries a sentence that says why the worker may not continue exactly as its predecessor would have."""
+carries a sentence that says why the worker may not continue exactly as its predecessor would have, or a
+`StateReport`."""
 LOADED = 18
 FIRST_SAMPLE = 19
 """This carries the digest of a stream's first sample, ahead of its batch."""

@@ -22,6 +22,7 @@ from rollcage.transport.collation import direct_collation
 from rollcage.transport.encoding import Packed, Packer
 from rollcage.worker import exceptions
 from rollcage.worker.private_generators import PrivateGenerators
+from rollcage.worker.state_reports import StateReport, StateReporter
 from rollcage.worker.status_page import COLLATE, FETCH, INIT, POSITION, REPLAYED, SEND, STAGE, STOP, TRIES, stage_name
 from rollcage.worker.stream_steps import StreamSteps
 
@@ -105,6 +106,7 @@ class Fetcher:
         self._holders = state_holders(self.dataset) if config.iterable or config.always_save else []
         self.stateful = any(map(has_position, self._holders))
         self._loaded: LoadedPosition | None = None
+        self._reporter = StateReporter(config)
         self.generators = PrivateGenerators(reachable_from(config))
         self.steps = StreamSteps(config, self.generators, functools.partial(show_progress, status))
 
@@ -119,6 +121,7 @@ class Fetcher:
         try:
             if config.worker_init_fn is not None:
                 config.worker_init_fn(worker_id)
+            self._reporter.set_up(worker_id)
         finally:  # This comes after the user's code, which may register reducers and collation rules.
             self._packer = Packer()
             self._collate = direct_collation(config.collate_fn, self._arena)
@@ -134,7 +137,7 @@ class Fetcher:
         self._exhausted = False
         _torch.seed_datapipe(self.dataset, shared_seed)
         if self._config.iterable:
-            self._iterator = self.steps.open(self.dataset)
+            self._iterator = self._reporter.open(self.steps.open)
             self.stateful = any(map(has_position, [*self._holders, self._iterator]))
 
     def close(self) -> None:
@@ -154,6 +157,11 @@ class Fetcher:
         most_bytes = math.inf if self._config.always_save else _LARGEST_UNASKED_STATE
         return pickled((*states, self._exhausted), most_bytes) if any(states) else b""
 
+    def report_state(self, is_start: bool) -> StateReport:
+        if self.steps.has_read_ahead:
+            return StateReport(is_start, None)
+        return self._reporter.report(is_start, self._iterator, self._exhausted)
+
     def restore(self, checkpoint: Checkpoint, remake_generators: bool = True) -> bool:
         """Start an epoch from a checkpoint, in place of `open`.
 
@@ -161,6 +169,7 @@ class Fetcher:
         """
         saved: Any = pickle.loads(checkpoint.saved) if checkpoint.saved else ([], [], False)
         if self._config.iterable:
+            self._reporter.drop_loaded()
             self._restore_stream(checkpoint, *saved[:3])
             return True
         self.open(checkpoint.shared_seed)

@@ -200,6 +200,7 @@ class TaskServer:
         # reply.
         state = self._random_state()
         self._limit = self._memory_limit()
+        self._report_state(protocol.READY)
         while True:
             status[STAGE] = IDLE
             kind, serial, payload, freed, renew = self._receive()
@@ -257,6 +258,14 @@ class TaskServer:
             self._fetcher.open(shared_seed)
         except Exception as error:
             self._init_error = error_reply.encode(error, self._id)
+        self._report_state(protocol.READY)
+
+    def _report_state(self, after: int) -> None:
+        """Send the state that goes with this kind of reply, if the loader has asked for it."""
+        if (request := self._config.state_request) is None or self._init_error is not None:
+            return
+        if after in (protocol.READY, protocol.END) or (after == protocol.BATCH and request.after_batches):
+            self._replies.send(protocol.NOTE, body=self._fetcher.report_state(is_start=after == protocol.READY))
 
     def _answer(self, serial: int, task: bytes, before: RandomState, order: int) -> int:
         """Do one task, send the reply, and return its kind."""
@@ -297,6 +306,7 @@ class TaskServer:
             saved = self._save()
         if new_generators.made:
             self._note_new_generators(self._listed.edited or task, before)
+        self._report_state(kind)
         self._replies.send(kind, serial, body, self._random_changes(), saved, digests.reported(fetcher.digest), seconds)
         return protocol.OVER_MEMORY if over_memory and saved is not None else kind
 
