@@ -34,10 +34,21 @@ class Library(NamedTuple):
 
 
 _NO_RECORDS = "its bad records are neither named nor stepped over"
+_NO_SHUFFLING = "its samplers are not known to shuffle"
+_OWN_ITERATOR = "its loader keeps its own iterator, and does not survive a worker's death"
 
 LIBRARIES = (
     Library("webdataset", "webdataset", "webdataset.pipeline", ">=0.2.100,<1.1", _NO_RECORDS, has_streams=True),
     Library("huggingface", "datasets", "datasets.iterable_dataset", ">=4,<6", _NO_RECORDS, has_streams=True),
+    Library("torchdata", "torchdata", "torchdata.stateful_dataloader", ">=0.11,<0.12", _OWN_ITERATOR),
+    Library("litdata", "litdata", "litdata.streaming.dataloader", "==0.2.78", _OWN_ITERATOR),
+    Library(
+        "timm", "timm", "timm.data.loader", ">=1,<1.1", f"{_NO_SHUFFLING}, and no budget renews within an iterator"
+    ),
+    Library("transformers", "transformers", "transformers.trainer_pt_utils", ">=4.57,<6", _NO_SHUFFLING),
+    Library(
+        "mosaic", "mosaicml-streaming", "streaming.base.dataset", ">=0.13,<0.14", "a worker's death may end in a hang"
+    ),
 )
 
 
@@ -62,6 +73,12 @@ def _function(library: Library, name: str, warns: bool) -> Callable[..., Any] | 
             f"({library.versions}), so {library.otherwise}. Upgrade rollcage, or install such a version.",
         )
     return None
+
+
+def defines(kind: type) -> bool:
+    """Return whether the class is one of a library that has a module in `libraries/`, whatever its version."""
+    package = str(kind.__module__).partition(".")[0]
+    return any(library.module.partition(".")[0] == package for library in LIBRARIES)
 
 
 def function_for(thing: object, name: str) -> Callable[..., Any] | None:

@@ -332,6 +332,38 @@ def hook_loaders(
         setattr(owner, hook.__name__, functools.wraps(getattr(owner, hook.__name__))(hook))  # type: ignore[arg-type]
 
 
+def hook_subclasses(is_wanted: Callable[[type], bool], choose_iterator: Callable[[Any], Any]) -> None:
+    """Patch each wanted subclass of torch's loader that has a `_get_iterator`, whether it exists or is defined later.
+
+    Where `choose_iterator` returns None, the subclass makes its own.
+    """
+
+    def patch(kind: Any) -> None:
+        if (get_iterator := vars(kind).get("_get_iterator")) is not None and is_wanted(kind):
+
+            @functools.wraps(get_iterator)
+            def _get_iterator(loader: Any) -> Any:
+                iterator = choose_iterator(loader)
+                return get_iterator(loader) if iterator is None else iterator
+
+            kind._get_iterator = _get_iterator
+
+    earlier = vars(StockLoader).get("__init_subclass__")
+
+    def __init_subclass__(kind: Any, /, **options: Any) -> None:
+        (earlier.__get__(None, kind) if earlier else super(StockLoader, kind).__init_subclass__)(**options)
+        patch(kind)
+
+    StockLoader.__init_subclass__ = classmethod(__init_subclass__)  # type: ignore[method-assign,assignment]
+    for kind in _subclasses_of(StockLoader):
+        patch(kind)
+
+
+def _subclasses_of(kind: type) -> set[type]:
+    children: list[type] = type.__subclasses__(kind)
+    return {one for child in children for one in (child, *_subclasses_of(child))}
+
+
 def process_groups() -> Collection[Any]:
     """Return the process groups that this rank is in. The collection is torch's own, so it stays up to date."""
     return dist.distributed_c10d._world.pg_map if _DISTRIBUTED else ()

@@ -21,6 +21,7 @@ from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 _OF_WEIGHTS = frozenset({"destination", "prefix", "keep_vars"})
 """These parameters identify `nn.Module.state_dict`, and each method that is modelled on it."""
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 def has_state_methods(thing: object) -> bool:
@@ -39,8 +40,11 @@ def _means_position(kind: type) -> bool:
             _, *parameters = inspect.signature(vars(base)["state_dict"]).parameters.values()
             if any(one.name in _OF_WEIGHTS for one in parameters):
                 return False
+            # LitData's and Mosaic's datasets do not know their position, and have to be told it.
+            if any(one.default is one.empty and one.kind not in _VARIADIC for one in parameters):
+                return False
             # A method that takes anything may pass it on, so then the next base class decides.
-            if not any(one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD) for one in parameters):
+            if not any(one.kind in _VARIADIC for one in parameters):
                 return True
     return True
 

@@ -99,6 +99,7 @@ class Epoch:
 def begin(record: LoaderRecord, policy: Policy, iterator: Any, iterable: bool) -> Epoch:
     """Begin the next epoch of one of our iterators, whose attributes are those of torch's base class."""
     dataset, index_sampler, workers = iterator._dataset, iterator._index_sampler, iterator._num_workers
+    index_sampler = samplers.one_pass_of(index_sampler)
     quarantine.match(dataset, policy, record)
     bad_samples = record.bad_samples
     if bad_samples.quarantined and not bad_samples.spare_keys:  # The very first batch may have no other stand-in.

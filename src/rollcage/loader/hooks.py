@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from rollcage import _torch
+from rollcage import _libraries, _torch
 from rollcage.loader import fallback
 from rollcage.loader.record import LoaderRecord, callers_line
 from rollcage.records import events, log, messages, settings
@@ -48,6 +48,7 @@ def hook_torch(every_loader: bool = False) -> None:
     elif not _hooked and not fallback.reason():
         _hooked = True
         _torch.hook_loaders(_on_built, _choose_iterator, _on_iterator, _on_torch_worker)
+        _torch.hook_subclasses(_libraries.defines, _choose_for_library)
 
 
 def _known_of(loader: Any) -> _Known | None:
@@ -88,13 +89,15 @@ def _rebuilt_from(loader: Any) -> _Known | None:
     datasets = {id(loader.dataset), id(getattr(loader.dataset, "__dict__", {}).get("dataset"))}
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not messages.is_users(Frame("", frame.f_code.co_filename)):
+        # Accelerate may give the new loader a shard of the dataset, but holds no other loader than the one it rebuilds.
+        is_accelerates = frame.f_globals.get("__name__") == "accelerate.data_loader"
         for value in list(frame.f_locals.values()):
             # Going by the real type runs none of the value's code. Accelerate's wrapper holds the loader.
             if type(value).__module__ == "accelerate.data_loader":
                 value = getattr(value, "__dict__", {}).get("base_dataloader")
             if value is not loader and issubclass(type(value), _torch.StockLoader):
                 known = _known_of(value)
-                if known is not None and known.adopted and id(value.dataset) in datasets:
+                if known is not None and known.adopted and (is_accelerates or id(value.dataset) in datasets):
                     return known
         frame = frame.f_back
     return None
@@ -118,14 +121,29 @@ def _choose_iterator(loader: Any) -> Any:
 
 
 @_torch.uncompiled
+def _choose_for_library(loader: Any) -> Any:
+    """Return our iterator for a library's loader that makes its own, or None if ours cannot take that one's place."""
+    if not _protects(_known_of(loader)) or fallback.applies(loader):
+        return None
+    if (why_left_alone := _libraries.function_for(loader, "why_left_alone")) is None:
+        log.first_time(_topic(loader))  # The warning about the library's version has said it.
+        return None
+    if (why := why_left_alone(loader)) is not None:
+        _say_left_alone(loader, why)
+        return None
+    return _choose_iterator(loader)
+
+
+@_torch.uncompiled
 def make_iterator(loader: Any, policy: Policy | None, record: LoaderRecord) -> Any:
     from rollcage.loader.in_process import InProcessIterator
     from rollcage.loader.iterator import MultiprocessIterator
 
-    if loader.num_workers == 0:
-        return InProcessIterator(loader, settings.effective_policy(policy), record)
-    loader.check_worker_number_rationality()
-    return MultiprocessIterator(loader, settings.effective_policy(policy), record)
+    choose = _libraries.function_for(loader, "iterator_class")
+    kind = (choose and choose(loader)) or (MultiprocessIterator if loader.num_workers else InProcessIterator)
+    if loader.num_workers:
+        loader.check_worker_number_rationality()
+    return kind(loader, settings.effective_policy(policy), record)
 
 
 @_torch.uncompiled
@@ -143,10 +161,18 @@ def _leave_alone(loader: Any, known: _Known) -> None:
     rank = _torch.rank()
     context.watch_this_process(rank=rank, loader=known.record.describe(loader.dataset))
     report_loader(rank)
-    if _protects(known) and not rank and not fallback.reason(loader):
-        name = type(loader).__name__
-        text = f"{name} has an iterator of its own, so it is left alone: a crash in it is reported, but not survived."
-        log.say_once(f"own iterator of {name}", text)
+    if _protects(known) and not fallback.reason(loader):
+        _say_left_alone(loader, "has an iterator of its own")
+
+
+def _say_left_alone(loader: Any, why: str) -> None:
+    if not _torch.rank():
+        text = f"{type(loader).__name__} {why}, so it is left alone: a crash in it is reported, but not survived."
+        log.say_once(_topic(loader), text)
+
+
+def _topic(loader: Any) -> str:
+    return f"own iterator of {type(loader).__name__}"
 
 
 def _on_torch_worker(worker_id: int | None) -> None:

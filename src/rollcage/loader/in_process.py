@@ -106,7 +106,7 @@ class InProcessIterator(_torch.InProcessIterator):
                 batch = self._next_filtered()
             else:
                 task = self._next_index()
-                number = self._epoch.count_task()
+                number = self._count_task()
                 try:
                     batch = self._dataset_fetcher.fetch(self._noted(task)) if self._iterable else self._load(task)
                 except Exception as error:
@@ -121,6 +121,16 @@ class InProcessIterator(_torch.InProcessIterator):
         finally:
             status.loading_thread = 0
             self._record.count_call(time.perf_counter() - began, batches)
+
+    def _count_task(self) -> int:
+        return self._epoch.count_task()
+
+    def _begin_next_epoch(self) -> None:
+        """Begin another epoch within this iterator, for a sampler that never ends."""
+        self._end_epoch()
+        self._epoch = epoch.begin(self._record, self._policy, self, self._iterable)
+        self._reporter.epoch, self._context = self._epoch.number, handler.settings.context
+        vars(self).pop("_recovery", None)
 
     def _noted(self, task: Any) -> Any:
         """Tell the crash handler which keys are about to be loaded, and with which random draws."""
@@ -172,7 +182,7 @@ class InProcessIterator(_torch.InProcessIterator):
             except StopIteration:
                 self._end_epoch()
                 raise
-            self._epoch.count_task()
+            self._count_task()
             self._trial.model, self._progress.position = task, self._position
             if self._record.bad_samples.due and time.monotonic() >= self._next_recheck:
                 self._next_recheck = time.monotonic() + SECONDS_BETWEEN_ROUNDS

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from rollcage import _torch
+from rollcage import _libraries, _torch
 from rollcage.loader import epoch
 from rollcage.loader.dispatcher import Dispatcher
 from rollcage.loader.drill import Drill
@@ -58,7 +58,7 @@ class MultiprocessIterator(_torch.WorkerIterator):
         config = WorkerConfig(
             dataset=self._dataset,
             collate_fn=self._collate_fn,
-            worker_init_fn=_torch.with_sharding(self._dataset, loader.worker_init_fn, self._world_size, self._rank),
+            worker_init_fn=_torch.with_sharding(self._dataset, _init_fn_of(loader), self._world_size, self._rank),
             iterable=self._iterable,
             batched=self._auto_collation,
             drop_last=self._drop_last,
@@ -134,10 +134,13 @@ class MultiprocessIterator(_torch.WorkerIterator):
             self._at_risk = _ERROR
             raise
         try:
-            dispatcher.submit(keys, self._origin)
+            self._submit(dispatcher, keys)
         except BaseException:
             dispatcher.close()
             raise
+
+    def _submit(self, dispatcher: Dispatcher, keys: Any) -> None:
+        dispatcher.submit(keys, self._origin)
 
     def __next__(self) -> Any:
         # Ctrl-C, or any signal handler, can raise after any call. So the guard is the outermost frame, and it calls
@@ -258,6 +261,14 @@ class MultiprocessIterator(_torch.WorkerIterator):
     def _close_dispatcher(self) -> None:
         if self._dispatcher is not None:
             self._dispatcher.close()
+
+
+def _init_fn_of(loader: DataLoader[Any]) -> Any:
+    """Return the loader's `worker_init_fn`, with what the library of its dataset or `collate_fn` needs before it."""
+    for part in (loader.dataset, loader.collate_fn):
+        if (extend := _libraries.function_for(part, "worker_init_fn")) is not None:
+            return extend(loader.worker_init_fn)
+    return loader.worker_init_fn
 
 
 def _reraise(wrapper: Any) -> NoReturn:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import shlex
@@ -86,7 +87,21 @@ def headline(incident: Incident) -> str:
 
 def is_users(frame: Frame) -> bool:
     """Return whether a frame is in the user's own code, and not in rollcage or an installed package."""
-    return not (frame.file or PACKAGE).startswith(PACKAGE) and not _INSTALLED.match(frame.file or "")
+    file = frame.file or PACKAGE
+    return not (file.startswith(PACKAGE) or _INSTALLED.match(file) or (file[0] != "/" and _is_cython_source(file)))
+
+
+@functools.lru_cache(256)
+def _is_cython_source(file: str) -> bool:
+    """Return whether a relative path is one that Cython has built into a library, such as "h5py/_selector.pyx".
+
+    Cython also compiles files that end in ".py". Those are told by their folder, which is an installed package.
+    """
+    if os.path.exists(file):
+        return False
+    package, is_in_folder, _ = file.removeprefix("src/").partition("/")
+    folders = (os.path.join(folder, package) for folder in sys.path if _INSTALLED.match(f"{folder}/"))
+    return file.endswith((".pyx", ".pxd", ".pxi")) or (bool(is_in_folder) and any(map(os.path.isdir, folders)))
 
 
 def file_name(path: str | None) -> str:
