@@ -265,7 +265,7 @@ class MultiprocessIterator(_torch.WorkerIterator):
 
 def _init_fn_of(loader: DataLoader[Any]) -> Any:
     """Return the loader's `worker_init_fn`, with what the library of its dataset or `collate_fn` needs before it."""
-    for part in (loader.dataset, loader.collate_fn):
+    for part in (loader.dataset, loader.collate_fn) if isinstance(loader.dataset, IterableDataset) else ():
         if (extend := _libraries.function_for(part, "worker_init_fn")) is not None:
             return extend(loader.worker_init_fn)
     return loader.worker_init_fn

@@ -1,0 +1,50 @@
+"""torchdata's StatefulDataLoader, compared with itself without rollcage."""
+
+import pytest
+
+from tests.libraries.cases import assert_held, check, needs, run_cases
+
+pytestmark = [pytest.mark.processes, needs("torchdata")]
+
+PROGRAM = "with_torchdata.py"
+SOURCES = ["shuffled", "counting", "torchs-sampler", "distributed", "stateless", "positioned", "cursor", "own-cursor"]
+OPTIONS = ["plain", "persistent", "every-3", "no-snapshots"]
+RESUMES = ["resumes:counting:every-3", "resumes:positioned:persistent", "resumes:cursor:plain"]
+OTHERS = ["dies_while_starting", "replaces", "resumes_again:stateless:plain", "refuses_other_workers", "knows_samplers"]
+
+
+def test_batches_and_states_are_torchdatas_through_deaths_and_states_load_both_ways(tmp_path):
+    assert "left alone" not in check(PROGRAM, *RESUMES, folder=tmp_path)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("source", SOURCES)
+def test_that_holds_for_every_kind_of_dataset_and_snapshot(source, tmp_path):
+    cases = [f"{case}:{source}:{option}" for option in OPTIONS for case in ("resumes", "resumes_again")]
+    check(PROGRAM, *cases, folder=tmp_path)
+
+
+def test_a_bad_sample_is_named_and_replaced_and_a_state_survives_an_early_death_and_a_second_resume(tmp_path):
+    assert_held(run_cases(PROGRAM, OTHERS, tmp_path), *OTHERS)
+
+
+@pytest.mark.thorough
+def test_a_bad_sample_stops_a_loader_that_does_not_shuffle(tmp_path):
+    check(PROGRAM, "stops_without_shuffling", folder=tmp_path)
+
+
+@pytest.mark.thorough
+def test_a_skipped_batch_does_not_shift_a_resumed_epoch(tmp_path):
+    check(PROGRAM, "resumes_past_skipped_batches", folder=tmp_path)
+
+
+@pytest.mark.thorough
+def test_a_state_reaches_spawned_workers_and_their_replacements(tmp_path):
+    check(PROGRAM, "spawns", folder=tmp_path)
+
+
+def test_without_workers_or_in_an_unknown_version_it_keeps_its_iterator_and_says_so_once(tmp_path):
+    log = check(PROGRAM, "without_workers", "of_another_version", folder=tmp_path)
+    first, second = [line for line in log.splitlines() if line.startswith("rollcage:")]
+    assert "StatefulDataLoader has no workers and an iterator of its own, so it is left alone" in first
+    assert "torchdata 99.0 is not one that rollcage knows" in second
