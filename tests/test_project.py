@@ -47,7 +47,7 @@ MAY_IMPORT = {
     "libraries": BELOW_THE_LOADER | {"loader"},
     "inject": {"machine", "capture", "loader"},
     "cli": BELOW_THE_LOADER | {"loader", "scanner", "inject"},
-    "__init__": {"loader", "scanner", "inject"},
+    "__init__": {"worker", "loader", "scanner", "inject"},
     "__main__": {"cli"},
 }
 """What each part of the package may import, besides itself and those in EVERYWHERE."""
@@ -125,6 +125,7 @@ SIGNATURES = {
     "WorkerError.__init__": "(message='', incident=None)",
     "incidents": "()",
     "install": "(policy=None)",
+    "samples": "(iterable, key=None)",
     "scan": "(target, *, workers=None, limit=None, out=None, ray=None, hang_timeout='auto', start_method=None, "
     "restart=False)",
     "why": "(target, incident=None, *, budget=120.0)",

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rollcage.records.policy import Policy
     from rollcage.records.verdict import Verdict
     from rollcage.scanner.scan import scan
+    from rollcage.worker.samples import samples
 del TYPE_CHECKING
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "WorkerError",
     "incidents",
     "install",
+    "samples",
     "scan",
     "why",
 ]
@@ -39,6 +41,7 @@ _HOMES = {
     "WorkerError": "records.incident",
     "incidents": "records.log",
     "install": "inject.install",
+    "samples": "worker.samples",
     "scan": "scanner.scan",
     "why": "loader.why",
 }

@@ -74,3 +74,10 @@ def function_for(thing: object, name: str) -> Callable[..., Any] | None:
 def functions_for_streams(name: str, warns: bool = False) -> Iterator[Callable[..., Any]]:
     """Yield the function of that name for each imported library that has streams."""
     return filter(None, (_function(library, name, warns) for library in LIBRARIES if library.has_streams))
+
+
+def check_stream(dataset: object) -> str | None:
+    """Warn of each imported library whose streams are not known. Return why no worker can be replaced, if so."""
+    list(functions_for_streams("prepare_worker", warns=True))
+    why_unrecoverable = function_for(dataset, "why_unrecoverable")
+    return None if why_unrecoverable is None else why_unrecoverable(dataset)

@@ -138,6 +138,8 @@ def accepted_labels(dataset: Any) -> list[str]:
 
 def entry_for(dataset: Any, key: Any, name: str | None, reason: str) -> Entry:
     """Return the quarantine entry for one sample."""
+    if isinstance(dataset, IterableDataset):
+        return Entry(label(dataset), key_cell(key), "" if name == key else name or "", reason)
     with contextlib.suppress(Exception):
         dataset, key = sample_names.beneath(dataset, key)
     files = re.search(r"paths?=.*", sample_names.look_up(dataset, key).text() or name or "")

@@ -246,12 +246,22 @@ def redraw(number: int) -> None:
 def redraw_one(generator: Any, number: int) -> None:
     """Do as `redraw` does, for one generator. Generators that were in step, as for an image and its mask, stay so."""
     seed = zlib.crc32(reader_of(generator)(), number)
+    if isinstance(generator, np.random.SeedSequence):
+        _set_children(generator, seed >> 1)
+    elif isinstance(generator, np.random.RandomState):
+        reseed(_bits_of(generator), seed)
+    else:
+        reseed(generator, seed)
+
+
+def reseed(generator: Any, seed: int) -> None:
+    """Give a generator the state that it has when it is made with this seed."""
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
     elif isinstance(generator, random.Random):
         random.Random.seed(generator, seed)
-    elif isinstance(generator, np.random.SeedSequence):
-        _set_children(generator, seed >> 1)
+    elif isinstance(generator, np.random.RandomState):
+        generator.seed(seed)
     else:
         bits = _bits_of(generator)
         bits.state = type(bits)(seed).state

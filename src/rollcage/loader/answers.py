@@ -12,6 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from rollcage.diagnose.context import FailureContext
+from rollcage.diagnose.record_trials import RecordTrials
 from rollcage.diagnose.sample_trials import SampleTrials
 from rollcage.loader.auto_diagnosis import AutoDiagnosis
 from rollcage.loader.record import LoaderRecord
@@ -26,9 +27,10 @@ from rollcage.records.verdict import Verdict
 from rollcage.recovery.bad_samples import Status
 from rollcage.recovery.blame import Keys
 from rollcage.recovery.facts import Facts
-from rollcage.recovery.history import MapHistory
+from rollcage.recovery.history import MapHistory, StreamHistory
 from rollcage.recovery.questions import (
     Blame,
+    BlameRecord,
     Investigate,
     KeepTrying,
     LookUpNames,
@@ -89,6 +91,11 @@ class Answerer:
         if isinstance(question, RenewTemplate):
             return facts.with_answers(has_renewed_template=self._renew_template())
         assert task is not None
+        if isinstance(question, BlameRecord):
+            history = worker.history
+            assert isinstance(history, StreamHistory)
+            of_records = RecordTrials(self._pool, worker.id, history.start, history.log, deadline)
+            return facts.with_answers(record=_try(of_records.blame, question, task.payload))
         trials = self.trials(worker, task.payload, deadline)
         match question:
             case Blame(request):

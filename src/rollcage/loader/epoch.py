@@ -100,6 +100,8 @@ def begin(record: LoaderRecord, policy: Policy, iterator: Any, iterable: bool) -
     """Begin the next epoch of one of our iterators, whose attributes are those of torch's base class."""
     dataset, index_sampler, workers = iterator._dataset, iterator._index_sampler, iterator._num_workers
     quarantine.match(dataset, policy, record)
+    if not workers:
+        quarantine.warn_without_workers(dataset, policy, record)
     bad_samples = record.bad_samples
     if bad_samples.quarantined and not bad_samples.spare_keys:  # The very first batch may have no other stand-in.
         keys = samplers.known_keys(index_sampler, dataset) or ()

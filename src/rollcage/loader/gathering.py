@@ -74,6 +74,7 @@ class FactGatherer:
                 replay_has_diverged=any(other.restart_state.replay_has_diverged for other in workers),
                 has_routine=self._processes.routine is not None,
                 has_had_a_death=self._record.deaths > isinstance(event, Died),
+                unrecoverable=self._config.unrecoverable,
                 forks=self._processes.pool.forks,
                 has_renewed_template=self._answerer.has_renewed_template,
                 seconds_left=None if deadline is None else deadline - time.monotonic(),

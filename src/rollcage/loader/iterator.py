@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from rollcage import _torch
-from rollcage.loader import epoch
+from rollcage import _libraries, _torch
+from rollcage.loader import epoch, quarantine
 from rollcage.loader.dispatcher import Dispatcher
 from rollcage.loader.drill import Drill
 from rollcage.loader.record import LoaderRecord
@@ -23,7 +23,7 @@ from rollcage.records import protocol, settings
 from rollcage.records.incident import WorkerError
 from rollcage.records.policy import Policy
 from rollcage.records.protocol import WorkerConfig
-from rollcage.recovery import stream_rules
+from rollcage.recovery import record_rules
 from rollcage.recovery.decisions import RestartState
 from rollcage.recovery.history import MapHistory, StreamHistory
 from rollcage.recovery.state import PINNING, Task, TaskState, Worker
@@ -68,7 +68,10 @@ class MultiprocessIterator(_torch.WorkerIterator):
             shared_seed=self._shared_seed,
             skip_exceptions=self._policy.skip_exceptions,
             retry_exceptions=self._policy.retry_exceptions if self._policy.max_retries else (),
-            record_pauses=stream_rules.record_pauses(self._policy),
+            record_pauses=record_rules.record_pauses(self._policy),
+            replaces_records=self._policy.on_bad_sample == "replace",
+            quarantined_records=quarantine.records_of(self._dataset, self._policy, self._record),
+            unrecoverable=_libraries.check_stream(self._dataset) if self._iterable else None,
             in_process_group=_torch.in_process_group(),
             max_memory=self._policy.max_worker_memory,
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from rollcage.records import protocol
 from rollcage.records.protocol import Resume
+from rollcage.recovery.history import StandbyCopy, StreamHistory
 from rollcage.recovery.sample_loop import Routine
 from rollcage.recovery.state import Task, Worker, WorkerState
 from rollcage.supervisor.poller import Poller
@@ -24,6 +25,7 @@ class Processes:
         self.by_worker: dict[Worker, WorkerProcess] = {}
         self.workers: dict[WorkerProcess, Worker] = {}
         self.routine: Routine | None = None
+        self._standbys: dict[Worker, tuple[StandbyCopy, ...]] = {}
 
     def launch(self, worker: Worker, resume: Resume) -> None:
         """Give the worker a process, and send that all its tasks. Raises OSError or TemplateLost."""
@@ -61,6 +63,12 @@ class Processes:
             self.order(worker, protocol.ROUTINE, 0, self.routine)
         for task in worker.tasks:
             self.send(worker, task)
+
+    def drop_old_standbys(self, worker: Worker) -> None:
+        """End the copies of a stream's worker that its history no longer has."""
+        if isinstance(history := worker.history, StreamHistory) and history.standbys != self._standbys.get(worker, ()):
+            self._standbys[worker] = history.standbys
+            self.pool.standbys.keep_only(worker.id, [standby.pid for standby in history.standbys])
 
     def release(self, worker: Worker) -> WorkerProcess | None:
         """Take the worker's process away from it, if it has one, and return that. The pool still closes it."""

@@ -121,7 +121,8 @@ class ExceptionReporter:
         row = failure.named_position
         draft = self.reporter.draft(failure, worker, batch, keys if row is None else keys[row : row + 1])
         iterable = isinstance(self.dataset, IterableDataset)
-        explanation = [_NOT_TESTED, exception_types.advice(kind, self.policy, iterable, epoch.mode == "raise")]
+        advice = exception_types.advice(kind, self.policy, iterable, epoch.mode == "raise", failure.wrapped_loop)
+        explanation = [_NOT_TESTED, advice]
         return msgspec.structs.replace(draft, action="raised", sample_name=failure.sample_name, explanation=explanation)
 
     def _publish(self, error: Exception, context: FailureContext) -> None:

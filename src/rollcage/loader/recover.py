@@ -22,6 +22,7 @@ from rollcage.loader.record import LoaderRecord
 from rollcage.loader.reporter import Reporter
 from rollcage.loader.resume import state_format
 from rollcage.records import log
+from rollcage.records.failure import Failure
 from rollcage.records.incident import Incident, WorkerError
 from rollcage.records.keys import identity
 from rollcage.records.policy import Policy
@@ -45,6 +46,7 @@ from rollcage.recovery.decisions import (
 from rollcage.recovery.events import (
     Closing,
     Died,
+    Diverged,
     Event,
     Finding,
     Overdue,
@@ -60,6 +62,7 @@ from rollcage.recovery.facts import Facts
 from rollcage.recovery.state import PENDING, Task, Worker, WorkerState
 from rollcage.supervisor.launcher import TemplateLost
 from rollcage.supervisor.pool import GRACE_SECONDS
+from rollcage.supervisor.standbys import StandbyLost
 from rollcage.transport.tasks import TaskPickler, keys_in, with_keys
 
 
@@ -155,11 +158,10 @@ class Recovery:
             (notice,) = decision.notices
             assert isinstance(notice, Publish)
             error = self._reporter.publish(self._reporter.draft(event.failure, worker.id, task.number, []), notice)
-            self.epoch.bad_samples.apply(decision.bad_samples, None, None, time.monotonic())
+            self._change_bad_samples(decision, None, None)
             self._act(decision, worker, task, error)
             if decision.action is Action.FAIL_TASK:
                 return
-        self._record.count_left_out(len(events))
 
     def note_rechecks(self, worker: Worker, statuses: Mapping[Hashable, Status]) -> None:
         self._handle(self._facts(Rechecked(statuses), worker, None), worker, None)
@@ -181,6 +183,8 @@ class Recovery:
             return
         try:
             self._on(RestartDue(), worker)
+        except StandbyLost:
+            self._on(Diverged(), worker)
         except (TemplateLost, OSError) as error:
             self._on(StartFailed(None if isinstance(error, TemplateLost) else str(error)), worker)
 
@@ -234,6 +238,7 @@ class Recovery:
         """Make all of a decision's changes but its action. Returns the error to raise, if that is the action."""
         if decision.restart_state is not facts.worker.restart_state or decision.history is not facts.worker.history:
             worker.note_restart_state(decision.restart_state, decision.history)  # Otherwise a trial's change stays.
+            self._processes.drop_old_standbys(worker)
         if task is not None:
             task.note_attempts(decision.attempts)
             if decision.edit is not None and decision.edit is not facts.task.edit:
@@ -242,10 +247,15 @@ class Recovery:
         for notice in decision.notices:
             error = self._give(notice, worker, incident) or error
         failure = facts.event.failure if isinstance(facts.event, Died | Raised) else None
-        self.epoch.bad_samples.apply(decision.bad_samples, failure, error.incident if error else None, time.monotonic())
+        self._change_bad_samples(decision, failure, error.incident if error else None)
         if (is_renewed := exception_rules.changes_routine(facts.event, decision)) is not None:
             self._renew_routine() if is_renewed else self._processes.set_routine(None)
         return error
+
+    def _change_bad_samples(self, decision: Decision, failure: Failure | None, incident: Incident | None) -> None:
+        self.epoch.bad_samples.apply(decision.bad_samples, failure, incident, time.monotonic())
+        if decision.bad_samples.records_left_out:
+            self._record.count_left_out(decision.bad_samples.records_left_out)
 
     def edit(self, worker: Worker, task: Task, edit: BatchEdit) -> None:
         """Have the task load the edit's rows, or drop it if there are none."""
@@ -311,7 +321,9 @@ class Recovery:
                 worker.go_down(restart_at=time.monotonic() + decision.pause)
             case Action.LAUNCH:
                 assert decision.resume is not None
-                is_restart = not (decision.restart_state.from_saved_state or worker.has_made_room)
+                is_restart = not (
+                    decision.restart_state.from_saved_state or worker.has_made_room or decision.resume.is_test
+                )
                 self._processes.launch(worker, decision.resume)
                 if is_restart:
                     self._record.count_restart()

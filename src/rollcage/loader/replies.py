@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from rollcage.capture import stream_hints
 from rollcage.loader.blamed_records import BlamedRecords
 from rollcage.loader.processes import Processes
 from rollcage.loader.rechecks import Rechecks
@@ -55,8 +56,15 @@ class ReplyReader:
         if reply.kind in _ANSWERS and (task := worker.accept(reply, self._reporter.epoch)) is not None:
             if self._iterable:
                 self.blamed.note_answer(process, task)
+                self._processes.drop_old_standbys(worker)
             if self._pinner is not None and reply.kind == protocol.BATCH:
                 task.begin_pinning(self._pinner.submit(reply.body))
+        elif reply.kind == protocol.SEEDED:
+            worker.note_seed(*reply.body)
+        elif reply.kind == protocol.STANDBY:
+            self._processes.pool.standbys.add(worker.id, *reply.body)
+            worker.note_standby(reply.body[0])
+            self._processes.drop_old_standbys(worker)
         elif reply.kind == protocol.DIVERGED or (reply.kind == protocol.RAISED and worker.accept_exception(reply)):
             event: Interruption = reply.body
             return event
@@ -86,4 +94,6 @@ class ReplyReader:
         """Count a process's death, and return the event for it."""
         drill = self._recovery.drill
         self._record.note_death()
+        with log.guarded("name a stream's record"):
+            failure = stream_hints.with_hints(failure) if self._iterable else failure
         return Died(failure, in_drill=drill is not None and drill.killed is process)

@@ -51,7 +51,7 @@ class Reporter:
         """Return a failure's incident as it stands before anything has been decided."""
         loader = self._record.description
         place = {"rank": self._rank, "worker": worker_id, "loader": loader, "epoch": self.epoch, "batch": batch}
-        name = None if failure.position is None else failure.sample_name
+        name = None if failure.position is None and failure.record is None else failure.sample_name
         return failure.incident(**place, samples=samples, sample_name=name, profile=stored_profile.reference())
 
     def draft_for(self, worker: Worker, failure: Failure) -> Incident:

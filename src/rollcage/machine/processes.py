@@ -1,6 +1,8 @@
-"""Tells when another process has ended."""
+"""Tells when another process has ended, and names this one."""
 
 from __future__ import annotations
+
+import contextlib
 
 _STATE, _START_TIME = 0, 19
 """These are positions of fields in /proc/PID/stat, counted from after the process's name."""
@@ -29,3 +31,12 @@ class ExitWatch:
         except OSError:  # We may be out of descriptors, for example, which says nothing about the process.
             pass
         return self._over
+
+
+def rename(name: str) -> str:
+    """Set the name that `ps` shows for this process, and return the one that it had."""
+    with contextlib.suppress(OSError), open("/proc/self/comm", "r+", errors="replace") as file:
+        before = file.read().strip()
+        file.write(name)
+        return before
+    return name

@@ -25,7 +25,7 @@ class Origin(enum.Enum):
     """Says where a stream has raised an exception, as far as the advice depends on that."""
 
     NO_WORKER = "The loader has no workers."
-    STEPS = "A worker was reading a stream that has mapping steps."
+    STEPS = "A worker had a record in hand that it could step over."
     STEPS_OF_A_RANK = "As STEPS, but under a process group."
     ELSEWHERE = "A worker was collating, or reading any other stream."
 
@@ -75,10 +75,12 @@ def _flag_name(kind: type) -> str | None:
     return kind.__name__ if module == "builtins" else f"{module.replace('__mp_main__', '__main__')}.{kind.__qualname__}"
 
 
-def advice(kind: ExceptionType, policy: Policy, iterable: bool, stops_at_bad_sample: bool) -> str:
+def advice(
+    kind: ExceptionType, policy: Policy, iterable: bool, stops_at_bad_sample: bool, wrapped_loop: str | None = None
+) -> str:
     """Return the sentence that says how the job can go on after such an exception."""
     if iterable and (kind.origin is Origin.NO_WORKER or not kind.is_transient):
-        return _advice_for_stream(kind, policy, policy.on_bad_sample not in ("skip", "replace"))
+        return _advice_for_stream(kind, policy, policy.on_bad_sample not in ("skip", "replace"), wrapped_loop)
     retried = policy.retry_exceptions
     if kind.is_transient and not kind.is_among(retried):
         return f"To wait and try again: {_options('retry_exceptions', retried, kind, False)}."
@@ -91,20 +93,19 @@ def advice(kind: ExceptionType, policy: Policy, iterable: bool, stops_at_bad_sam
     )
 
 
-def _advice_for_stream(kind: ExceptionType, policy: Policy, stops: bool) -> str:
-    catch = "To go on, catch the exception in __iter__."
-    if kind.origin is Origin.STEPS_OF_A_RANK:
-        return (
-            f"No record is left out under a process group, as a shorter stream can leave other ranks waiting. {catch}"
-        )
-    if kind.origin is not Origin.STEPS:
-        return f"A stream's records can be left out only in a worker, by map() or a WebDataset's mapping stage. {catch}"
-    if kind.is_among(policy.retry_exceptions):
-        return "Policy.retry_exceptions lists it, so no record was left out for it, but it did not pass."
+def _advice_for_stream(kind: ExceptionType, policy: Policy, stops: bool, wrapped_loop: str | None) -> str:
+    catch = "To go on, catch the exception in __iter__"
+    if kind.origin is Origin.NO_WORKER:
+        return f"A stream's records can be left out only in a worker. {catch}, or use num_workers=1 or more."
+    if kind.origin is Origin.ELSEWHERE:
+        line = f" As in {wrapped_loop}" if wrapped_loop else ""
+        return f"No record was in hand. {catch}, or wrap the source of a loop that decodes in rollcage.samples().{line}"
     if kind.is_among(policy.skip_exceptions) and not stops:
-        return "Policy.skip_exceptions lists it, but no mapping step could blame one record, so none was left out."
+        return "Policy.skip_exceptions lists it, but no record could be blamed, so none was left out."
     options = _options("skip_exceptions", policy.skip_exceptions, kind, stops)
-    return f"To leave out the records that fail in a mapping step: {options}."
+    if kind.origin is Origin.STEPS_OF_A_RANK:  # A shorter stream would leave the other ranks waiting.
+        options = options.replace("sample skip", "sample replace").replace("'skip'", "'replace'")
+    return f"To leave out bad records: {options}."
 
 
 def _options(field: str, listed: tuple[type[Exception], ...], kind: ExceptionType, sets_mode: bool) -> str:

@@ -10,6 +10,7 @@ import msgspec
 
 from rollcage.records import job
 from rollcage.records.incident import Evidence, Incident, new_incident
+from rollcage.records.streams import RecordPlace
 
 _SHARED_FIELDS = ("pid", "kind", "signal", "exit_code", "message", "stage", "difference")
 _HEAP_DAMAGE = re.compile(
@@ -33,7 +34,11 @@ class Failure:
     message: str = ""
     evidence: Evidence = field(default_factory=Evidence)
     sample_name: str | None = None
-    """The name is set only for an exception. After a death, trials find it."""
+    """After a death in a map-style dataset this is not set, and trials find it."""
+    record: RecordPlace | None = None
+    """This says which record of a stream was in hand, if a step of the pipeline had named one."""
+    wrapped_loop: str | None = None
+    """For a stream with no such step, this is the user's loop as it would read with `rollcage.samples`."""
     exception_kind: str | None = None
     """This tells exceptions of one class apart by their error numbers and the lines that raise them."""
     listed_name: str | None = None

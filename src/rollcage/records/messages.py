@@ -63,7 +63,7 @@ def subject(incident: Incident) -> str:
 
 def count_left_out(incident: Incident) -> int:
     """Return how many samples the incident blames. A stream's record has no key to be listed by."""
-    is_record = incident.kind == "exception" and incident.action == "skipped" and not incident.samples
+    is_record = incident.action in ("skipped", "replaced") and not incident.samples
     return len(incident.bad_samples) or int(is_record)
 
 

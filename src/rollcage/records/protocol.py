@@ -12,6 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from rollcage.records.streams import RecordCopy, RecordPlace, StreamLog
+
 PrivateStates = dict[str, "bytes | TaskRun | str | None"]
 """This maps names to the states of a worker's private generators. `private_generators` also keeps in it the tasks
 that made them, and the reason if it is incomplete. A reply has only the changes, with None for a generator that has
@@ -61,8 +63,13 @@ class WorkerConfig:
     skip_exceptions: tuple[type[Exception], ...] = ()
     retry_exceptions: tuple[type[Exception], ...] = ()
     record_pauses: tuple[float, ...] | None = None
-    """If a stream may leave out bad records, these are the seconds before each retry of one."""
+    """If a stream may leave out bad records, these are the seconds before each retry of one that raises."""
+    replaces_records: bool = False
+    """If this is true, another record takes the place of a bad one, so that the stream keeps its length."""
+    quarantined_records: frozenset[str] = frozenset()
     in_process_group: bool = False
+    unrecoverable: str | None = None
+    """This says why no new process can take a worker's place in this stream, if that is known."""
     always_save: bool = False
     """If this is true, the dataset's `state_dict` is taken after every batch, whatever that costs, and also if the
     dataset is map-style. Otherwise only a stream's is taken, now and then."""
@@ -123,6 +130,13 @@ class Resume:
     """For a stream, this holds the predecessor's generators as they were after the steps."""
     remakes_generators: bool = True
     """If this is true, the batches in which the predecessor made private generators are loaded again."""
+    log: StreamLog = field(default_factory=StreamLog)
+    standby: int | None = None
+    """If this is set, the process is a fork of the standby copy with this pid, and goes on from where that is."""
+    is_test: bool = False
+    """If this is true, the process only reports whether its steps have matched."""
+    collect: tuple[RecordPlace, int] | None = None
+    """If this is set, the process only sends copies of a record and its neighbours. The number is its task's place."""
 
 
 class TaskRun(NamedTuple):
@@ -178,6 +192,9 @@ class Trial:
     """If this is true, the trial reports its `ResourceUse` before the first task and after each one."""
     checksums: bool = False
     """If this is true, the trial reports a checksum of each batch, or of each sample if it does not collate."""
+    records: tuple[RecordCopy, ...] = ()
+    """If there are any, the trial opens the stream and sends only these through it, in place of doing tasks."""
+    log: StreamLog = field(default_factory=StreamLog)
     call: Callable[[WorkerConfig], object] | None = None
     """If this is set, the trial loads nothing. It calls this function with the dataset as a worker is given it."""
 
@@ -242,6 +259,12 @@ FOUND = 20
 and the task as it was loaded if that has changed. For a stream, it carries one record that was passed over."""
 RECHECKED = 21
 """This answers RECHECK with each sample's key, its failure or None, and its name."""
+SEEDED = 22
+"""This carries a seed that a stream has just used, for its log."""
+COPIED = 23
+"""For `Resume.collect`, this carries the suspect with the records before it, one record after it, or at last None."""
+STANDBY = 24
+"""This carries the pid of a copy that a stream's worker has made after its last batch, and a socket to that copy."""
 
 
 class Reply(NamedTuple):

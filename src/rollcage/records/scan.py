@@ -12,6 +12,7 @@ import msgspec
 
 from rollcage.records import reading
 from rollcage.records.files import Unreadable, read_record
+from rollcage.records.streams import StreamLog
 
 FORMAT_VERSION = 1
 FOLDER = "scans"
@@ -76,6 +77,8 @@ class PartialScan(msgspec.Struct, kw_only=True):
     """This is the position at which a stream ended."""
     stopped: str | None = None
     """If the stream did not end by itself, this says why the scan could not go further."""
+    stream_log: StreamLog | None = None
+    """This has what a replay of a stream needs in order to give the same items at the same positions."""
 
     def add(self, other: PartialScan) -> None:
         """Merge other results into these."""
@@ -94,6 +97,7 @@ class PartialScan(msgspec.Struct, kw_only=True):
             fits = structure in self.structures or len(self.structures) < MOST_STRUCTURES
             self.structures.setdefault(structure if fits else _OTHER_STRUCTURES, Group()).add(group)
         self.slowest = sorted([*self.slowest, *other.slowest], key=lambda warning: -warning.seconds)[:SLOWEST]
+        self.stream_log = other.stream_log or self.stream_log
         if other.end is not None:
             self.end, self.stopped = other.end, other.stopped
 

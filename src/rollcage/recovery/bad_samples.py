@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from rollcage.records.incident import Incident
 from rollcage.records.keys import identity
 from rollcage.records.policy import Policy
 from rollcage.records.quarantine import key_cell
+from rollcage.records.streams import BadRecord
 from rollcage.recovery.outages import DAMAGE_SECONDS, SETTLED_SECONDS
 
 
@@ -78,6 +79,8 @@ class BadSampleChanges(Struct, frozen=True, kw_only=True):
     """These were tried again and did not load."""
     spare_keys: Sequence[Any] = ()
     """These were seen to load in a trial."""
+    records: Mapping[Hashable, tuple[Failure, BadRecord]] = {}
+    records_left_out: int = 0
     unexplained_deaths: int = 0
     outage_is_lasting: bool = False
     duplicates_fail: bool = False
@@ -103,6 +106,8 @@ class BadSamples:
     """Once an outage of samples that never loaded has outlasted every retry, it is taken for damage until then."""
     duplicates_fail: bool = False
     """Whether a batch that held a sample twice has failed, so that stand-ins come from other batches."""
+    records: dict[Hashable, tuple[Failure, BadRecord]] = field(default_factory=dict)
+    """The records of a stream that trials have blamed, by their steps and names, each with its failure."""
 
     def blamed(self, name: Hashable) -> KnownBadSample | None:
         """Return the sample if it stands blamed, even if this epoch is giving it another chance."""
@@ -190,7 +195,8 @@ class EpochBadSamples:
             self.excluded.discard(name)
             self.counted.discard(name)
         loader.spare_keys = list(changes.spare_keys) or loader.spare_keys
-        loader.unexplained_deaths += changes.unexplained_deaths
+        loader.unexplained_deaths = max(0, loader.unexplained_deaths + changes.unexplained_deaths)
+        loader.records |= changes.records
         for name in map(identity, changes.raised_again):
             loader.known[name] = loader.reported[name]
         for key, *others in changes.new:

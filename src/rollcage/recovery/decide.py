@@ -13,7 +13,7 @@ from rollcage.records import words
 from rollcage.records.failure import Failure, suggests_heap_damage
 from rollcage.records.protocol import Resume
 from rollcage.records.verdict import Verdict
-from rollcage.recovery import exception_rules, leaving_out, map_rules, rechecks, retries, stream_rules
+from rollcage.recovery import exception_rules, leaving_out, map_rules, rechecks, record_rules, retries, stream_rules
 from rollcage.recovery.decisions import Action, Decision, Publish, Revise, Rule, Warn
 from rollcage.recovery.events import (
     Closing,
@@ -21,6 +21,7 @@ from rollcage.recovery.events import (
     Diverged,
     Finding,
     Interruption,
+    OpeningRepeated,
     Overdue,
     OverMemory,
     Raised,
@@ -53,13 +54,15 @@ def decide(facts: Facts) -> Question | Decision:
         case Raised():
             return exception_rules.after_exception(facts, event)
         case RecordBlamed():
-            return stream_rules.after_blamed_record(facts, event)
+            return record_rules.after_blamed_record(facts, event)
         case Diverged():
             if isinstance(history, MapHistory):
                 return map_rules.after_other_seeds(facts)
             if event.position_repeated:
                 return stream_rules.after_repeated_position(facts, history)
             return stream_rules.after_divergence(facts, history)
+        case OpeningRepeated():
+            return stream_rules.after_repeated_opening(facts)
         case RestartDue():
             if facts.worker.restart_state.from_saved_state:
                 return _launch_from_saved_state(facts)
@@ -110,7 +113,11 @@ def _after_death(facts: Facts, event: Died) -> Question | Decision:
     step = _first_matching_rule(facts := retries.with_new_failure(facts), failure)
     if not isinstance(step, Decision) or step.action is Action.CHECK_AGAIN:
         return step
-    needs_no_cause = step.rule in (Rule.NEVER_BOOTED, Rule.LOCK_LOST) or (
+    if step.rule is Rule.BAD_RECORD:  # Its trials have given the cause, and the next death is another matter.
+        return _completed(
+            facts, replace(step, attempts=replace(step.attempts, last_death=None)), failure, _notice_of(step).verdict
+        )
+    needs_no_cause = step.rule in (Rule.NEVER_BOOTED, Rule.LOCK_LOST, Rule.UNRECOVERABLE) or (
         step.rule is not Rule.BAD_SAMPLE and retries.may_be_own_doing(facts, failure)
     )
     verdict = None if needs_no_cause else facts.answers.verdict
@@ -167,5 +174,8 @@ def _launch_from_saved_state(facts: Facts) -> Decision:
     # there the error has to count as a death.
     is_unseen = history.exhausted or restart_state.saved_epoch_is_over
     plan = restart_state.plans[0]
-    resume = Resume(checkpoint=plan.checkpoint, steps=plan.steps, init_worked=is_unseen, random=history.random)
+    if isinstance(history, MapHistory):
+        resume = Resume(checkpoint=plan.checkpoint, steps=plan.steps, init_worked=is_unseen, random=history.random)
+    else:
+        resume = history.resume(plan, init_worked=is_unseen)
     return facts.decision(Rule.SAVED_STATE, Action.LAUNCH, resume=resume)

@@ -37,6 +37,7 @@ class Rule(enum.Enum):
     BAD_RECORD = enum.auto()
     UNEXPLAINED_EXCEPTION = enum.auto()
     STAND_IN_FAILED = enum.auto()
+    UNRECOVERABLE = enum.auto()
     SAME_PLACE = enum.auto()
     WORKERS_CLASH = enum.auto()
     DELAYED_DAMAGE = enum.auto()
@@ -45,6 +46,7 @@ class Rule(enum.Enum):
     OTHER_SEEDS = enum.auto()
     POSITION_REPEATED = enum.auto()
     SAVED_STATE = enum.auto()
+    OPENING_REPEATED = enum.auto()
     NEXT_PLAN = enum.auto()
     BROKEN_STREAM = enum.auto()
     LAUNCH = enum.auto()
@@ -122,6 +124,10 @@ class RestartState(Struct, frozen=True, kw_only=True):
     """Whether the present process began with a replay that is checked."""
     replay_has_matched: bool = False
     replay_has_diverged: bool = False
+    opening_repeats: bool = False
+    """Whether a test has shown that the stream gives its first batches again, so that a standby copy can be trusted."""
+    from_standby: bool = False
+    """Whether the present process is a fork of a standby copy, and so has any damage that its predecessor had."""
     is_unreplayable: bool = False
     """Whether every plan has diverged. Another replay would only use up more of the stream."""
     stream: StreamRestarts = StreamRestarts()

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Mapping
 from msgspec import Struct
 
 from rollcage.records.failure import Failure
+from rollcage.records.streams import BadRecord
 from rollcage.recovery.bad_samples import Status
 
 
@@ -48,6 +49,7 @@ class RecordBlamed(Struct, frozen=True):
     """A mapping step of a stream has passed over a record, and the training loop has come to that place."""
 
     failure: Failure
+    record: BadRecord
     records_read: int = 0
     """About how many records all the workers had read in this epoch by then."""
 
@@ -57,6 +59,10 @@ class Diverged(Struct, frozen=True):
 
     position_repeated: bool = False
     """Whether the trouble is instead that a position which was loaded has come back in the following epoch."""
+
+
+class OpeningRepeated(Struct, frozen=True):
+    """A process that was only to test that has made the first batches of a stream's epoch again."""
 
 
 class OverMemory(Struct, frozen=True):
@@ -94,6 +100,6 @@ class Closing(Struct, frozen=True):
     failure: Failure
 
 
-Interruption = Died | Raised | Diverged | OverMemory
+Interruption = Died | Raised | Diverged | OpeningRepeated | OverMemory
 """The events that come from a process, and stop its worker until they are decided."""
 Event = Interruption | RecordBlamed | Sending | Rechecked | RestartDue | StartFailed | Overdue | Closing

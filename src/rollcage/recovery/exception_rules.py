@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from rollcage.records.policy import Policy
-from rollcage.recovery import leaving_out, retries, suspects
+from rollcage.recovery import leaving_out, record_rules, retries, suspects
 from rollcage.recovery.bad_samples import BadSampleChanges, mode_of
 from rollcage.recovery.decisions import Action, Decision, Publish, Rule
 from rollcage.recovery.events import Finding, Raised
@@ -23,10 +23,8 @@ def after_exception(facts: Facts, event: Raised) -> Question | Decision:
         notice = Publish("retried", [event.finding.value], sample_name=failure.sample_name)
         return facts.decision(Rule.PASSED, Action.REPORT, notice, bad_samples=BadSampleChanges(unexplained_deaths=1))
     facts = retries.with_new_failure(_with_progress(facts, failure.position))
-    if isinstance(facts.worker.history, StreamHistory):  # Its iterator is finished, so a new process has to replay it.
-        return _retry(
-            facts.with_restart_state(plans=(), from_saved_state=False), event, Rule.RETRY_EXCEPTION, [_LISTED]
-        )
+    if isinstance(history := facts.worker.history, StreamHistory):
+        return _in_stream(facts.with_restart_state(plans=(), from_saved_state=False), history, event)
     has_retries = facts.task.attempts.raises < facts.policy.max_retries
     if event.is_retried and has_retries and not (event.is_skipped and suspects.without_trials(facts, failure)):
         return _retry(facts, event, Rule.RETRY_EXCEPTION, [_LISTED])
@@ -36,6 +34,19 @@ def after_exception(facts: Facts, event: Raised) -> Question | Decision:
     if isinstance(step, suspects.NobodyBlamed):
         step = _after_unexplained(step.facts, event, step.found)
     return suspects.with_side_results(facts, step)
+
+
+def _in_stream(facts: Facts, history: StreamHistory, event: Raised) -> Question | Decision:
+    """The stream's iterator is finished, so a new process has to replay it, with or without the record in hand."""
+    # The last retry lets the exception through, so the trials take its place.
+    has_retries = event.is_retried and facts.task.attempts.raises + 1 < facts.policy.max_retries
+    if not event.is_skipped or (has_retries and not record_rules.known_record(facts, history, event.failure)):
+        return _retry(facts, event, Rule.RETRY_EXCEPTION, [_LISTED])
+    if not isinstance(step := record_rules.find_culprit(facts, history, event.failure), record_rules.NotBlamed):
+        return step
+    if not facts.policy.max_retries:
+        return step.facts.decision(Rule.UNEXPLAINED_EXCEPTION, Action.PROPAGATE)
+    return _retry(step.facts, event, Rule.UNEXPLAINED_EXCEPTION, step.found)
 
 
 def routine_for(policy: Policy, loader: LoaderFacts) -> Routine | None:

@@ -97,6 +97,8 @@ class LoaderFacts(Struct, frozen=True, kw_only=True):
     forks: bool = False
     has_renewed_template: bool = False
     in_process_group: bool = False
+    unrecoverable: str | None = None
+    """Why no new process can take a worker's place in this stream, if that is known."""
     seconds_left: float | None = None
     """How long the other ranks can still wait, if there are any."""
 

@@ -25,10 +25,12 @@ from rollcage.records.protocol import (
     Checkpoint,
     RandomState,
     Reply,
+    Resume,
     Step,
     TaskRun,
     updated,
 )
+from rollcage.records.streams import StreamLog
 
 LONGEST_REPLAY = 3600.0
 """The seconds that a replay may take, unless a process group sets a shorter deadline."""
@@ -60,9 +62,15 @@ def batches_to_check(batch_size: int | None) -> int:
 
 
 @functools.lru_cache(16)
-def _batches_to_check(task: bytes) -> int:
+def _batch_size_of(task: bytes) -> int:
     # A stream's task is a list with a place for each sample, or None if there is no batching.
-    return batches_to_check(len((task and pickle.loads(task)) or ()))
+    return len((task and pickle.loads(task)) or ()) or 1
+
+
+@functools.lru_cache(16)
+def batches_to_check_of(task: bytes) -> int:
+    """Do as `batches_to_check` does, for a stream with this task."""
+    return batches_to_check(_batch_size_of(task))
 
 
 class ResumePlan(Struct, frozen=True):
@@ -75,6 +83,20 @@ class ResumePlan(Struct, frozen=True):
     """How long the steps took the first time."""
     caveat: str | None = None
     """What to tell the user, if this plan cannot be checked against the batches that were delivered."""
+    repeats_seeds: bool = False
+    """Whether the present epoch's generators get the logged seeds, whatever the dataset gives them."""
+    standby: int | None = None
+    """The pid of the standby copy to start from, in place of the checkpoint."""
+    is_test: bool = False
+    """Whether this only replays the epoch's first batches, to show that the plan after it can be trusted."""
+
+
+class StandbyCopy(Struct, frozen=True):
+    """A sleeping copy of a worker's process."""
+
+    pid: int
+    position: int
+    seconds: float
 
 
 class RecentTasks:
@@ -186,6 +208,9 @@ class StreamHistory(Struct, frozen=True):
     exhausted: bool = False
     only_errors: bool = False
     """Whether this epoch has raised and given no batch. A replay from a wrong place may raise just the same."""
+    log: StreamLog = StreamLog()
+    standbys: tuple[StandbyCopy, ...] = ()
+    """The copies of this epoch, back to the latest one that is far enough behind to be checked."""
 
     def after(self, reply: Reply, task: Any) -> StreamHistory:
         """Return the history after a reply. If that starts an epoch, `task` is the epoch's shared seed."""
@@ -204,10 +229,14 @@ class StreamHistory(Struct, frozen=True):
             )
             checkpoints = (*checkpoints, (new, seconds))
             # They are kept back to the latest one that is far enough behind to be checked.
-            while len(checkpoints) > 2 and position - checkpoints[1][0].position >= _batches_to_check(task):
+            while len(checkpoints) > 2 and position - checkpoints[1][0].position >= batches_to_check_of(task):
                 checkpoints = checkpoints[1:]
+        standbys = () if kind == END else self.standbys
+        if len(standbys) > 1 and position - standbys[1].position >= batches_to_check_of(task):
+            standbys = standbys[1:]
         return replace(
             self,
+            standbys=standbys,
             random=random,
             task=task,
             lead_in=self.lead_in if self.only_errors or not self.position else (),
@@ -220,9 +249,12 @@ class StreamHistory(Struct, frozen=True):
             only_errors=kind != BATCH and (self.only_errors if self.position else kind == ERROR),
         )
 
+    def with_standby(self, pid: int) -> StreamHistory:
+        return replace(self, standbys=(*self.standbys, StandbyCopy(pid, self.position, self.seconds)))
+
     def _in_next_epoch(self, start: Checkpoint) -> StreamHistory:
         opening = Step(None, shared_seed=start.shared_seed)
-        plans = self._plans_within_epoch(math.inf)[:_MOST_LEAD_INS]
+        plans = [replace(plan, repeats_seeds=False) for plan in self._plans_within_epoch(math.inf)[:_MOST_LEAD_INS]]
         past = None if self.past is None else (*self.past, *self._steps(), opening)
         past_seconds = self.past_seconds + self.seconds
         if past is not None and (past_seconds > LONGEST_REPLAY or len(past) > _MOST_PAST_STEPS):
@@ -236,19 +268,32 @@ class StreamHistory(Struct, frozen=True):
             past_seconds=past_seconds,
             lead_in=tuple(replace(plan, steps=(*plan.steps, opening)) for plan in plans),
             start=start,
+            log=StreamLog(self.log.epoch + 1, {}, self.log.left_out),
         )
 
     def restarted(self) -> StreamHistory:
         """Return the history of a worker that takes a fresh iterator, with the generators as they are now."""
         start = Checkpoint(random=self.random, shared_seed=self._seed)
+        left_out = tuple(one for one in self.log.left_out if one.position is None)
         return StreamHistory(
-            self.random, self.task, self.repeats_positions, past=None, past_seconds=self.past_seconds, start=start
+            self.random,
+            self.task,
+            self.repeats_positions,
+            past=None,
+            past_seconds=self.past_seconds,
+            start=start,
+            log=StreamLog(self.log.epoch, {}, left_out),
         )
 
-    def plans(self, seconds: float, epoch_is_over: bool) -> tuple[ResumePlan, ...]:
-        """Return the plans that take at most `seconds`, best first. Each is tried if the one before it diverges."""
+    def plans(self, seconds: float, epoch_is_over: bool, opening_repeats: bool = False) -> tuple[ResumePlan, ...]:
+        """Return the plans that take at most `seconds`, best first. Each is tried if the one before it diverges.
+
+        `opening_repeats` says that a test has already shown the stream to give the same first batches again.
+        """
         # Where the dataset is known to depend on its earlier epochs, replaying them is more than a precaution.
         plans = self._plans_within_epoch(seconds if self.repeats_positions else _LONGEST_PRECAUTION)
+        has_state = bool(plans and plans[0].checkpoint and plans[0].checkpoint.position and plans[0].caveat is None)
+        plans[has_state:has_state] = self._plans_from_standby(opening_repeats)
         plans = [plan for plan in plans if plan.seconds <= seconds]
         if epoch_is_over:
             caveat = _NOT_REPLAYABLE if plans else _FORGETS_EPOCHS
@@ -259,6 +304,23 @@ class StreamHistory(Struct, frozen=True):
         """Return only the plans that are checked against the batches made, best first."""
         return tuple(plan for plan in self._plans_within_epoch(math.inf) if plan.caveat is None)
 
+    def resume(self, plan: ResumePlan, init_worked: bool) -> Resume:
+        """Return what a new process is told, for it to follow one of this history's plans."""
+        return Resume(
+            checkpoint=plan.checkpoint,
+            steps=plan.steps,
+            first_sample=None if self.position else self.first_sample,
+            init_worked=init_worked,
+            random=self.random,
+            log=self.log if plan.repeats_seeds else replace(self.log, seeds={}),
+            standby=plan.standby,
+            is_test=plan.is_test,
+        )
+
+    @property
+    def batch_size(self) -> int:
+        return _batch_size_of(self.task)
+
     @property
     def _seed(self) -> int | None:
         return self.start.shared_seed if self.start else None
@@ -267,7 +329,7 @@ class StreamHistory(Struct, frozen=True):
     def _has_enough_to_check(self) -> bool:
         """Whether this epoch has given so many samples that another epoch would not match them by chance."""
         full_batches = self.position - 2 if self.exhausted else self.position  # The one before the end may be short.
-        return full_batches >= _batches_to_check(self.task)
+        return full_batches >= batches_to_check_of(self.task)
 
     def _steps(self, position: int = 0) -> tuple[Step, ...]:
         """Return the steps from `position` to the present, each ending at a known checksum."""
@@ -278,6 +340,21 @@ class StreamHistory(Struct, frozen=True):
                 position = stop
         return tuple(steps)
 
+    def _plans_from_standby(self, opening_repeats: bool) -> list[ResumePlan]:
+        """Return the plan that starts from a standby copy, after the test that it needs.
+
+        A copy has all that its worker had read ahead. So its replay would match even if the dead worker had taken the
+        next records from a queue, where they are lost. A replay of the epoch's first batches shows such a source.
+        """
+        gap = batches_to_check_of(self.task) if self.standbys else 0
+        if not (usable := [one for one in self.standbys if self.position - one.position >= gap]):
+            return []
+        copy, seconds = usable[-1], self.seconds - usable[-1].seconds
+        plan = ResumePlan(None, self._steps(copy.position), seconds, repeats_seeds=True, standby=copy.pid)
+        opening = self._steps()[: (gap - 1).bit_length() + 1]
+        test = ResumePlan(self.start, opening, seconds, repeats_seeds=True, is_test=True)
+        return [plan] if opening_repeats else [test, plan]
+
     def _plans_within_epoch(self, longest_precaution: float) -> list[ResumePlan]:
         """Return every plan that reaches the present position, best first.
 
@@ -287,7 +364,7 @@ class StreamHistory(Struct, frozen=True):
         """
         steps, start, seconds, plans = self._steps(), self.start, self.seconds, []
         # A saved state is checked by redoing the last batches from it, because many leave out a shuffle buffer.
-        gap = _batches_to_check(self.task)
+        gap = batches_to_check_of(self.task)
         earlier = [(checkpoint, at) for checkpoint, at in self.checkpoints if checkpoint.position < self.position]
         if earlier and self.position > gap:  # Older saved states may have none that is far enough behind.
             checkpoint, at = next((one for one in earlier[::-1] if self.position - one[0].position >= gap), earlier[0])
@@ -299,10 +376,14 @@ class StreamHistory(Struct, frozen=True):
         if self.first_epoch or (self.position and not self.only_errors):
             if not self._has_enough_to_check:
                 plans += [one for one in all_epochs if one.seconds <= _LONGEST_PRECAUTION]
-            plans += [ResumePlan(start, steps, seconds), *checked]
+            plans += [ResumePlan(start, steps, seconds, repeats_seeds=self.first_epoch), *checked]
             # The state from before `iter()` may be that of the end of the epoch before, and so skip all of this one.
             plans += [ResumePlan(without_state, steps, seconds)] if without_state != start else []
             plans += [one for one in all_epochs if one not in plans]
+            # This comes last, as the logged seeds would hide that a dataset has lost its count of the epochs.
+            if self.log.seeds and not self.first_epoch:
+                starts = [start] if without_state == start else [start, without_state]
+                plans += [ResumePlan(one, steps, seconds, repeats_seeds=True) for one in starts]
         else:
             from_mid_epoch = [one for one in checked if one.checkpoint and one.checkpoint.position]
             replays = [*all_epochs, *(one for one in checked if one not in from_mid_epoch)]

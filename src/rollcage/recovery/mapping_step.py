@@ -26,6 +26,8 @@ _UNUSUAL = 0.01
 
 Apply = Callable[[Any], list[Any]]
 """A function that returns what a step makes of one record, which is one result or none."""
+LeaveOut = Callable[[Any, int, Exception], None]
+"""A function that is told of each record that is left out, with its number and its exception."""
 
 
 class Host(Generators, Protocol):
@@ -36,17 +38,23 @@ class Host(Generators, Protocol):
 
     def is_listed(self, error: Exception) -> bool: ...
 
+    def may_pass(self, error: Exception) -> bool:
+        """Return whether the policy wants every retry to be made before a record is blamed for this exception."""
+
+    def note_unexplained(self, error: Exception) -> None:
+        """Note that this listed exception is let through, as no record could be blamed for it."""
+
     def wait(self, seconds: float) -> None:
         """Wait, and show that the process is not hung. This may raise in order to stop the step."""
-
-    def leave_out(self, record: Any, number: int, error: Exception) -> None: ...
 
 
 class MappingStep(Iterator[Any]):
     """Yields the results of `apply` for each record. Like `map`, it can go on after an exception."""
 
-    def __init__(self, apply: Apply, records: Iterator[Any], host: Host) -> None:
-        self._apply, self._records, self._host = apply, records, host
+    def __init__(self, apply: Apply, records: Iterator[Any], host: Host, leave_out: LeaveOut, stands_in: bool) -> None:
+        """With `stands_in`, the record before one that is left out is applied again, so that the count is the same."""
+        self._apply, self._records, self._host, self._leave_out = apply, records, host, leave_out
+        self._stands_in, self._owed = stands_in, 0
         self._loaded: deque[tuple[Any, Any]] = deque(maxlen=_NEIGHBOURS)
         """The latest records that have loaded, each with the state of the generators from which it did."""
         self._ahead: deque[Any] = deque()
@@ -58,7 +66,7 @@ class MappingStep(Iterator[Any]):
 
     @property
     def has_read_ahead(self) -> bool:
-        return bool(self._ahead) or self._end is not None
+        return bool(self._ahead or self._owed) or self._end is not None
 
     def __next__(self) -> Any:
         while True:
@@ -69,13 +77,19 @@ class MappingStep(Iterator[Any]):
                 results = self._apply(_shallow_copy(record))
                 self._loaded.append((record, self._before))
             except Exception as error:
-                if not self._host.is_listed(error) or (settled := self._settle(record, error)) is None:
+                if not self._host.is_listed(error):
+                    raise
+                if (settled := self._settle(record, error)) is None:
+                    self._host.note_unexplained(error)
                     raise
                 results = settled
             if results:
                 return results[0]
 
     def _take(self) -> Any:
+        if self._owed and self._loaded:
+            self._owed -= 1
+            return self._loaded[-1][0]
         if self._ahead:
             return self._ahead.popleft()
         if self._end is None:
@@ -88,7 +102,7 @@ class MappingStep(Iterator[Any]):
         for retry, pause in enumerate([0.0, *self._host.pauses]):
             self._host.wait(pause)
             outcome: list[Any] | Exception | bool = self._attempt(record, self._before)
-            if not isinstance(outcome, list):
+            if not isinstance(outcome, list) and (retry == len(self._host.pauses) or not self._host.may_pass(error)):
                 outcome = self._examine(record, error, has_waited=0 < retry == len(self._host.pauses))
             if isinstance(outcome, list):
                 self._by_chance += not pause
@@ -96,7 +110,8 @@ class MappingStep(Iterator[Any]):
             self._host.restore(self._before)
             if outcome is True:
                 self._bad += 1
-                self._host.leave_out(record, self._tried - 1, error)
+                self._owed += self._stands_in
+                self._leave_out(record, self._tried - 1, error)
                 return []
         return None
 

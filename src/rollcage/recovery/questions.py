@@ -13,16 +13,33 @@ from typing import Any
 from msgspec import Struct
 
 from rollcage.records.failure import Failure
+from rollcage.records.protocol import Resume
+from rollcage.records.streams import BadRecord
 from rollcage.records.verdict import Verdict
 from rollcage.recovery.bad_samples import KnownBadSample, Status
 from rollcage.recovery.blame import BlameRequest, BlameResult, Keys
 from rollcage.recovery.decisions import Publish
+from rollcage.recovery.outages import Counts
 
 
 class Blame(Struct, frozen=True):
     """Is one of these samples at fault?"""
 
     request: BlameRequest
+
+
+class BlameRecord(Struct, frozen=True, kw_only=True):
+    """Is the record of a stream that this failure had in hand at fault?"""
+
+    failure: Failure
+    position: int
+    """The place of the record's task in the worker's epoch, counted from 1."""
+    resumes: Sequence[Resume]
+    """The ways to get a process to the start of that task, best first."""
+    repeats: int
+    counts: Counts
+    outage_is_lasting: bool = False
+    """Whether failures of the records after the suspect are by now taken for damage."""
 
 
 class TryOtherDraws(Struct, frozen=True):
@@ -70,7 +87,7 @@ class RenewTemplate(Struct, frozen=True):
     """Can a new template be forked from the training process? If it can, later workers come from that one."""
 
 
-Question = Blame | TryOtherDraws | Recheck | KeepTrying | LookUpNames | Investigate | RenewTemplate
+Question = Blame | BlameRecord | TryOtherDraws | Recheck | KeepTrying | LookUpNames | Investigate | RenewTemplate
 
 
 class NoAnswer(enum.Enum):
@@ -103,6 +120,7 @@ class Answers(Struct, frozen=True, kw_only=True):
     """The answers so far, with one field for each kind of question."""
 
     blame: tuple[BlameResult, SampleName] | NoAnswer = NoAnswer.NOT_ASKED
+    record: tuple[BlameResult, BadRecord | None] | NoAnswer = NoAnswer.NOT_ASKED
     draws: FatalDraws | NoAnswer | None = NoAnswer.NOT_ASKED
     statuses: Mapping[Hashable, Status | NoAnswer] = {}
     keeps_failing: bool | NoAnswer = NoAnswer.NOT_ASKED

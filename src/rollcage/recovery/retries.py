@@ -94,7 +94,8 @@ def after_death(facts: Facts, failure: Failure, found: Sequence[str] = ()) -> Qu
     `found` says what the trials of the samples showed, if there were any.
     """
     facts = facts.with_attempts(count=facts.task.attempts.count + 1)
-    name = facts.task.attempts.sample_name if _had_one_sample_in_flight(facts, failure) else None
+    is_named = isinstance(facts.worker.history, StreamHistory) or _had_one_sample_in_flight(facts, failure)
+    name = facts.task.attempts.sample_name if is_named else None
     is_last = facts.task.attempts.count > facts.policy.max_retries
     if isinstance(verdict := None if may_be_own_doing(facts, failure) else facts.answers.verdict, NoAnswer):
         return investigation(facts, Publish("raised" if is_last else "retried", (), sample_name=name))
@@ -113,7 +114,9 @@ def investigation(facts: Facts, notice: Publish) -> Investigate:
     no_trials = None
     if isinstance(facts.worker.history, StreamHistory):
         can_be_replayed = facts.loader.replay_has_matched or facts.worker.restart_state.replay_has_matched
-        if facts.loader.replay_has_diverged:
+        if facts.worker.history.log.left_out:
+            no_trials = "a trial would end at a record that has been left out"
+        elif facts.loader.replay_has_diverged:
             no_trials = "a trial would use up part of this stream"
         elif not can_be_replayed and notice.action != "raised":
             no_trials = "this stream may not be replayable"

@@ -209,6 +209,14 @@ class Worker:
         if not isinstance(self.history, MapHistory):
             self.history = replace(self.history, first_sample=digest)
 
+    def note_seed(self, place: str, number: int, seed: int) -> None:
+        if not isinstance(self.history, MapHistory):
+            self.history = replace(self.history, log=self.history.log.with_seed(place, number, seed))
+
+    def note_standby(self, pid: int) -> None:
+        if not isinstance(self.history, MapHistory):
+            self.history = self.history.with_standby(pid)
+
     def settle(self, task: Task, error: Exception | None = None) -> None:
         """Finish a task without a process. It fails with the error or, if there is none, is dropped."""
         task.finish(TaskState.DROPPED if error is None else TaskState.FAILED, body=error)

@@ -1,16 +1,12 @@
-"""The rules for an iterable dataset: resume its stream exactly or say that it is broken, and leave out bad records."""
+"""The rules for an iterable dataset: resume its stream exactly, or say that it is broken."""
 
 from __future__ import annotations
 
 from msgspec.structs import replace
 
-from rollcage.records.failure import Failure
-from rollcage.records.policy import Policy
-from rollcage.records.protocol import Resume
-from rollcage.recovery import leaving_out, retries
-from rollcage.recovery.bad_samples import BadSampleChanges, auto_budget
+from rollcage.records.failure import Failure, suggests_heap_damage
+from rollcage.recovery import record_rules, retries
 from rollcage.recovery.decisions import Action, Decision, Notice, Publish, Revise, Rule, StreamRestarts, Warn
-from rollcage.recovery.events import RecordBlamed
 from rollcage.recovery.facts import Facts
 from rollcage.recovery.history import LONGEST_REPLAY, ResumePlan, StreamHistory
 from rollcage.recovery.questions import Question
@@ -21,22 +17,62 @@ _SECONDS_WORTH_MENTIONING = 5.0
 
 _DIVERGED = "replaying it gave other batches than the first time, as a queue or a socket does"
 _TOO_LONG = "replaying it would take too long"
-_SAME_PLACE = "it failed twice at the same place, and an iterator cannot step over a sample"
+_SAME_PLACE = "it failed twice at the same place, and nothing there can step over a record"
 _REPEATS_POSITION = (
     "the dataset seems to start a new epoch from the position that load_state_dict gave it in the one before, so "
     "its worker is replaced by one that replays the stream instead. Let a loaded position apply to one iter() only."
 )
 _REPAIR = "Repair the data or the code at that place."
 _RESTART = "Policy(on_broken_stream='restart') takes a fresh iter(dataset) instead, and accepts repeats."
-_BLAMED = "It raised the same each time, while other records load."
-_RANKS_WAIT = "Stopped: under a process group, a shorter stream can leave the other ranks waiting."
+_WRAP = "To have such a record named and stepped over, wrap the source of the loop that decodes it"
+_SAME_RECORD = "it failed twice on the same record, which could not be left out"
 
 
 def after_death(facts: Facts, history: StreamHistory, failure: Failure) -> Question | Decision:
+    if why := facts.loader.unrecoverable:
+        notice = Publish("raised", _cannot_be_resumed(why), sample_name=_name(facts, failure))
+        return facts.decision(Rule.UNRECOVERABLE, Action.STOP, notice)
+    if suggests_heap_damage(failure.message):  # A copy may have the damage too.
+        facts = facts.with_history(history := replace(history, standbys=()))
+    last, policy, found = facts.task.attempts.last_death, facts.policy, list[str]()
+    is_same_record = last is not None and _is_on_same_record(failure, last)
+    has_trials = record_rules.steps_over(policy) or policy.on_broken_stream == "raise"
+    if has_trials and (is_same_record or record_rules.known_record(facts, history, failure)):
+        if not isinstance(step := record_rules.find_culprit(facts, history, failure), record_rules.NotBlamed):
+            return step
+        facts, found = step.facts, step.found
     # A kill from outside says nothing about the place, however often it lands there.
     in_the_data = failure.kind != "killed" and failure.stage in ("fetch", "collate", "send")
-    if not (in_the_data and failure.is_at_same_place_as(facts.task.attempts.last_death)):
-        return retries.after_death(facts, failure)
+    is_repeat = in_the_data and (is_same_record or failure.is_at_same_place_as(last))
+    if (
+        last is not None and facts.worker.restart_state.from_standby
+    ):  # The cause may lie in what the copy has inherited.
+        facts, is_repeat = facts.with_history(replace(history, standbys=())), False
+    facts = facts.with_attempts(sample_name=_name(facts, failure))
+    if not is_repeat or facts.task.attempts.everything_fails:
+        return retries.after_death(facts, failure, found)
+    return _after_same_place(facts, history, failure, found)
+
+
+def _cannot_be_resumed(why: str) -> list[str]:
+    return [f"Stopped: the stream cannot be resumed: {why}.", "Resume the job from a checkpoint."]
+
+
+def _is_on_same_record(failure: Failure, last: Failure) -> bool:
+    if failure.record is None or last.record is None or not failure.is_like(last):
+        return False
+    return failure.record[:2] == last.record[:2] if failure.record.name else failure.record == last.record
+
+
+def _name(facts: Facts, failure: Failure) -> str | None:
+    """Return the name of the record in hand. Only the first crash with a stack has the variables that may give it."""
+    last = facts.task.attempts.last_death
+    is_repeat = failure.record is None and failure.is_at_same_place_as(last)
+    return failure.sample_name or (facts.task.attempts.sample_name if is_repeat else None)
+
+
+def _after_same_place(facts: Facts, history: StreamHistory, failure: Failure, found: list[str]) -> Decision:
+    why, name = _SAME_PLACE if failure.record is None else _SAME_RECORD, facts.task.attempts.sample_name
     before, place, epoch = facts.worker.restart_state.stream, (history.position, failure.position), facts.loader.epoch
     now = StreamRestarts(
         place=place,
@@ -46,40 +82,24 @@ def after_death(facts: Facts, history: StreamHistory, failure: Failure) -> Quest
     )
     facts = facts.with_restart_state(stream=now)
     if facts.policy.on_broken_stream == "raise":
-        lines = [f"Stopped: the stream cannot be resumed: {_SAME_PLACE}.", f"{_REPAIR} {_RESTART}"]
+        lines = [f"Stopped: the stream cannot be resumed: {why}.", f"{_REPAIR} {_RESTART}"]
+        if failure.wrapped_loop is not None:
+            lines += [f"{_WRAP}, and use Policy(on_bad_sample='skip'):", f"  {failure.wrapped_loop}"]
+        elif failure.record is None and failure.stage == "fetch":
+            lines.append(f"{_WRAP} in rollcage.samples(...), and use Policy(on_bad_sample='skip').")
     elif now.at_place > facts.policy.max_retries:
         lines = [f"Stopped: the stream was restarted {now.at_place - 1} times and failed here each time.", _REPAIR]
     elif now.in_epoch > _MOST_RESTARTS:
         lines = [f"Stopped: the stream was restarted {_MOST_RESTARTS} times in this epoch.", _REPAIR]
     else:
-        notice = Publish("retried", [_restarted_because(_SAME_PLACE)])
+        notice = Publish("retried", [*found, _restarted_because(why)], sample_name=name)
         return _from_the_start(facts, history).decision(Rule.SAME_PLACE, Action.RESTART, notice)
-    return facts.decision(Rule.SAME_PLACE, Action.STOP, Publish("raised", lines))
+    return facts.decision(Rule.SAME_PLACE, Action.STOP, Publish("raised", [*found, *lines], sample_name=name))
 
 
-def record_pauses(policy: Policy) -> tuple[float, ...] | None:
-    """Return the pauses before the retries of a stream's record, or None if the policy leaves none out."""
-    if not policy.skip_exceptions or policy.on_bad_sample not in ("skip", "replace"):
-        return None
-    return retries.all_pauses(policy)
-
-
-def after_blamed_record(facts: Facts, event: RecordBlamed) -> Decision:
-    """Count a record that a worker has passed over, or refuse the batch that lacks it."""
-    total, budget = len(facts.loader.bad_samples.counted) + 1, facts.policy.max_bad_samples
-    if budget == "auto":
-        budget = auto_budget(facts.loader.epoch_size() or event.records_read)
-    name = event.failure.sample_name
-    if facts.loader.in_process_group:  # The group was made after the workers had started.
-        lines = [_RANKS_WAIT, _REPAIR]
-    elif total > budget:
-        lines = leaving_out.over_budget(budget)
-    else:
-        lines = [_BLAMED, f"Skipped it ({total:,} of {budget:,} allowed); training goes on."]
-        changes = BadSampleChanges(counted=[object()])  # A record has no key.
-        notice = Publish("skipped", lines, sample_name=name)
-        return facts.decision(Rule.BAD_RECORD, Action.REPORT, notice, bad_samples=changes)
-    return facts.decision(Rule.BAD_RECORD, Action.FAIL_TASK, Publish("raised", [_BLAMED, *lines], sample_name=name))
+def after_repeated_opening(facts: Facts) -> Decision:
+    facts = facts.with_restart_state(plans=facts.worker.restart_state.plans[1:], opening_repeats=True)
+    return facts.decision(Rule.OPENING_REPEATED, Action.RESTART)
 
 
 def after_repeated_position(facts: Facts, history: StreamHistory) -> Decision:
@@ -91,7 +111,10 @@ def after_repeated_position(facts: Facts, history: StreamHistory) -> Decision:
 
 
 def after_divergence(facts: Facts, history: StreamHistory) -> Decision:
-    plans = facts.worker.restart_state.plans[1:]
+    failed, plans = facts.worker.restart_state.plans[:1], facts.worker.restart_state.plans[1:]
+    if failed and (failed[0].is_test or failed[0].standby is not None):
+        plans = tuple(plan for plan in plans if plan.standby is None)
+        facts = facts.with_history(history := replace(history, standbys=()))
     if facts.worker.restart_state.from_saved_state:
         return facts.with_restart_state(plans=plans).decision(
             Rule.SAVED_STATE, Action.RESTART if plans else Action.REFUSE_STATE
@@ -103,28 +126,25 @@ def after_divergence(facts: Facts, history: StreamHistory) -> Decision:
 
 
 def launch(facts: Facts, history: StreamHistory) -> Decision:
+    if why := facts.loader.unrecoverable:
+        return facts.decision(Rule.UNRECOVERABLE, Action.STOP, Revise("raised", _cannot_be_resumed(why)))
     if not (plans := facts.worker.restart_state.plans):
         if facts.worker.restart_state.is_unreplayable:
             return _broken(facts, history, _DIVERGED)
         left = facts.loader.seconds_left
         seconds = LONGEST_REPLAY if left is None else min(LONGEST_REPLAY, left)
-        if not (plans := history.plans(seconds, epoch_is_over=facts.task.starts_epoch)):
+        if not (plans := history.plans(seconds, facts.task.starts_epoch, facts.worker.restart_state.opening_repeats)):
             return _broken(facts, history, _TOO_LONG)
     plan = plans[0]
-    resume = Resume(
-        checkpoint=plan.checkpoint,
-        steps=plan.steps,
-        first_sample=None if history.position else history.first_sample,
-        init_worked=facts.worker.has_made_a_batch,
-        random=history.random,
-    )
-    facts = facts.with_restart_state(plans=plans, is_replaying=any(step.digest is not None for step in plan.steps))
+    resume = history.resume(plan, init_worked=facts.worker.has_made_a_batch)
+    is_replaying = any(step.digest is not None for step in plan.steps)
+    facts = facts.with_restart_state(plans=plans, is_replaying=is_replaying, from_standby=plan.standby is not None)
     return facts.decision(Rule.LAUNCH, Action.LAUNCH, *_announcements(facts, plan), resume=resume)
 
 
 def _announcements(facts: Facts, plan: ResumePlan) -> list[Notice]:
     notices: list[Notice] = [Revise("retried", [plan.caveat])] if plan.caveat else []
-    if plan.seconds > _SECONDS_WORTH_MENTIONING:
+    if not plan.is_test and plan.seconds > _SECONDS_WORTH_MENTIONING:
         batches = sum(step.times for step in plan.steps)
         text = (
             f"worker {facts.worker.id} replays {batches:,} batches to get back to its place, in about "

@@ -25,11 +25,12 @@ from rollcage.records.failure import Failure
 from rollcage.records.keys import identity, plain
 from rollcage.records.scan import MOST_EXAMPLES, MOST_STRUCTURES, SLOWEST, Group, PartialScan, SampleWarning
 from rollcage.recovery.blame import BlameRequest, Keys, blame, repeats_needed
+from rollcage.recovery.events import RecordBlamed
 from rollcage.recovery.outages import SAMPLES_PER_CONTROL, SURVEYED, OutageCheck
 from rollcage.scanner import structures
 from rollcage.worker import exceptions
-from rollcage.worker.fetch import Fetcher, Stopped
-from rollcage.worker.status_page import COLLATE, FETCH, POSITION, REPLAYED, STAGE, STOP, TRIES
+from rollcage.worker.fetch import Fetcher
+from rollcage.worker.status_page import COLLATE, FETCH, POSITION, REPLAYED, STAGE, STOP, TRIES, Stopped
 
 
 class ScanTask(NamedTuple):
@@ -54,6 +55,8 @@ class ScanReply:
     part: PartialScan = field(default_factory=PartialScan)
     raised: list[tuple[int, Failure]] = field(default_factory=list)
     """These are the confirmed exceptions, each with its position."""
+    records: list[tuple[int, RecordBlamed]] = field(default_factory=list)
+    """These are the records that a stream has passed over for an exception, each with the next item's position."""
     unfinished: tuple[range, Failure] | None = None
     """If the worker gave up on the task, this says at which positions and why. Those before them are done."""
     seconds: float = 0.0
@@ -239,7 +242,11 @@ class SampleChecker:
             self._reply.part.end = self._streamed
             return []
         except Exception as error:
-            raise _TaskFailed(range(position, position + 1), stacks.failure_of(error, "fetch", 0)) from None
+            failure = self._fetcher.steps.with_record(stacks.failure_of(error, "fetch", 0))
+            raise _TaskFailed(range(position, position + 1), failure) from None
+        finally:
+            while blamed := self._fetcher.steps.blamed:
+                self._reply.records.append((position, blamed.popleft()))
 
     def _inspect(self, position: int, sample: Any, seconds: float) -> tuple[int, Hashable, list[str], float]:
         """Return the position, the sample's structure, its parts that are not finite, and the time, for `_note`."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from rollcage.capture import stream_hints
 from rollcage.dataset import labels, samplers
 from rollcage.diagnose.sample_trials import SampleTrials
 from rollcage.records import messages, words
@@ -20,10 +21,14 @@ from rollcage.records.failure import Failure
 from rollcage.records.incident import Incident
 from rollcage.records.keys import identity, plain
 from rollcage.records.protocol import UNCHANGED, Checkpoint, Trial
+from rollcage.records.quarantine import key_cell
 from rollcage.records.scan import FailedSample, Group, PartialScan, SampleWarning
+from rollcage.records.streams import BadRecord
 from rollcage.recovery.blame import BlameRequest, Keys, repeats_needed
+from rollcage.recovery.events import RecordBlamed
 from rollcage.recovery.outages import DAMAGE_SECONDS, SETTLED_SECONDS, SURVEYED, Counts, OutageCheck
 from rollcage.scanner.plan import Plan
+from rollcage.scanner.stream_records import StreamRecords
 from rollcage.supervisor.pool import Pool
 from rollcage.supervisor.trials import run_trials
 from rollcage.transport.tasks import TaskPickler
@@ -36,6 +41,7 @@ _COMPARISON_SAMPLES = 5
 """When two samples fail together, each is tried with this many others."""
 _FITS_NO_BATCH = "It fails in a batch with samples that load together."
 _INCIDENTS_PER_ERROR = 3
+_CANNOT_GO_ON = "A stream cannot be read past an item that fails, unless rollcage.samples() marks its record."
 _LOADS_AGAIN = "It loaded at the end of the scan, so it is no longer blamed. Its storage may have had an outage."
 
 
@@ -73,6 +79,7 @@ class FailureClassifier:
         self._raised_at: set[int] = set()
         self._plan, self._pool = plan, pool
         self._pickler = TaskPickler()
+        self.records = StreamRecords(pool, plan.batched)
         self._deaths: Counter[int] = Counter()
         self._errors: Counter[str] = Counter()
         self.loaded: deque[Any] = deque(maxlen=SURVEYED)
@@ -248,12 +255,19 @@ class FailureClassifier:
         return ScanUpdate()
 
     def _classify_in_stream(self, span: range, failure: Failure) -> ScanUpdate:
-        """Decide on a failure in a stream. An item cannot be loaded alone, so the stream is replayed up to it."""
+        """Decide on a failure in a stream. Unless its record can be tried alone, the stream is replayed up to it."""
+        if failure.record is not None and failure.record.number >= 0:
+            is_damage = time.monotonic() < self._damage_until
+            result, record = self.records.blame(span.start, failure, self._deaths.total(), is_damage)
+            if record is not None:
+                return self._report_record(span.start, failure, record, result.text)
+            if result.everything_fails and span.start:
+                raise Outage
         collating, size = failure.stage == "collate", self._plan.batch_size
         trial = (
-            self._trial([None] * size, span.start // size + 1)
+            self._trial([None] * size, span.start // size + 1, log=self.records.log)
             if collating
-            else self._trial([None], span.stop, collate=False)
+            else self._trial([None], span.stop, collate=False, log=self.records.log)
         )
         for _ in range(_REPEATS):
             (outcome,) = run_trials(self._pool, [trial], None)
@@ -263,6 +277,20 @@ class FailureClassifier:
             raise CannotScan(self.set_up_fault(failure, "the stream's very first item"))
         text = f"It failed there in {_REPEATS} replays of {_REPEATS}."
         return self._give_up_on(span, failure, text, alone=len(span) == 1)
+
+    def passed_over(self, position: int, event: RecordBlamed) -> ScanUpdate:
+        """Return the update for a record of a stream that the worker has left out for an exception."""
+        text = "It raised the same each time, while other records load."
+        return self._report_record(position, event.failure, event.record, text)
+
+    def _report_record(self, position: int, failure: Failure, record: BadRecord, text: str) -> ScanUpdate:
+        """Report a record that the stream steps over. It has no position of its own, so it gets that of the next."""
+        key = record.quarantine_key
+        if not self.records.is_new(record.name, key and key_cell(key)):
+            return ScanUpdate(PartialScan(stream_log=self.records.log))
+        update = self._report_bad(position, failure, record.name, text, quarantine_key=key)
+        update.part.done, update.part.stream_log = [], self.records.log
+        return update
 
     def _unconfirmed(self, span: range, failure: Failure, name: str | None, text: str) -> ScanUpdate:
         """Record a failure that the trials did not repeat, so that its positions are tried again."""
@@ -280,10 +308,11 @@ class FailureClassifier:
     def _give_up_on(self, span: range, failure: Failure, text: str, alone: bool) -> ScanUpdate:
         """Report these positions as failing together, and mark them as done."""
         companions = [plain(self._plan.key_at(position)) for position in span[1:]]
-        update = self._report_bad(span.start, failure, None, text, alone, companions)
+        name = stream_hints.with_hints(failure).sample_name if self._plan.keys is None else None
+        update = self._report_bad(span.start, failure, name, text, alone, companions)
         update.part.done = [(span.start, span.stop)]
         if self._plan.keys is None and failure.stage != "collate":
-            update.part.end, update.part.stopped = span.stop, "A stream cannot be read past an item that fails."
+            update.part.end, update.part.stopped = span.stop, _CANNOT_GO_ON
         return update
 
     def _report_bad(
@@ -294,16 +323,15 @@ class FailureClassifier:
         text: str,
         alone: bool = True,
         companions: Keys | None = None,
+        quarantine_key: str | None = None,
     ) -> ScanUpdate:
         """Return the update that reports a bad sample. Only one that fails `alone` gets a quarantine entry."""
         key = self._plan.key_at(position)
         incident = self._incident(failure, range(position, position + 1), "skipped", text, sample_name=name)
         cause = messages.cause(incident) + ("" if alone else ", but not alone")
-        entry = (
-            list(labels.entry_for(self._plan.dataset, key, name, cause))
-            if alone and self._plan.keys is not None
-            else None
-        )
+        is_stream, entry = self._plan.keys is None, None
+        if alone and (quarantine_key or not is_stream):
+            entry = list(labels.entry_for(self._plan.dataset, quarantine_key if is_stream else key, name, cause))
         incident = msgspec.structs.replace(
             incident, bad_samples=[plain(key)] * alone, quarantine=[entry] if entry else []
         )
@@ -323,7 +351,7 @@ class FailureClassifier:
         )
         limit = self._plan.hang_timeout  # The trials of a long hang have outlasted a short outage by themselves.
         is_settled = failure.kind == "hang" and not (isinstance(limit, int | float) and limit < SETTLED_SECONDS / 2)
-        if entry is not None and failure.stage == "fetch" and not is_settled:
+        if entry is not None and failure.stage == "fetch" and not (is_settled or is_stream):
             self._unsettled.append((sample, incident if stored else None))
             if failure.kind == "exception" and sounds_transient(failure.message):
                 self._timeouts_until = time.monotonic() + SETTLED_SECONDS / 2

@@ -52,6 +52,8 @@ class LocalScan:
             iterable=plan.keys is None,
             batched=plan.batched,
             num_workers=len(self._workers),
+            skip_exceptions=(Exception,) if plan.keys is None else (),
+            record_pauses=_PAUSES[:2],
             checker=functools.partial(
                 SampleChecker, plan.collate_fn, plan.batch_size, plan.batched, plan.grouped, plan.uniform
             ),
@@ -112,7 +114,7 @@ class LocalScan:
                 span = whole[:size]
                 self._todo.extendleft(filter(None, [whole[size:]]))
             if worker.process is None:
-                worker.process = self._pool.start(worker.id, Resume(init_worked=True))
+                worker.process = self._pool.start(worker.id, Resume(init_worked=True, log=self.classifier.records.log))
                 self._poller.add(worker.process)
             task = ScanTask(
                 span,
@@ -130,6 +132,8 @@ class LocalScan:
     def _receive(self, worker: _ScanWorker, replies: list[Reply], failure: Failure | None) -> Iterator[ScanUpdate]:
         process = worker.process
         for reply in replies:
+            if reply.kind == protocol.SEEDED:
+                self.classifier.records.log = self.classifier.records.log.with_seed(*reply.body)
             # Past the end of a stream there may be a reply to a task that has been withdrawn.
             if worker.process is process and worker.tasks and reply.serial == worker.tasks[0][0]:
                 if reply.kind != protocol.BATCH:
@@ -160,6 +164,10 @@ class LocalScan:
         self._unsteady += reply.part.unsteady.count
         for position, failure in reply.raised:
             update.add(self.classifier.raised(position, failure))
+        for position, event in reply.records:
+            update.add(self.classifier.passed_over(position, event))
+        if self._plan.keys is None:
+            update.part.stream_log = self.classifier.records.log
         if reached > span.start:
             self.classifier.note_loaded(range(span.start, reached), {position for position, _ in reply.raised})
             if reply.unfinished is None and span.start >= self._outage_at:  # Other tasks may escape an outage.

@@ -116,6 +116,7 @@ def run(
         progress = stack.enter_context(contextlib.closing(ScanProgress(plan, restart)))
         if ray is None:
             local_scan = stack.enter_context(contextlib.closing(LocalScan(plan, workers or cgroups.usable_cores())))
+            local_scan.classifier.records.continue_from(progress.scan)
             updates = local_scan.run(progress.scan.missing())
         else:
             updates = cluster.run(

@@ -12,6 +12,7 @@ from rollcage.capture.report import Report
 from rollcage.capture.resources import MemoryHistory
 from rollcage.records import words
 from rollcage.records.failure import Failure
+from rollcage.records.streams import RecordPlace
 from rollcage.supervisor.launcher import UNKNOWN_STATUS
 from rollcage.worker.status_page import StatusPage
 
@@ -45,3 +46,10 @@ def with_evidence(failure: Failure, written: Report, memory: MemoryHistory, bloc
     return dataclasses.replace(
         failure, message=message if said in message else f"{message}\n{said}".strip(), evidence=found
     )
+
+
+def with_record(failure: Failure, place: RecordPlace | None) -> Failure:
+    """Return the failure with the record of a stream that was in hand. Another thread fetches at any stage."""
+    if place is None:
+        return failure
+    return dataclasses.replace(failure, record=place, sample_name=place.name or None, stage="fetch")

@@ -28,6 +28,7 @@ from rollcage.supervisor.lost_locks import LostLocks
 from rollcage.supervisor.process import SNAPSHOT_THREAD, WorkerProcess
 from rollcage.supervisor.spares import Spares
 from rollcage.supervisor.spawn_launcher import SpawnLauncher
+from rollcage.supervisor.standbys import Standbys
 from rollcage.supervisor.stderr_relay import RelayShell
 from rollcage.supervisor.trial_forks import TrialForks
 from rollcage.transport import forks
@@ -88,6 +89,7 @@ class Pool:
         self._deaths = Deaths()
         self._lost_locks = LostLocks(self._deaths)
         self._relay_shell = RelayShell()
+        self.standbys = Standbys()
         self.threads_at_fork = _other_threads() if self.forks else []
         self.trial_forks: TrialForks | None = None
         """Under spawn and forkserver, this makes the trials of a map-style dataset quick."""
@@ -117,7 +119,7 @@ class Pool:
         self._observer = weakref.ref(observer)
 
     def start(self, worker_id: int, job: Resume | Trial, as_fork: bool = False) -> WorkerProcess:
-        """Start a worker or a trial, with `as_fork` from `trial_forks`. Raises OSError or TemplateLost."""
+        """Start a worker or a trial, with `as_fork` from `trial_forks`. Raises OSError, TemplateLost, StandbyLost."""
         if isinstance(job, Trial) and (observer := self._observer and self._observer()):
             for holder in [worker for worker in self._workers if worker.holds_id(worker_id)]:
                 observer.make_room(holder)
@@ -131,6 +133,8 @@ class Pool:
         if isinstance(job, Trial) and job.hang_seconds is not None:
             limits = HangLimits.of(job.hang_seconds, iterable=False, deadline=None)
         launcher = self.trial_forks if as_fork and self.trial_forks else self._launcher
+        if isinstance(job, Resume) and job.standby is not None:
+            launcher = self.standbys.get(worker_id, job.standby)
         worker = None
         while worker is None:
             with contextlib.suppress(TemplateReplaced):
@@ -185,6 +189,7 @@ class Pool:
                     seconds, last = min(now - last, 2 * self._tick + 0.1), now
                     self._check(seconds)
                     self._launcher.maintain()
+                    self.standbys.maintain()
                     self._hold_stderr()
 
     def _serve_descriptors(self) -> None:
@@ -241,9 +246,11 @@ class Pool:
             if self.trial_forks is not None:
                 stack.callback(self.trial_forks.close)
             stack.callback(self._relay_shell.close)
+            stack.callback(self.standbys.close)
             for worker in self._workers:
                 stack.callback(worker.close)
             self.wake_watcher()
+            self.standbys.end_unused()
             for worker in self._workers:
                 worker.ask_to_stop()
             deadline = time.monotonic() + GRACE_SECONDS

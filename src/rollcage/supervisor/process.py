@@ -33,7 +33,7 @@ from rollcage.supervisor.hangs import Activity, HangClock, HangLimits
 from rollcage.supervisor.launcher import Launcher, ProcessIdentity, poll_intervals
 from rollcage.transport import forks
 from rollcage.transport.channel import Channel, Closed, socket_pair
-from rollcage.worker import parent_death, status_page
+from rollcage.worker import parent_death, record_marks, standby, status_page
 from rollcage.worker.replies import ReplyReader
 from rollcage.worker.status_page import BLOCKED, CRASHING, IDLE, INIT, SERIAL, STAGE, StatusPage
 
@@ -354,7 +354,8 @@ class WorkerProcess:
                 os.kill(self.pid, signal.SIGKILL)
             for process in descendants:
                 with contextlib.suppress(psutil.Error):
-                    process.kill()
+                    if process.name() != standby.NAME:  # The next worker may come from that one.
+                        process.kill()
             self.wait(_KILL_SECONDS)
             self._deaths.count += 1
 
@@ -423,6 +424,9 @@ class WorkerProcess:
                 if "snapshot" in written:
                     self._note_snapshot(written.numbers.get("signature"))
                 failure = failures.with_evidence(failure, written, self._memory, self._blocked_on)
+                thread = written.numbers.get("thread") if failure.kind == "crash" else None
+                place = record_marks.read(self._status_page.file.fileno(), thread, failure.stage == "fetch")
+                failure = failures.with_record(failure, place)
         self._deaths.add(None if self.is_trial else self.worker_id, failure)
         self.failure = failure
         self.channel.hang_up()  # This wakes the thread that waits for a reply.

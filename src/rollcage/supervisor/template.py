@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from rollcage import _stdlib
-from rollcage.machine.processes import ExitWatch
+from rollcage.machine.processes import ExitWatch, rename
 from rollcage.records.protocol import Descriptors, Start, Trial, WorkerConfig
 from rollcage.supervisor.launcher import UNKNOWN_STATUS, ProcessIdentity, TemplateLost, poll_intervals
 from rollcage.transport import forks
@@ -45,24 +45,28 @@ class Template:
         if multiprocessing.current_process().daemon:
             raise AssertionError("daemonic processes are not allowed to have children; use num_workers=0 here")
         config = dataclasses.replace(config, reachable=reachable_from(config))
-        return cls(lambda end: _fork(config, end))
+        return cls.started(lambda end: _fork(config, end))
 
     def copy(self) -> Template:
         """Return another template, which does not depend on this one. Raises OSError or TemplateLost."""
-        return Template(lambda end: self._ask(_COPY, (end.fileno(),)))
+        return self.started(lambda end: self._ask(_COPY, (end.fileno(),)))
 
-    def __init__(self, start: Callable[[socket.socket], int]) -> None:
+    @classmethod
+    def started(cls, start: Callable[[socket.socket], int]) -> Template:
+        """Return the template that `start` makes. That is given one end of a socket, and returns the pid."""
         ours, theirs = socket_pair()
-        self._channel = forks.not_inherited(Channel(ours))
+        with theirs, contextlib.ExitStack() as undo:
+            undo.enter_context(forks.not_inherited(ours))
+            template = cls(ours, start(theirs))
+            undo.pop_all()
+        return template
+
+    def __init__(self, end: socket.socket, pid: int) -> None:
+        self._channel = forks.not_inherited(Channel(end))
         self._channel.limit_waits(1)
         self._lock = threading.RLock()
         self._lost = False
-        with theirs:
-            try:
-                self._process = ExitWatch(start(theirs))
-            except BaseException:
-                self._channel.close()
-                raise
+        self._process = ExitWatch(pid)
 
     def has_died(self) -> bool:
         return self._process.is_over()
@@ -99,9 +103,13 @@ class Template:
             return _exit_code_of_orphan(pid)
         return code
 
-    def close(self) -> None:
+    def let_go(self) -> None:
+        """Have the template end, without waiting for that."""
         self._lost = True
         self._channel.hang_up()
+
+    def close(self) -> None:
+        self.let_go()
         with self._lock:
             self._channel.close()
         if not any(self.has_died() for _ in poll_intervals(_EXIT_SECONDS)):
@@ -138,15 +146,6 @@ def _without_stray_pipes() -> Iterator[None]:
             with contextlib.suppress(OSError):
                 os.close(descriptor)
         raise
-
-
-def _rename(name: str) -> str:
-    """Set the name that `ps` shows for this process, and return the one that it had."""
-    with contextlib.suppress(OSError), open("/proc/self/comm", "r+", errors="replace") as file:
-        before = file.read().strip()
-        file.write(name)
-        return before
-    return name
 
 
 def _fork(config: WorkerConfig, end: socket.socket) -> int:
@@ -202,7 +201,7 @@ class _Server:
 
     def run(self, end: socket.socket) -> NoReturn:
         try:
-            self._name = _rename(_NAME)
+            self._name = rename(_NAME)
             self._ignored_children = signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN
             if self._ignored_children:  # The kernel would discard the workers' exit statuses.
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -271,7 +270,7 @@ class _Server:
 
     def _run_worker(self, descriptors: Descriptors) -> None:
         """Undo the template's changes to this new fork, and run a worker in it."""
-        _rename(self._name)
+        rename(self._name)
         multiprocessing.set_start_method(self.start_method, force=True)
         if self._ignored_children:
             signal.signal(signal.SIGCHLD, signal.SIG_IGN)

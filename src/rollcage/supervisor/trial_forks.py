@@ -74,7 +74,7 @@ class TrialForks:
             return self._pid
 
         with theirs:
-            self._template = Template(spawn)
+            self._template = Template.started(spawn)
         self._spares.top_up(identity)  # Their imports run beside the template's.
 
     def _stop_waiting(self) -> None:

@@ -112,6 +112,15 @@ class Arena:
             if slot := self._lent.pop(offset, None):
                 self._free[slot] = self._batches
 
+    def forget(self) -> None:
+        """Begin anew in a fork of the worker, and leave the file and its contents to that worker."""
+        for slot in (*self._free, *self._taken.values(), *self._lent.values()):
+            slot.close()
+        if self._file is not None:
+            self._file.close()
+        self._free, self._taken, self._lent, self._dropped = {}, {}, {}, []
+        self._file, self._announced = None, False
+
     def renew(self) -> None:
         """Stop using the current file, so that it can be freed along with the slots in it that can never be reused."""
         for slot in self._lent.values():

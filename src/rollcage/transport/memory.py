@@ -94,6 +94,12 @@ class Mapping:
                 _libc.munmap(self._shared_address, self.size)
 
 
+def map_in_place_of(view: memoryview, descriptor: int) -> None:
+    """Map the start of a file where `view` lies, so that every view of that memory now shows this file."""
+    address, protection = ctypes.addressof(ctypes.c_char.from_buffer(view)), mmap.PROT_READ | mmap.PROT_WRITE
+    _checked(_libc.mmap(address, view.nbytes, protection, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0))
+
+
 class Window:
     """Exposes raw memory to `np.asarray`, which keeps this object alive as the array's base."""
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rollcage import _torch
-from rollcage.capture import stacks
+from rollcage.capture import stacks, stream_hints
 from rollcage.dataset import random_state, reachable
 from rollcage.dataset.loaded_position import LoadedPosition
 from rollcage.dataset.parts import has_position, move_to, parts_of, pickled, position_of, sample_reader, state_holders
@@ -22,15 +21,11 @@ from rollcage.transport.collation import direct_collation
 from rollcage.transport.encoding import Packed, Packer
 from rollcage.worker import exceptions
 from rollcage.worker.private_generators import PrivateGenerators
-from rollcage.worker.status_page import COLLATE, FETCH, INIT, POSITION, REPLAYED, SEND, STAGE, STOP, TRIES, stage_name
+from rollcage.worker.status_page import COLLATE, FETCH, INIT, POSITION, REPLAYED, SEND, STAGE, STOP, Stopped, stage_name
 from rollcage.worker.stream_steps import StreamSteps
 
 _LARGEST_UNASKED_STATE = 64 << 20
 """A stream with more bytes of tensors and arrays in its `state_dict` is replayed, unless the user wants states."""
-
-
-class Stopped(BaseException):
-    """The training process wants no more batches."""
 
 
 class Exhausted(BaseException):
@@ -74,13 +69,6 @@ def fetch_samples(
     return samples
 
 
-def show_progress(status: memoryview) -> None:
-    """Count one more attempt, so that the worker is not taken to hang. Raises Stopped if it has been told to stop."""
-    if status[STOP]:
-        raise Stopped
-    status[TRIES] += 1
-
-
 class Fetcher:
     """Makes the batches of one worker or trial, and saves and restores the dataset's position."""
 
@@ -91,9 +79,9 @@ class Fetcher:
         self.on_first_sample: Callable[[int], None] | None = None
         """For a stream that has no state, this is called with the digest of the first sample of each epoch."""
         self._config = config
-        self._status = status
+        self.status = status
         self._position, self._stop = status[POSITION:], status[STOP:]
-        self._arena = arena
+        self.arena = arena
         self._collate = config.collate_fn
         self.read: Callable[[Any], Any] | None = None
         self._packer = Packer()
@@ -106,12 +94,12 @@ class Fetcher:
         self.stateful = any(map(has_position, self._holders))
         self._loaded: LoadedPosition | None = None
         self.generators = PrivateGenerators(reachable_from(config))
-        self.steps = StreamSteps(config, self.generators, functools.partial(show_progress, status))
+        self.steps = StreamSteps(config, self.generators, status)
 
     def initialise(self, worker_id: int, workers: int | None = None) -> None:
         """Seed this process and run `worker_init_fn`, as torch's workers do."""
         config = self._config
-        self._status[STAGE] = INIT
+        self.status[STAGE] = INIT
         _torch.keep_collation_private()
         _torch.seed_worker(config.base_seed, worker_id)
         _torch.seed_datapipe(self.dataset, config.shared_seed)
@@ -121,13 +109,13 @@ class Fetcher:
                 config.worker_init_fn(worker_id)
         finally:  # This comes after the user's code, which may register reducers and collation rules.
             self._packer = Packer()
-            self._collate = direct_collation(config.collate_fn, self._arena)
+            self._collate = direct_collation(config.collate_fn, self.arena)
             self.read = sample_reader(self.dataset) if config.batched and not config.iterable else None
             self.generators.note_set_up()
 
     def open(self, shared_seed: int | None = None) -> None:
         """Start an epoch."""
-        self._status[STAGE] = INIT
+        self.status[STAGE] = INIT
         if self._loaded is not None and not self._loaded.begin_epoch():
             self._loaded = None
         self.position = self.digest = 0
@@ -207,11 +195,11 @@ class Fetcher:
         self.generators.redraw(number)
 
     def _load_again(self, task: bytes) -> None:
-        self._status[REPLAYED] += 1  # A death in here is not evidence against the current task.
+        self.status[REPLAYED] += 1  # A death in here is not evidence against the current task.
         with contextlib.suppress(Exception):
             self.load(pickle.loads(task))
-        self._arena.finish_batch()
-        self._status[STAGE], self._status[REPLAYED] = INIT, 0
+        self.arena.finish_batch()
+        self.status[STAGE], self.status[REPLAYED] = INIT, 0
 
     def what_is_not_carried(self) -> list[str]:
         """Return sentences that say why this worker may not go on exactly as its predecessor would have."""
@@ -236,6 +224,7 @@ class Fetcher:
         self.position += 1
         if not self._config.iterable:
             return self._make(task, fetch or self.fetch)
+        self.steps.guards.begin_task(self.position)
         try:
             packed = self._make(task, self.fetch)
         except (Exception, Exhausted) as error:
@@ -247,7 +236,7 @@ class Fetcher:
     def _make(self, task: Any, fetch: Callable[[Any], Any]) -> Packed:
         try:
             samples = fetch(task)
-            self._status[STAGE], self._status[POSITION] = COLLATE, -1
+            self.status[STAGE], self.status[POSITION] = COLLATE, -1
             self._uncollated = exceptions.before_collation(samples) if self._config.batched else None
             batch = self._collate(samples)
             self._uncollated = None
@@ -263,7 +252,7 @@ class Fetcher:
             raise
         if self._loaded is not None and self._loaded.is_repeated_by_batch():
             raise PositionRepeated
-        self._status[STAGE] = SEND
+        self.status[STAGE] = SEND
         try:
             return self._packer.pack(batch)
         except Exception as error:
@@ -274,7 +263,7 @@ class Fetcher:
 
     def fetch(self, task: Any) -> Any:
         """Return the samples of one task, without collating them."""
-        status = self._status
+        status = self.status
         status[POSITION] = -1
         status[STAGE] = FETCH
         if self._config.iterable:
@@ -283,22 +272,29 @@ class Fetcher:
 
     def failure_of(self, error: Exception) -> Failure:
         """Describe an exception, with the stage and the sample that the status page shows."""
-        position = self._status[POSITION]
-        return stacks.failure_of(error, stage_name(self._status[STAGE]), position if position >= 0 else None)
+        position = self.status[POSITION]
+        return stacks.failure_of(error, stage_name(self.status[STAGE]), position if position >= 0 else None)
 
     def describe(self, error: Exception, keys: Sequence[Any]) -> Failure:
         """Describe the exception that `load` has just raised for these keys, and name its sample."""
-        stage, position = stage_name(self._status[STAGE]), self._status[POSITION]
+        stage, position = stage_name(self.status[STAGE]), self.status[POSITION]
         samples, self._uncollated = self._uncollated if stage == "collate" else None, None
-        return exceptions.describe(error, self.dataset, keys, stage, position if position >= 0 else None, samples)
+        failure = exceptions.describe(error, self.dataset, keys, stage, position if position >= 0 else None, samples)
+        return stream_hints.with_hints(self.steps.with_record(failure)) if self._config.iterable else failure
+
+    def can_step_over(self) -> bool:
+        """Return whether some policy could have a record left out for the exception that has just been raised."""
+        return type(self._iterator) is map or self.steps.guards.marks.in_hand() is not None
 
     def next_item(self) -> Any:
-        """Return the next item of an iterable dataset, with no batching."""
+        """Return the next item of an iterable dataset, with no batching. It counts as a task."""
         assert self._iterator is not None
+        self.position += 1
+        self.steps.guards.begin_task(self.position)
         return next(self._iterator)
 
     def _take(self, task: Any) -> Any:
-        status, iterator, batched = self._status, self._iterator, self._config.batched
+        status, iterator, batched = self.status, self._iterator, self._config.batched
         if self._exhausted or iterator is None:
             raise StopIteration
         wanted = len(task) if batched else 1

@@ -1,4 +1,4 @@
-"""Checks whether this spawned process holds anything that its forks would lose, or would share with each other."""
+"""Checks whether this process holds anything that its forks would lose, or would share with each other."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import stat
 import threading
 from collections.abc import Container, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -18,6 +19,7 @@ from rollcage.machine.kernel import text
 _HARMLESS_THREADS = ("jemalloc_bg_thd",)
 """Arrow's allocator starts this thread on import, and works without it."""
 _HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
+_OWN_MEMORY = "/memfd:rollcage-"
 _SHARED_MAPPING = re.compile(r"^\S+ rw.s \S+ (\w+):(\w+) (\d+) *(.*)$", re.MULTILINE)
 
 
@@ -39,6 +41,36 @@ def obstacle(parent: int, own: Container[int]) -> str | None:
         if file not in passed:
             return f"{path} is mapped for writing"
     return next((f"the thread {name} is running" for name in _threads_after_a_fork()), None)
+
+
+class Holdings(NamedTuple):
+    """Lists the threads and the open files that a worker had before the dataset's code ran."""
+
+    threads: set[int]
+    files: set[tuple[int, int]]
+
+    @classmethod
+    def now(cls) -> Holdings:
+        return cls(set(other_threads()), {_file_of(status) for _, status in _open_files(os.getpid())})
+
+    def has_gained_any(self) -> bool:
+        """Return whether the process now has a further thread, or a further file that a fork could not use."""
+        if threading.active_count() > 1 or torch.cuda.is_initialized() or other_threads().keys() - self.threads:
+            return True
+        for descriptor, status in _open_files(os.getpid()):
+            if _file_of(status) in self.files or os.readlink(f"/proc/self/fd/{descriptor}").startswith(_OWN_MEMORY):
+                continue
+            # A folder that is being listed has a position, which cannot be made private.
+            if stat.S_ISDIR(status.st_mode) or not _can_be_shared(descriptor, status, ()):
+                return True
+        return False
+
+
+def other_threads() -> dict[int, str]:
+    """Return the names of the threads that a fork of this one would miss, by their ids."""
+    others = set(map(int, os.listdir("/proc/self/task"))) - {threading.get_native_id()}
+    names = {thread: text(f"/proc/self/task/{thread}/comm") for thread in others}
+    return {thread: name for thread, name in names.items() if name and name not in _HARMLESS_THREADS}
 
 
 def _file_of(status: os.stat_result) -> tuple[int, int]:
@@ -71,6 +103,4 @@ def _threads_after_a_fork() -> list[str]:
         os._exit(0)
     with contextlib.suppress(ChildProcessError):
         os.waitpid(child, 0)
-    others = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
-    names = [text(f"/proc/self/task/{thread}/comm") for thread in others]
-    return [name for name in names if name and name not in _HARMLESS_THREADS]
+    return list(other_threads().values())

@@ -13,10 +13,10 @@ from rollcage.recovery.events import Finding, Raised
 from rollcage.recovery.sample_loop import Routine, SampleLoop
 from rollcage.transport.tasks import TaskPickler, is_batch, keys_in, with_keys
 from rollcage.worker import exceptions
-from rollcage.worker.fetch import Fetcher, Stopped, show_progress
+from rollcage.worker.fetch import Fetcher
 from rollcage.worker.new_generators import first_states
 from rollcage.worker.replies import ReplyWriter
-from rollcage.worker.status_page import FETCH, POSITION, STAGE, STOP
+from rollcage.worker.status_page import FETCH, POSITION, STAGE, STOP, Stopped, show_progress
 
 _State = tuple[RandomState, dict[int, bytes]]
 """This has the tracked generators, and by their numbers those that the task in hand has made."""

@@ -1,7 +1,7 @@
 """Notices each random generator that is made or seeded in a worker, wherever it is then kept.
 
 Searching the dataset again after each batch would cost every loader time, and would miss a generator in a cache or
-in a running generator function. So the worker wraps the four constructors and the three methods that seed, which
+in a running generator function. So the worker wraps the four constructors and the methods that seed, which
 costs nothing until one is called. Most of the classes are written in C and marked immutable, so that mark is lifted
 while a wrapper is put in.
 """
@@ -15,6 +15,7 @@ import itertools
 import os
 import random
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -94,6 +95,10 @@ class FirstStates:
 
 first_states = FirstStates()
 
+on_seeded: Callable[[Any, str, str, tuple[Any, ...]], int | None] | None = None
+"""This is called with each generator that is noticed, the method's name, the place and the arguments. It may seed the
+generator again, and then returns that seed."""
+
 
 def references(holder: Any) -> int:
     """Count the references to `holder.generator` besides the holder's. NumPy's generators allow no weak ones."""
@@ -114,6 +119,7 @@ def watch() -> bool:
     constructors = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
     # The functions of `random` are bound to their methods already, but they call that of the base class.
     seeders = (random.Random.__base__, "seed"), (np.random.RandomState, "seed"), (torch.Generator, "manual_seed")
+    _wrap(torch.Generator, "seed")
     wrapped = [_wrap(kind, "__init__") for kind in constructors] + [_wrap(kind, name) for kind, name in seeders]
     bits = np.random.PCG64(0)
     examples = [random.Random(0), np.random.Generator(bits), np.random.RandomState(bits), torch.Generator()]
@@ -129,6 +135,8 @@ def _wrap(kind: Any, name: str) -> bool:
     def wrapper(self: Any, /, *arguments: Any, **options: Any) -> Any:
         result = None if original is object.__init__ else original(self, *arguments, **options)
         if (place := _place(sys._getframe().f_back)) is not None:
+            if on_seeded is not None and (seed := on_seeded(self, name, place, (*arguments, *options.values()))):
+                result = seed if type(result) is int else result  # torch's `seed` returns the one that it chose.
             earlier = made.get(id(self))
             made[id(self)] = Made(self, earlier.place if earlier else place, (*arguments, *options.values()))
             if first_states.is_on:

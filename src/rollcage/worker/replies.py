@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 from typing import Any
 
-from rollcage.records.protocol import BATCH, RECHECKED, UNCHANGED, RandomState, Reply
+from rollcage.records.protocol import BATCH, STANDBY, UNCHANGED, RandomState, Reply
 from rollcage.transport import encoding
 from rollcage.transport.arena import Arena
 from rollcage.transport.channel import Channel, Garbled
@@ -51,6 +51,9 @@ class ReplyWriter:
         self._channel.send(message, descriptors)
         status[STAGE] = stage if not serial else IDLE
 
+    def send_standby(self, pid: int, end: int) -> None:
+        self._channel.send(pickle.dumps((STANDBY, 0, pid, UNCHANGED, None, 0, 0.0), 4), (end,))
+
 
 class ReplyReader:
     """Decodes and checks the replies of one worker."""
@@ -77,10 +80,12 @@ class ReplyReader:
         if len(fields) == 3:
             fields = self._unwrap(*fields)
         kind, serial, body, (_, _, _, _), _, digest, seconds = fields
-        if not (BATCH <= kind <= RECHECKED and serial >= 0 and digest >= 0 and seconds >= 0):
+        if not (BATCH <= kind <= STANDBY and serial >= 0 and digest >= 0 and seconds >= 0):
             raise Garbled
         if kind == BATCH and body[2]:
             fields = kind, serial, (body[0], body[1], encoding.lease_blocks(body[2], self.leases)), *fields[3:]
+        elif kind == STANDBY:
+            fields = kind, serial, (int(body), self._channel.files.popleft()), *fields[3:]
         return _new_tuple(Reply, fields)
 
     def _unwrap(self, block: Any, new_file: int, dropped: list[int]) -> Any:

@@ -20,18 +20,21 @@ from rollcage.dataset import random_state
 from rollcage.machine.processes import ExitWatch
 from rollcage.records import protocol
 from rollcage.records.exception_types import Origin
-from rollcage.records.protocol import UNCHANGED, Descriptors, RandomState, Resume, Start, Step, Trial, WorkerConfig
+from rollcage.records.protocol import UNCHANGED, Descriptors, RandomState, Resume, Start, Trial, WorkerConfig
 from rollcage.recovery import events
+from rollcage.recovery.history import batches_to_check_of
 from rollcage.transport import digests, encoding
 from rollcage.transport.arena import Arena
 from rollcage.transport.channel import Channel, Closed
+from rollcage.transport.memory import map_in_place_of
 from rollcage.worker import error_reply, exceptions, new_generators, parent_death, status_page
-from rollcage.worker.fetch import Exhausted, Fetcher, PositionRepeated, Stopped
+from rollcage.worker.fetch import Exhausted, Fetcher, PositionRepeated
 from rollcage.worker.listed_exceptions import ListedExceptions
 from rollcage.worker.memory_limit import MemoryLimit
-from rollcage.worker.private_generators import made_in_tasks
 from rollcage.worker.replies import ReplyWriter
-from rollcage.worker.status_page import IDLE, REPLAYED, SERIAL, STAGE, STOP, WITHDRAWN
+from rollcage.worker.resuming import Diverged, Resumer
+from rollcage.worker.standby import StandbyMaker
+from rollcage.worker.status_page import IDLE, SERIAL, STAGE, STOP, WITHDRAWN, Stopped
 from rollcage.worker.trial import TrialRun
 
 _CHEAP_SAVE = 50e-6
@@ -39,24 +42,24 @@ _WORK_PER_SAVE = 40
 """A `state_dict` that is not cheap is taken only after this many times its cost in work."""
 
 
-class Diverged(BaseException):
-    """A replay gave other data or used other seeds. If it met one of `retry_exceptions`, that event is the argument."""
-
-
 def main(get_config: Callable[[Start], WorkerConfig], descriptors: Descriptors, start: Start | None = None) -> None:
     """Run a worker or a trial in this new process. Without `start`, read that from the channel first."""
-    for descriptor in descriptors:
-        os.set_inheritable(descriptor, False)
-    parent_death.kill_on_close(descriptors.parent_pipe, os.getpid())
-    os.dup2(descriptors.stderr, 2)
-    os.close(descriptors.stderr)
+    fetcher: Fetcher | None = None
     try:
-        channel = Channel(socket.socket(fileno=descriptors.channel))
-        while start is None:
-            channel.read(wait=True)
-            start = pickle.loads(message) if (message := channel.take()) else None
-        handler.arm_worker(descriptors.status_page, start.parent_pid, is_trial=isinstance(start.job, Trial))
-        TaskServer(get_config(start), descriptors, channel, start).run()
+        while True:
+            channel = _take_over(descriptors)
+            while start is None:
+                channel.read(wait=True)
+                start = pickle.loads(message) if (message := channel.take()) else None
+            handler.arm_worker(descriptors.status_page, start.parent_pid, is_trial=isinstance(start.job, Trial))
+            if fetcher is None:
+                config = get_config(start)
+                fetcher = Fetcher(config, status_page.attach(descriptors.status_page), Arena(config.num_workers))
+            else:
+                map_in_place_of(fetcher.status, descriptors.status_page)
+            if (of_new_worker := TaskServer(config, fetcher, descriptors, channel, start).run()) is None:
+                break
+            descriptors, start = of_new_worker, None  # This process is now a fork of a standby copy.
     except (Closed, Stopped):
         pass
     except KeyboardInterrupt:
@@ -72,17 +75,26 @@ def main(get_config: Callable[[Start], WorkerConfig], descriptors: Descriptors, 
         sys.exit(1)
 
 
+def _take_over(descriptors: Descriptors) -> Channel:
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    parent_death.kill_on_close(descriptors.parent_pipe, os.getpid())
+    os.dup2(descriptors.stderr, 2)
+    os.close(descriptors.stderr)
+    return Channel(socket.socket(fileno=descriptors.channel))
+
+
 class TaskServer:
     """Answers the training process's messages in a worker, or hands over to TrialRun in a trial."""
 
-    def __init__(self, config: WorkerConfig, descriptors: Descriptors, channel: Channel, start: Start) -> None:
-        self._config = config
-        self._status = status_page.attach(descriptors.status_page)
+    def __init__(
+        self, config: WorkerConfig, fetcher: Fetcher, descriptors: Descriptors, channel: Channel, start: Start
+    ) -> None:
+        self._config, self._fetcher, self._status, self._arena = config, fetcher, fetcher.status, fetcher.arena
         self._channel = channel
         self._channel.limit_waits(1)
-        self._arena = Arena(config.num_workers)
-        self._fetcher = Fetcher(config, self._status, self._arena)
         self._replies = ReplyWriter(self._channel, self._arena, self._status, config.prefetch_factor)
+        self._resumer = Resumer(config, fetcher, self._arena, self._status, self._replies)
         self._load: Callable[[Any], encoding.Packed] = self._fetcher.load
         if config.checker is not None:
             check = config.checker(self._fetcher, self._status)
@@ -98,10 +110,13 @@ class TaskServer:
         self._id: int = start.worker_id
         self._reported: RandomState = UNCHANGED
         self._init_error: bytes | None = None
-        self._save_due = 0.0
+        self._save_due = self._seconds = 0.0
         self._limit: MemoryLimit | None = None
+        self._standbys: StandbyMaker | None = None
 
-    def run(self) -> None:
+    def run(self) -> Descriptors | None:
+        """Work until told to stop. In a new worker that a standby copy has forked, return that one's descriptors."""
+        of_new_worker = None
         try:
             if isinstance(job := self._start.job, Trial):
                 trial_run = TrialRun(job, self._config, self._fetcher, self._arena, self._status, self._replies)
@@ -109,7 +124,7 @@ class TaskServer:
             else:
                 status_page.end_boot(self._descriptors.status_page)
                 self._resume(job)
-                self._serve()
+                of_new_worker = self._serve()
         except (Diverged, PositionRepeated) as problem:
             event = problem.args[0] if problem.args else events.Diverged(isinstance(problem, PositionRepeated))
             self._replies.send(protocol.DIVERGED, body=event)
@@ -119,8 +134,24 @@ class TaskServer:
             while True:
                 self._receive()
         finally:
-            self._fetcher.close()
-            _torch.forget_worker_info()  # torch does this too, so that a dataset that was unpickled here is finalised.
+            if of_new_worker is None:
+                self._finish()
+        return of_new_worker
+
+    def _finish(self) -> None:
+        if self._standbys is not None:
+            self._standbys.reap()
+        self._fetcher.close()
+        _torch.forget_worker_info()  # torch does this too, so that a dataset that was unpickled here is finalised.
+
+    def _let_go(self) -> None:
+        """In a standby copy, close all that is the worker's, so that its death is seen and its memory is freed."""
+        self._channel.close()
+        self._arena.forget()
+        with open(os.devnull, "wb") as null:
+            os.dup2(null.fileno(), 2)
+        os.close(self._descriptors.status_page)
+        os.close(self._descriptors.parent_pipe)
 
     def _receive(self) -> Any:
         channel = self._channel
@@ -133,59 +164,23 @@ class TaskServer:
 
     def _resume(self, resume: Resume) -> None:
         """Set the worker up, and bring it to its predecessor's state. Raises Diverged."""
-        fetcher = self._fetcher
+        fetcher, config = self._fetcher, self._config
+        # Pages that a copy shares would not count towards a limit on memory.
+        if config.iterable and config.max_memory is None and config.checker is None and not config.unrecoverable:
+            self._standbys = StandbyMaker(self._replies.send_standby, self._let_go)
+        fetcher.on_first_sample = None
         try:
-            fetcher.initialise(self._id)
-            if resume.checkpoint is None:
-                fetcher.open()
-            elif not fetcher.restore(resume.checkpoint, resume.remakes_generators):
-                raise Diverged
+            self._resumer.set_up(resume, self._id)
         except Exception as error:
             if resume.init_worked:
                 raise
             self._init_error = error_reply.encode(error, self._id)
-            return
-        steps = list(resume.steps)
-        # The predecessor reported its generators before it called `iter(dataset)`.
-        opening = [steps.pop()] if steps and steps[-1].task is None else []
-        self._replay(steps)
-        if steps and self._config.iterable:
-            # A generator that was made before the replay began is stale, and so is one that `__iter__` has seeded anew.
-            older = (resume.checkpoint and resume.checkpoint.random[3]) or ()
-            fetcher.generators.take_over(resume.random[3], needed=made_in_tasks(older))
-            random_state.restore(resume.random)
-        self._replay(opening)
-        self._status[REPLAYED] = 0
-        fetcher.redraw(resume.redraw)
-        for reason in fetcher.what_is_not_carried() if resume.checkpoint is not None else ():
-            self._replies.send(protocol.NOTE, body=reason)
-        self._first_sample, fetcher.on_first_sample = resume.first_sample, self._tell_first_sample
-        fetcher.steps.on_blame = lambda event: self._replies.send(protocol.FOUND, body=event)
-
-    def _replay(self, steps: list[Step]) -> None:
-        """Repeat steps that the predecessor made, and raise Diverged if they give other data."""
-        fetcher = self._fetcher
-        for step in steps:
-            task = None if step.task is None else pickle.loads(step.task)
-            fetcher.digest = digests.to_compare_with(step.digest, fetcher.digest)
-            raised: list[events.Raised] = []
-            for _ in range(step.times):
-                self._status[REPLAYED] += 1
-                before = UNCHANGED if self._config.iterable else self._random_state()
-                # The training loop has had these errors already, unless the digest turns out to differ.
-                with contextlib.suppress(Exception, Exhausted):
-                    try:
-                        fetcher.open(step.shared_seed) if step.task is None else fetcher.load(task)
-                    except self._config.retry_exceptions as error:
-                        raised = raised or [events.Raised(fetcher.describe(error, []), False, True)]
-                self._arena.finish_batch()
-                self._note_new_generators(step.task, before)
-            if not digests.matches(step.digest, fetcher.digest):
-                raise Diverged(*raised)
-
-    def _note_new_generators(self, task: bytes | None, before: RandomState) -> None:
-        if new_generators.made:
-            self._fetcher.generators.note_task(None if self._config.iterable else task, before, self._fetcher.position)
+        else:
+            self._resumer.catch_up(resume)
+            for reason in fetcher.what_is_not_carried() if resume.checkpoint is not None else ():
+                self._replies.send(protocol.NOTE, body=reason)
+            self._first_sample, fetcher.on_first_sample = resume.first_sample, self._tell_first_sample
+        fetcher.steps.seeds.report_to(functools.partial(self._replies.send, protocol.SEEDED, 0))
 
     def _tell_first_sample(self, digest: int) -> None:
         expected, self._first_sample = self._first_sample, None
@@ -193,7 +188,7 @@ class TaskServer:
             raise Diverged
         self._replies.send(protocol.FIRST_SAMPLE, body=digest)
 
-    def _serve(self) -> None:
+    def _serve(self) -> Descriptors | None:
         status = self._status
         ignoring: int | None = None  # While this is set, every message is ignored until one of this kind comes.
         # The generators go back to this state after a sample has raised. The training process learns it with the first
@@ -204,7 +199,7 @@ class TaskServer:
             status[STAGE] = IDLE
             kind, serial, payload, freed, renew = self._receive()
             if status[STOP]:
-                return
+                return None
             if freed:
                 self._arena.give_back(freed)
             if renew:
@@ -227,7 +222,7 @@ class TaskServer:
             else:
                 answer = self._answer(serial, payload, state, kind)
                 if answer == protocol.RAISED:
-                    self._note_new_generators(self._listed.edited or payload, state)
+                    self._resumer.note_new_generators(self._listed.edited or payload, state)
                     self._listed.restore((state, {}))
                     ignoring = protocol.REWIND
                 else:
@@ -236,6 +231,12 @@ class TaskServer:
                     if answer == protocol.OVER_MEMORY:
                         self._replies.send(answer, body=True)
                         ignoring = answer  # No message is of that kind, so all are ignored from now on.
+                    elif self._standbys is not None and answer == protocol.END:
+                        self._standbys.end_all()
+                    elif self._standbys is not None and answer == protocol.BATCH:
+                        status[STAGE] = IDLE
+                        if descriptors := self._standbys.after_batch(self._seconds, batches_to_check_of(payload)):
+                            return descriptors
 
     def _memory_limit(self) -> MemoryLimit | None:
         """Return the limit to check after each batch, or None if there is none or a new worker would not help."""
@@ -253,6 +254,8 @@ class TaskServer:
         self._first_sample = None
         self._replies.send(protocol.READY, serial, None, self._random_changes(), saved)
         self._init_error = None
+        if self._standbys is not None:
+            self._standbys.end_all()
         try:
             self._fetcher.open(shared_seed)
         except Exception as error:
@@ -286,7 +289,7 @@ class TaskServer:
                 self._save_due = 0.0  # A replay would not repeat this attempt's effect on the dataset.
                 self._replies.send(kind, serial, body)
                 return kind
-        seconds = time.perf_counter() - began
+        seconds = self._seconds = time.perf_counter() - began
         self._save_due -= seconds
         saved: bytes | None = None
         over_memory = self._limit is not None and kind == protocol.BATCH and self._limit.is_exceeded()
@@ -296,7 +299,9 @@ class TaskServer:
             # No state is saved after an error, because that finishes a generator, which the state would not show.
             saved = self._save()
         if new_generators.made:
-            self._note_new_generators(self._listed.edited or task, before)
+            self._resumer.note_new_generators(self._listed.edited or task, before)
+        while fetcher.steps.blamed:
+            self._replies.send(protocol.FOUND, body=fetcher.steps.blamed.popleft())
         self._replies.send(kind, serial, body, self._random_changes(), saved, digests.reported(fetcher.digest), seconds)
         return protocol.OVER_MEMORY if over_memory and saved is not None else kind
 
@@ -310,10 +315,13 @@ class TaskServer:
         reported = None if exceptions.is_control_flow(error, config.dataset, keys) else failure
         origin = self._origin_in_stream(failure.stage) if config.iterable else Origin.NO_WORKER
         reply = error_reply.encode(error, self._id, reported, before, origin)
-        is_skipped = not config.iterable and isinstance(error, config.skip_exceptions)
-        event = events.Raised(
-            failure, is_skipped, isinstance(error, config.retry_exceptions), self._listed.take_finding()
-        )
+        if config.iterable:
+            is_skipped, is_retried = self._fetcher.steps.needs_new_process(error, failure)
+        else:
+            is_skipped, is_retried = (
+                isinstance(error, kinds) for kinds in (config.skip_exceptions, config.retry_exceptions)
+            )
+        event = events.Raised(failure, is_skipped, is_retried, self._listed.take_finding())
         may_be_own_doing = failure.position is None and (order == protocol.TASK_EDITED or bool(self._listed.edited))
         needs_decision = (event.is_skipped or event.is_retried or may_be_own_doing) and failure.stage != "send"
         if order == protocol.TASK_UNFILTERED or not needs_decision:
@@ -322,7 +330,7 @@ class TaskServer:
         return protocol.RAISED, event
 
     def _origin_in_stream(self, stage: str) -> Origin:
-        if stage == "fetch" and self._fetcher.steps.has_steps:
+        if stage == "fetch" and self._fetcher.can_step_over():
             return Origin.STEPS_OF_A_RANK if self._config.in_process_group else Origin.STEPS
         return Origin.ELSEWHERE
 

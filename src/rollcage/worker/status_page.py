@@ -21,6 +21,7 @@ from rollcage.transport.memory import PAGE, Mapping, memory_file
 # writes STOP and the two limits of withdrawn tasks, and the crash handler writes CRASHING.
 STAGE, SERIAL, POSITION, REPLAYED, STOP, WITHDRAWN, CRASHING, _WITHDRAWN_AGAIN, TRIES = range(9)
 _KNOWN_OFFSET, MOST_KNOWN = 256, 64  # capture/handler.c repeats these numbers and the offset of CRASHING.
+# The rest of the page belongs to `record_marks`.
 # These are the values of STAGE. A new page is all zeros, which reads as BOOT.
 BOOT, INIT, FETCH, COLLATE, SEND, BLOCKED, IDLE = range(7)
 
@@ -29,6 +30,17 @@ _FIELDS = struct.Struct("9q")
 _CHECK_MASK = 0x5DEECE66DA3B9F1
 _BOOTED = os.O_NONBLOCK
 """This file flag marks the end of booting. It does nothing to a file in memory, and no stray write can clear it."""
+
+
+class Stopped(BaseException):
+    """The training process wants no more batches."""
+
+
+def show_progress(status: memoryview) -> None:
+    """Count one more attempt, so that the worker is not taken to hang. Raises Stopped if it has been told to stop."""
+    if status[STOP]:
+        raise Stopped
+    status[TRIES] += 1
 
 
 def stage_name(stage: int) -> str:

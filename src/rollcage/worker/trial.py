@@ -18,13 +18,15 @@ from rollcage.capture import handler, resources
 from rollcage.dataset import pickling, sample_names
 from rollcage.records import protocol
 from rollcage.records.protocol import UNCHANGED, Descriptors, ResourceUse, Start, Trial, WorkerConfig
+from rollcage.records.streams import StreamLog
 from rollcage.transport.arena import Arena
 from rollcage.transport.encoding import Packer
 from rollcage.transport.tasks import keys_in, with_keys
 from rollcage.worker import exceptions, new_interpreter, status_page
-from rollcage.worker.fetch import Exhausted, Fetcher, Stopped
+from rollcage.worker.fetch import Exhausted, Fetcher
+from rollcage.worker.record_trials import RecordFeeder
 from rollcage.worker.replies import ReplyWriter
-from rollcage.worker.status_page import INIT, SERIAL, STAGE, STOP
+from rollcage.worker.status_page import FETCH, INIT, SERIAL, STAGE, STOP, Stopped, show_progress
 
 _PR_SET_PDEATHSIG = 1
 _MOST_CHECKSUMS = 100_000
@@ -56,7 +58,7 @@ class TrialRun:
                 new_interpreter.exec_new(self.config, start, descriptors, trial.start_mode)
             else:
                 status_page.end_boot(descriptors.status_page)
-                self._load_all()
+                self._feed_records() if trial.records else self._load_all()
         except pickling.NotPortable as error:
             self._note("set_up_errors", str(error))
         except Exception as error:
@@ -67,10 +69,26 @@ class TrialRun:
         """Add an entry to the list of that name in the trial's Outcome."""
         self.replies.send(protocol.NOTE, body=(name, entry))
 
+    def _feed_records(self) -> None:
+        """Open the stream as its worker did, and have one step get the trial's records. It ends within that step."""
+        trial, fetcher = self.trial, self.fetcher
+        on_passed = partial(self.replies.send, protocol.LOADED, 1)
+        fetcher.steps.feeder = RecordFeeder(trial.records, partial(fetcher.redraw, trial.redraw), on_passed)
+        fetcher.steps.follow(trial.log, trial.checkpoint)
+        fetcher.initialise(trial.worker_id)
+        handler.leave_no_core()
+        fetcher.open() if trial.checkpoint is None else fetcher.restore(trial.checkpoint)
+        while not self.status[STOP]:
+            self.status[STAGE] = FETCH
+            fetcher.next_item()  # If the stream ends first, that counts as a failure, so that nothing is blamed.
+            show_progress(self.status)
+
     def _load_all(self) -> None:
         trial, fetcher = self.trial, self.fetcher
         for name in new_interpreter.lost_settings:
             self._note("lost_settings", name)
+        if trial.log != StreamLog():
+            fetcher.steps.follow(trial.log, trial.checkpoint)
         fetcher.initialise(trial.worker_id, trial.workers)
         # This is done again, as the dataset's modules or worker_init_fn may have raised the limit.
         handler.leave_no_core()

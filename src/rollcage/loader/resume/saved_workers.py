@@ -9,6 +9,7 @@ from rollcage.loader.resume.safe_values import Pickled
 from rollcage.loader.resume.state_format import (
     SavedCheckpoint,
     SavedEpoch,
+    SavedLeftOut,
     SavedPlan,
     SavedStep,
     SavedStream,
@@ -16,6 +17,7 @@ from rollcage.loader.resume.state_format import (
     refusal,
 )
 from rollcage.records.protocol import Checkpoint, Step
+from rollcage.records.streams import LeftOut, RecordId, StreamLog
 from rollcage.recovery.decisions import RestartState
 from rollcage.recovery.history import History, MapHistory, ResumePlan, StreamHistory
 from rollcage.recovery.state import Worker
@@ -44,6 +46,11 @@ def write(history: History) -> SavedWorker:
         lead_in=[_write_plan(plan) for plan in history.lead_in if plan.caveat is None],
         exhausted=history.exhausted,
         only_errors=history.only_errors,
+        epoch=history.log.epoch,
+        seeds={place: " ".join(map(hex, seeds)) for place, seeds in history.log.seeds.items()},
+        left_out=[
+            SavedLeftOut(**one.record._asdict(), epoch=one.epoch, position=one.position) for one in history.log.left_out
+        ],
     )
     return SavedWorker(generators=generators, stream=stream)
 
@@ -87,7 +94,17 @@ def _read_stream(saved: SavedWorker) -> StreamHistory:
         lead_in=tuple(map(_read_plan, stream.lead_in)),
         exhausted=stream.exhausted,
         only_errors=stream.only_errors,
+        log=_read_log(stream),
     )
+
+
+def _read_log(stream: SavedStream) -> StreamLog:
+    try:
+        seeds = {place: tuple(int(seed, 16) for seed in text.split()) for place, text in stream.seeds.items()}
+    except ValueError:
+        raise refusal("it is damaged (a worker's seeds are not numbers). Use an earlier checkpoint.") from None
+    left_out = (LeftOut(RecordId(one.step, one.key, one.checksum), one.epoch, one.position) for one in stream.left_out)
+    return StreamLog(stream.epoch, seeds, tuple(left_out))
 
 
 def _wrapped(data: bytes | None) -> Pickled | None:

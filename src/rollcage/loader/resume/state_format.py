@@ -69,6 +69,16 @@ class SavedPlan(Struct, frozen=True, kw_only=True):
     steps: list[SavedStep]
 
 
+class SavedLeftOut(Struct, frozen=True, kw_only=True):
+    """A record that a worker steps over. `LeftOut` and `RecordId` explain the fields."""
+
+    step: int
+    key: str
+    checksum: int | None
+    epoch: int
+    position: int | None
+
+
 class SavedStream(Struct, frozen=True, kw_only=True):
     """The history of a worker of an iterable dataset. `StreamHistory` explains the fields."""
 
@@ -85,6 +95,10 @@ class SavedStream(Struct, frozen=True, kw_only=True):
     lead_in: list[SavedPlan]
     exhausted: bool
     only_errors: bool = False
+    epoch: int = 0
+    seeds: dict[str, str] = {}
+    """Each function's seeds are one string of hexadecimal numbers, which is quick to write however many there are."""
+    left_out: list[SavedLeftOut] = []
 
 
 class SavedWorker(Struct, frozen=True, kw_only=True):

@@ -1,0 +1,89 @@
+"""Defines what workers and the training process tell each other about the records of a stream.
+
+A *step* is a place in a pipeline where records pass one at a time, ahead of the code that may fail on them. It is known
+by a number that is the same in every process of a program.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+
+class RecordPlace(NamedTuple):
+    """Says which record a process had in hand when it failed."""
+
+    step: int
+    name: str
+    """This is empty if the record has none. Only the end of a long name is kept."""
+    number: int
+    """This counts the records that had passed any step in this task or, on another thread, that had passed this one."""
+    on_main_thread: bool = True
+
+
+class RecordId(NamedTuple):
+    """Recognises a record when it comes to its step again."""
+
+    step: int
+    key: str
+    checksum: int | None
+    """This covers the record's content. It is None if the record cannot be pickled."""
+
+
+class LeftOut(NamedTuple):
+    """Tells a worker to step over a record."""
+
+    record: RecordId
+    epoch: int
+    position: int | None
+    """If another record could have the same key and content, it is left out once, in the task at this position."""
+
+    @classmethod
+    def of(cls, record: BadRecord, epoch: int, position: int) -> LeftOut:
+        return cls(record.id, epoch, None if record.is_unique else position)
+
+
+class StreamLog(Struct, frozen=True):
+    """Holds what a replay of one worker's stream has to repeat, and cannot work out by itself."""
+
+    epoch: int = 0
+    """This counts the epochs that the worker had begun before the present one."""
+    seeds: dict[str, tuple[int, ...]] = {}
+    """These are the seeds that the present epoch has given to generators, in order, by the function that did so."""
+    left_out: tuple[LeftOut, ...] = ()
+
+    def with_seed(self, place: str, number: int, seed: int) -> StreamLog:
+        seeds = self.seeds.get(place, ())
+        return replace(self, seeds=self.seeds | {place: (*seeds[:number], seed, *seeds[number + 1 :])})
+
+    def without(self, record: LeftOut) -> StreamLog:
+        return replace(self, left_out=(*self.left_out, record))
+
+
+class RecordCopy(NamedTuple):
+    """Holds what a trial needs in order to send one record through the rest of the pipeline."""
+
+    step: int
+    name: str
+    visit: int
+    """This counts the iterators that the step had been given before in this epoch, such as one for each file."""
+    number: int
+    """This counts the records before it in its iterator."""
+    data: bytes | None
+    """This is the pickled record. Without it, the trial reads the iterator up to the record."""
+
+
+class BadRecord(Struct, frozen=True, kw_only=True):
+    """Describes a record that is suspected or blamed."""
+
+    id: RecordId
+    name: str
+    is_unique: bool
+    """This is true if any record with the same id is the same record."""
+    quarantine_key: str | None
+    has_stand_in: bool
+    """This is true if the worker would repeat another record in its place."""
+    keeps_length: bool
+    """This is true if the stream has as many records without this one, so that no rank would be left waiting."""

@@ -1,0 +1,107 @@
+"""Makes the generators that a stream seeds by chance repeatable, so that a new process can replay the stream.
+
+WebDataset seeds its shuffle from the pid and the clock, and many datasets give no seed at all. So each seed that the
+stream uses is sent to the training process at once, and a replay is given the same ones back. A generator with no seed
+gets one from a private source, whose own seed is logged in the same way. That takes one entry however many there are.
+
+Only the thread that loads is covered, since the order in which other threads seed generators is not repeatable.
+"""
+
+from __future__ import annotations
+
+import os
+import random
+import secrets
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollcage.dataset import random_state
+from rollcage.worker import new_generators
+
+_MOST_PER_PLACE = 256
+"""A function that seeds more generators in an epoch does so for each sample, and most likely from that sample."""
+_LONGEST_SEED = 4096
+_UNSEEDED = "no seed"
+
+Entry = tuple[str, int, int]
+"""This has the function that seeded a generator, how often that had done so before in this epoch, and the seed."""
+
+
+class LoggedSeeds:
+    """Logs the seeds of one process, and in a replay puts the logged ones in their place."""
+
+    def __init__(self) -> None:
+        self._owner: tuple[int, int] | None = None
+        self._earlier: Mapping[str, Sequence[int]] = {}
+        self._counts: Counter[str] = Counter()
+        self._source: random.Random | None = None
+        self._unreported: list[Entry] = []
+        self._report: Callable[[Entry], None] = self._unreported.append
+
+    def begin(self, earlier: Mapping[str, Sequence[int]]) -> None:
+        """Start the log of an epoch, in which `earlier` take the place of the seeds that are given."""
+        self._counts, self._source, self._owner = Counter(), None, _this_thread()
+        self.go_on(earlier)
+        new_generators.on_seeded = self._on_seeded
+        vars(np.random.bit_generator)["randbits"] = self._random_bits  # Every unseeded generator of NumPy's calls it.
+
+    def go_on(self, earlier: Mapping[str, Sequence[int]]) -> None:
+        """Continue the log in this process, which may be a fork of the one that began it."""
+        self._earlier, self._report = earlier, self._unreported.append
+        self._owner = self._owner and _this_thread()
+
+    def report_to(self, report: Callable[[Entry], None]) -> None:
+        """Pass on the entries so far, and each further one as it is made. Call this once a replay has matched."""
+        self._report = report
+        while self._unreported:
+            report(self._unreported.pop(0))
+
+    def _logged(self, place: str, seed: int) -> int:
+        number, earlier = self._counts[place], self._earlier.get(place, ())
+        self._counts[place] += 1
+        if number < len(earlier):
+            return earlier[number]
+        if number < _MOST_PER_PLACE:
+            self._report((place, number, seed))
+        return seed
+
+    def _random_bits(self, count: int) -> int:
+        if self._owner != _this_thread():
+            return secrets.randbits(count)
+        if self._source is None:
+            self._source = random.Random(self._logged(_UNSEEDED, secrets.randbits(128)))
+        return self._source.getrandbits(count)
+
+    def _on_seeded(self, generator: Any, method: str, place: str, arguments: tuple[Any, ...]) -> int | None:
+        """Seed the generator again if it is to have another seed than it was just given, and return that seed."""
+        is_numpys = isinstance(generator, np.random.Generator | np.random.RandomState)
+        if self._owner != _this_thread() or (method == "__init__" and not is_numpys):
+            return None
+        if not is_numpys and all(argument is None for argument in arguments):
+            given, seed = None, self._random_bits(128 if isinstance(generator, random.Random) else 63)
+        elif (given := _as_integer(generator, arguments[0] if arguments else None)) is None:
+            return None
+        else:
+            seed = self._logged(f"{type(generator).__name__} in {place}", given)
+        if seed == given:
+            return None
+        random_state.reseed(generator, seed)
+        return seed
+
+
+def _this_thread() -> tuple[int, int]:
+    return os.getpid(), threading.get_ident()
+
+
+def _as_integer(generator: Any, seed: Any) -> int | None:
+    """Return the integer that seeds the generator as `seed` does, or None if there is none."""
+    if isinstance(generator, np.random.Generator):
+        sequence = getattr(seed, "_seed_seq", None)
+        seed = sequence.entropy if type(sequence) is np.random.SeedSequence and not sequence.spawn_key else None
+    elif isinstance(generator, random.Random) and isinstance(seed, float):
+        seed = hash(seed) % (1 << 64)
+    return int(seed) if isinstance(seed, int | np.integer) and int(seed).bit_length() <= _LONGEST_SEED else None
