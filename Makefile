@@ -1,9 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SOURCES := pyproject.toml setup.py src/rollcage/capture/handler.c
 # These snapshot forks of pytest, which takes too long once it has imported every test and shares its cores.
 ALONE := tests/capture/test_workers.py
+# These libraries need torchvision, and Mosaic needs an old NumPy and transformers, so they get another environment.
+APART := $(addprefix tests/libraries/test_,litdata.py mosaic.py timm.py transformers.py)
 
-.PHONY: demo test-fast test test-all lint quality simulation soak equivalence benchmark picture
+.PHONY: demo test-fast test test-all test-apart test-neighbors lint quality simulation soak equivalence benchmark picture
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
@@ -17,6 +20,20 @@ test test-all: .venv/dev.installed
 	$(BIN)/python -m compileall -q src tests
 	$(BIN)/python -m pytest $(ALONE)
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal --ignore $(ALONE) -m '$(CHOICE)'
+
+test-all: test-apart test-neighbors
+
+test-apart: .venv/apart.ready
+	.venv/apart/bin/python -m pytest $(APART)
+
+# PyPI has no build of the sampler that PyG's NeighborLoader needs, but conda-forge has.
+ifeq ($(shell command -v micromamba),)
+test-neighbors:
+	@echo "The tests of PyG's NeighborLoader are left out, because micromamba is not installed."
+else
+test-neighbors: .venv/neighbors.ready
+	.venv/neighbors/bin/python -m pytest tests/libraries/test_pyg.py
+endif
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -51,6 +68,17 @@ picture: .venv/dev.installed
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/%.installed: pyproject.toml setup.py constraints.txt src/rollcage/capture/handler.c | $(BIN)/python
+.venv/%.installed: $(SOURCES) constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	@touch $@
+
+.venv/apart.ready: $(SOURCES) tests/libraries/requirements.txt | $(BIN)/python
+	$(PYTHON) -m venv .venv/apart
+	.venv/apart/bin/python -m pip install --quiet --requirement tests/libraries/requirements.txt --editable .
+	@touch $@
+
+.venv/neighbors.ready: $(SOURCES) | $(BIN)/python
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/neighbors --override-channels --channel conda-forge \
+		python=3.11 pip pytorch-cpu pytorch_scatter pytorch_sparse=0.6.18
+	.venv/neighbors/bin/python -m pip install --quiet hypothesis pytest pytest-timeout torch-geometric==2.8.1 --editable .
 	@touch $@

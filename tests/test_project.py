@@ -263,6 +263,8 @@ def test_each_make_target_in_the_manual_runs_what_it_should():
         "test-fast": "-m 'smoke or not (processes or thorough)'",
         "test": "-m 'not thorough'",
         "test-all": "-m ''",
+        "test-apart": "tests/libraries/test_litdata.py",
+        "test-neighbors": "",  # What it does depends on whether micromamba is installed.
         "lint": "mypy",
         "quality": "-m tests.quality.suite",
         "simulation": "-m tests.simulation",

@@ -20,15 +20,11 @@ def needs(*modules):
     return pytest.mark.skipif(bool(absent), reason=f"needs {' and '.join(absent)}")
 
 
-def run_cases(program, cases, folder):
-    return run_program(program, *cases, cwd=folder, env=os.environ | OFFLINE)
-
-
 def assert_held(job, *cases):
     assert {f"held {case}" for case in cases} <= set(job.stdout.splitlines()), job.stdout + job.stderr
 
 
 def check(program, *cases, folder):
     """Run the cases, assert that they have held, and return what was logged."""
-    assert_held(job := run_cases(program, cases, folder), *cases)
+    assert_held(job := run_program(program, *cases, cwd=folder, env=os.environ | OFFLINE), *cases)
     return job.stderr

@@ -143,7 +143,7 @@ def resumes(source, option):
 
 
 def keys(batches):
-    return [key for batch in batches for key in batch[0].reshape(-1).tolist()]
+    return [key for batch in batches for key in torch.as_tensor(batch[0]).reshape(-1).tolist()]
 
 
 def resumes_again(source, option):
@@ -215,6 +215,37 @@ def resumes_past_skipped_batches():
             assert rows + keys(second) == [0, 1, 3, *range(5, 12)]
 
     with_rollcage(check, rollcage.Policy(on_bad_sample="skip", skip_exceptions=(OSError,)))
+
+
+def unreadable_17(row):
+    return unreadable() if row["id"] in (17, 18, 40) else row
+
+
+def resumes_past_skipped_records(mode):
+    import datasets
+
+    def loader():
+        rows = datasets.Dataset.from_dict({"id": list(range(60))}).to_iterable_dataset(num_shards=4)
+        return StatefulDataLoader(rows.map(unreadable_17), 3, num_workers=2)
+
+    def check():
+        first, batches, states = loader(), [], []
+        for batch in first:
+            batches.append(batch["id"].tolist())
+            states.append(first.state_dict())
+        assert set(itertools.chain(*batches)) == set(range(60)) - {17, 18, 40}
+        for step, state in enumerate(states, 1):
+            (second := loader()).load_state_dict(state)
+            rest = [row for batch in second for row in batch["id"].tolist()]
+            before, after = set(itertools.chain(*batches[:step])), list(itertools.chain(*batches[step:]))
+            assert rest == after if mode == "skip" else set(rest) - before == set(after) - before, (step, rest, after)
+
+    with_rollcage(check, rollcage.Policy(on_bad_sample=mode, skip_exceptions=(OSError,)))
+
+
+def survives_under_run():
+    ARMED.touch()
+    assert sorted(keys(build("shuffled"))) == list(range(23)) and not ARMED.exists()
 
 
 def refuses_other_workers():

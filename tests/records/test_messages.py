@@ -1,6 +1,8 @@
 import pytest
 
 from rollcage.records.failure import suggests_heap_damage
+from rollcage.records.incident import Frame
+from rollcage.records.messages import is_users
 
 
 @pytest.mark.parametrize(
@@ -18,3 +20,18 @@ from rollcage.records.failure import suggests_heap_damage
 )
 def test_glibcs_messages_about_the_heap_are_told_from_others(stderr_tail, damage):
     assert suggests_heap_damage(stderr_tail) == damage
+
+
+@pytest.mark.parametrize(
+    ("file", "expected"),
+    [
+        ("h5py/_selector.pyx", False),
+        ("pyarrow/error.pxi", False),
+        ("numpy/compiled_by_cython.py", False),
+        ("scripts/train.py", True),
+        ("train.py", True),
+        ("/project/fast.pyx", True),
+    ],
+)
+def test_a_librarys_cython_source_is_not_the_users_code(file, expected):
+    assert is_users(Frame("read", file)) is expected

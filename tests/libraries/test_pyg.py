@@ -1,0 +1,20 @@
+"""PyG's loaders of whole graphs and of sampled neighbours."""
+
+import pytest
+
+from tests.libraries.cases import check, needs
+
+pytestmark = [
+    pytest.mark.processes,
+    pytest.mark.thorough,
+    needs("torch_geometric"),
+    pytest.mark.parametrize("kind", ["graphs", pytest.param("neighbors", marks=needs("torch_sparse"))]),
+]
+
+
+def test_the_batches_are_the_same_after_a_death_and_there_is_no_state_to_resume(kind, tmp_path):
+    assert "left alone" not in check("with_pyg.py", f"survives:{kind}", folder=tmp_path)
+
+
+def test_a_bad_sample_is_named_and_replaced(kind, tmp_path):
+    check("with_pyg.py", f"replaces:{kind}", folder=tmp_path)
