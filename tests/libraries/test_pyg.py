@@ -4,11 +4,13 @@ import pytest
 
 from tests.libraries.cases import check, needs
 
+NEIGHBORS = [pytest.param(kind, marks=needs("torch_sparse")) for kind in ("neighbors", "neighbors-filtered-late")]
+
 pytestmark = [
     pytest.mark.processes,
     pytest.mark.thorough,
     needs("torch_geometric"),
-    pytest.mark.parametrize("kind", ["graphs", pytest.param("neighbors", marks=needs("torch_sparse"))]),
+    pytest.mark.parametrize("kind", ["graphs", *NEIGHBORS]),
 ]
 
 

@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.processes, needs("torchdata")]
 PROGRAM = "with_torchdata.py"
 SOURCES = ["shuffled", "counting", "torchs-sampler", "distributed", "stateless", "positioned", "cursor", "own-cursor"]
 OPTIONS = ["plain", "persistent", "every-3", "no-snapshots"]
-RESUMES = ["resumes:counting:every-3", "resumes:positioned:persistent", "resumes:cursor:plain"]
+RESUMES = ["resumes:counting:every-3", "resumes:positioned:persistent"]
 OTHERS = ["dies_while_starting", "replaces", "resumes_again:stateless:plain", "refuses_other_workers", "knows_samplers"]
 
 

@@ -1,3 +1,5 @@
+import functools
+import itertools
 import sys
 
 import torch
@@ -16,27 +18,38 @@ class Graphs(Augmented):
         return Data(x=draws[None], edge_index=torch.zeros(2, 1, dtype=torch.long), input_id=torch.tensor([key]))
 
 
-def graphs(fault):
-    return DataLoader(Graphs(48, [9], fault), 4, shuffle=True, num_workers=2)
+def graphs(bad, fault):
+    return DataLoader(Graphs(48, bad, fault), 4, shuffle=True, num_workers=2)
 
 
-def neighbors(fault):
-    def look_at(sampled):
-        fault() if 9 in sampled.metadata[0] else None
-        return sampled
-
+def neighbors(bad, fault, filter_per_worker=True):
     class Loader(NeighborLoader):
         def collate_fn(self, index):
-            return look_at(super().collate_fn(index))
+            sampled = super().collate_fn(index)
+            fault() if set(bad) & set(index) else None
+            return sampled
 
     graph = Data(x=torch.rand(48, 4), edge_index=torch.randint(48, (2, 1000)))
-    return Loader(graph, [3, 2], batch_size=4, shuffle=True, num_workers=2, filter_per_worker=False)
+    return Loader(graph, [3, 2], batch_size=4, shuffle=True, num_workers=2, filter_per_worker=filter_per_worker)
+
+
+LOADERS = {
+    "graphs": graphs,
+    "neighbors": neighbors,
+    "neighbors-filtered-late": functools.partial(neighbors, filter_per_worker=False),
+}
+calls = itertools.count(1)
+
+
+def die_after_some_draws():
+    if next(calls) == 5:
+        die_if_armed()
 
 
 def survives(kind):
     def epochs():
         seed_everything(0)
-        loader = globals()[kind](die_if_armed)
+        loader = LOADERS[kind](range(48), die_after_some_draws)
         assert not hasattr(loader, "state_dict")
         return two_epochs(loader)
 
@@ -46,7 +59,7 @@ def survives(kind):
 
 def replaces(kind):
     def check():
-        rows = torch.cat([batch.input_id for batch in globals()[kind](segfault)]).tolist()
+        rows = torch.cat([batch.input_id for batch in LOADERS[kind]([9], segfault)]).tolist()
         assert (len(rows), 9 in rows, rollcage.incidents()[-1].bad_samples) == (48, False, [9])
 
     with_rollcage(check)
