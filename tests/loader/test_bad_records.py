@@ -137,16 +137,22 @@ def test_the_budget_stops_the_job_at_that_batch():
     assert len(found) == 3
 
 
-@pytest.mark.parametrize(
-    ("has_ranks", "mode", "advice"),
-    [(False, "auto", "--skip-exceptions OSError --on-bad-sample skip"), (True, "skip", "other ranks waiting")],
-)
-def test_the_advice_says_why_nothing_was_left_out(store, monkeypatch, has_ranks, mode, advice):
-    monkeypatch.setattr("rollcage._torch.in_process_group", lambda: has_ranks)
-    monkeypatch.setattr("rollcage._torch.rank", lambda: 0)
+def test_the_advice_says_why_nothing_was_left_out(store):
     with pytest.raises(OSError, match="damaged"):
-        rows(loader_of(Mapped([5]), on_bad_sample=mode))
-    assert advice in stored(store)[0].explanation[-1]
+        rows(loader_of(Mapped([5]), on_bad_sample="auto"))
+    assert "--skip-exceptions OSError --on-bad-sample skip" in stored(store)[0].explanation[-1]
+
+
+def test_a_type_in_both_lists_outlasts_the_retries_before_its_record_is_left_out(store):
+    stream = Mapped([30], fault=(outage := Outage(2, [20])))
+    assert [index for index, _ in rows(loader_of(stream, retry_exceptions=(OSError,)))] == [*range(30), *range(31, 40)]
+    assert actions(store) == ["skipped"] and not outage.left.value
+
+
+def test_a_record_that_crashes_the_function_is_left_out(store, no_snapshots):
+    stream = Mapped([18], fault=lambda index: index == 21 and os.abort())
+    found = [index for index, _ in rows(loader_of(stream, investigate="never"))]
+    assert found == [index for index in range(40) if index not in (18, 21)]
 
 
 def number(data):
@@ -169,7 +175,7 @@ def shard(tmp_path):
         (lambda shard: shard.map(lambda sample: (number(sample.pop("n")),)), "shard.tar', key='k7'"),
         (lambda shard: shard.decode(lambda key, data: number(data)).to_tuple("n"), "key='k7'"),
         (lambda shard: shard.map_dict(n=number).to_tuple("n"), "key='k7'"),
-        (lambda shard: shard.to_tuple("n").map_tuple(number), "record 7"),
+        (lambda shard: shard.to_tuple("n").map_tuple(number), "key='k7'"),
     ],
 )
 def test_a_webdataset_stage_leaves_out_its_bad_sample(store, shard, stages, name):

@@ -9,12 +9,21 @@ from rollcage.records.protocol import BATCH, UNCHANGED, Reply
 from rollcage.records.verdict import Verdict
 from rollcage.recovery.bad_samples import BadSamples, EpochBadSamples, KnownBadSample, Status
 from rollcage.recovery.batch_edit import BatchEdit
-from rollcage.recovery.blame import blame
+from rollcage.recovery.blame import BlameResult, blame
 from rollcage.recovery.decide import decide
 from rollcage.recovery.decisions import Attempts, Decision
 from rollcage.recovery.facts import Facts, LoaderFacts, TaskFacts, WorkerFacts
 from rollcage.recovery.history import StreamHistory
-from rollcage.recovery.questions import Blame, Investigate, KeepTrying, LookUpNames, Recheck, RenewTemplate, SampleName
+from rollcage.recovery.questions import (
+    Blame,
+    BlameRecord,
+    Investigate,
+    KeepTrying,
+    LookUpNames,
+    Recheck,
+    RenewTemplate,
+    SampleName,
+)
 
 SERIAL = 7
 KEYS = (10, 11, 12, 13)
@@ -90,6 +99,8 @@ def decided(facts, fails=lambda keys: None, **answers):
         if isinstance(step, Blame):
             found = answers.get("blame") or (blame(step.request, lambda batches: list(map(fails, batches))), NAME)
             facts = facts.with_answers(blame=found)
+        elif isinstance(step, BlameRecord):
+            facts = facts.with_answers(record=answers.get("record", (BlameResult(text="It loads."), None)))
         elif isinstance(step, Recheck):
             samples = [*step.samples, *step.optional]
             found = {one.key: answers.get("status") or Status.of(one, fails([one.key]), None) for one in samples}

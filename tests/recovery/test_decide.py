@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from rollcage.records.streams import BadRecord, RecordId, RecordPlace
 from rollcage.recovery.bad_samples import Status
 from rollcage.recovery.batch_edit import BatchEdit
 from rollcage.recovery.blame import BlameResult
@@ -13,6 +14,7 @@ from rollcage.recovery.events import (
     Died,
     Diverged,
     Finding,
+    OpeningRepeated,
     Overdue,
     OverMemory,
     Raised,
@@ -57,6 +59,20 @@ CONFIRMED = Raised(ERROR, finding=Finding.CONFIRMED)
 TIMEOUT = Raised(ERROR, is_skipped=False, is_retried=True)
 EITHER = Raised(ERROR, is_retried=True)
 UNLISTED = Raised(COLLATING, is_skipped=False)
+SKIP = {"on_bad_sample": "skip"}
+RECORD = BadRecord(
+    id=RecordId(1, "a", 2),
+    name="a",
+    at=(4, 0),
+    is_unique=True,
+    quarantine_key="a",
+    has_stand_in=False,
+    keeps_length=False,
+)
+ON_RECORD = changed(CRASH, record=RecordPlace(1, "a", 0))
+RECORD_RAISED = Raised(changed(ERROR, record=ON_RECORD.record))
+PASSED_OVER = RecordBlamed(ERROR, RECORD)
+GUILTY = {"record": (BlameResult(text="", suspects=["a"], culprit=0, alone=True), RECORD)}
 
 
 def died(failure=CRASH, **given):
@@ -65,6 +81,10 @@ def died(failure=CRASH, **given):
 
 def on_stream(event, **given):
     return facts(event, history=stream(), **given)
+
+
+def on_record(**given):
+    return on_stream(Died(ON_RECORD), last_death=ON_RECORD, **given)
 
 
 def from_state(event, plans):
@@ -119,9 +139,26 @@ TABLE = [
     (facts(EITHER, raises=4, furthest_raise=1), ONE_RAISES, "RETRY_EXCEPTION REDO"),
     (facts(EITHER, raises=5, furthest_raise=1), ONE_RAISES, "BAD_SAMPLE REDO Blame"),
     (facts(EITHER, bad_samples=bad_samples(11, failure=ERROR)), {}, "BAD_SAMPLE REDO"),
-    (on_stream(RecordBlamed(ERROR)), {}, "BAD_RECORD REPORT"),
-    (on_stream(RecordBlamed(ERROR), max_bad_samples=0), {}, "BAD_RECORD FAIL_TASK"),
-    (on_stream(RecordBlamed(ERROR), in_process_group=True), {}, "BAD_RECORD FAIL_TASK"),
+    (on_stream(PASSED_OVER, **SKIP), {}, "BAD_RECORD REPORT"),
+    (on_stream(PASSED_OVER, max_bad_samples=0, **SKIP), {}, "BAD_RECORD FAIL_TASK"),
+    (on_stream(PASSED_OVER, in_process_group=True, **SKIP), {}, "BAD_RECORD FAIL_TASK"),
+    (on_stream(Died(ON_RECORD), **SKIP), GUILTY, "RETRY RESTART Investigate"),
+    (on_record(**SKIP), GUILTY, "BAD_RECORD RESTART BlameRecord"),
+    (on_record(), GUILTY, "BAD_RECORD STOP BlameRecord"),
+    (on_record(max_bad_samples=0, **SKIP), GUILTY, "BAD_RECORD STOP BlameRecord"),
+    (on_record(in_process_group=True, **SKIP), GUILTY, "BAD_RECORD STOP BlameRecord"),
+    (on_record(on_broken_stream="restart"), GUILTY, "SAME_PLACE RESTART Investigate"),
+    (on_record(**SKIP), {}, "SAME_PLACE STOP BlameRecord Investigate"),
+    (on_record(restart_state=RestartState(from_standby=True), **SKIP), {}, "RETRY RESTART BlameRecord Investigate"),
+    (on_record(**SKIP), {"record": (EVERYTHING_FAILS, RECORD)}, "RETRY RESTART BlameRecord Investigate"),
+    (on_record(blame=EVERYTHING_FAILS, count=4, **SKIP), GUILTY, "RETRY RESTART Investigate"),
+    (on_record(blame=EVERYTHING_FAILS, count=5, **SKIP), GUILTY, "BAD_RECORD RESTART BlameRecord"),
+    (on_stream(RECORD_RAISED, **SKIP), GUILTY, "BAD_RECORD REDO BlameRecord"),
+    (on_stream(RECORD_RAISED, **SKIP), {}, "UNEXPLAINED_EXCEPTION REDO BlameRecord"),
+    (on_stream(TIMEOUT, raises=5), {}, "BROKEN_STREAM STOP"),
+    (on_stream(Died(CRASH), unrecoverable="it waits"), {}, "UNRECOVERABLE STOP"),
+    (on_stream(RestartDue(), unrecoverable="it waits"), {}, "UNRECOVERABLE STOP"),
+    (on_stream(OpeningRepeated(), restart_state=RestartState(plans=TWO_PLANS)), {}, "OPENING_REPEATED RESTART"),
     (on_stream(TIMEOUT, raises=3), {}, "RETRY_EXCEPTION REDO"),
     (on_stream(TIMEOUT, raises=4), {}, "RETRY_EXCEPTION PROPAGATE"),
     (facts(Raised(ERROR)), ONE_RAISES, "BAD_SAMPLE REDO Blame"),

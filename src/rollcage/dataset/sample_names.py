@@ -102,7 +102,7 @@ def _listed_paths(dataset: Any, key: Any) -> Iterator[str]:
         if isinstance(row, Mapping):
             row = list(row.values())
         cells = row if isinstance(row, list | tuple) or hasattr(row, "iloc") else [row]
-        yield from filter(None, map(_as_path, itertools.islice(cells, 32)))
+        yield from filter(None, map(as_path, itertools.islice(cells, 32)))
 
 
 def _is_table(value: object) -> bool:
@@ -121,7 +121,8 @@ def _may_reorder(table: Any) -> bool:
     return integers and max(some) >= max(2, len(table) // 2) and some != list(range(0, len(table), step))
 
 
-def _as_path(value: object) -> str | None:
+def as_path(value: object) -> str | None:
+    """Return the value as a path if it looks like one."""
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, str | bytes) and len(value) < 1024:
@@ -133,13 +134,13 @@ def _as_path(value: object) -> str | None:
 
 def files_in(error: BaseException) -> list[str]:
     """Return the file that an exception names, or else the files in the variables of its innermost frame with any."""
-    if path := _as_path(getattr(error, "filename", None)):
+    if path := as_path(getattr(error, "filename", None)):
         return [path]
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for frame in reversed(frames):
         with contextlib.suppress(Exception):
             values = (_file_behind(one) for one in frame.f_locals.values() if type(one) not in _NEVER_FILES)
-            paths = [path for path in map(_as_path, values) if path and not _NOT_DATA.search(path)]
+            paths = [path for path in map(as_path, values) if path and not _NOT_DATA.search(path)]
             if paths := list(filter(os.path.isfile, paths)):
                 return paths
     return []
@@ -171,9 +172,7 @@ def observing(report: Callable[[str], None] | None, on_open: Callable[[tuple[str
     def consider(values: Iterable[object], opened: bool = False) -> None:
         for value in values:
             with contextlib.suppress(Exception):
-                path = (
-                    os.fsdecode(value) if opened and isinstance(value, str | bytes | os.PathLike) else _as_path(value)
-                )
+                path = os.fsdecode(value) if opened and isinstance(value, str | bytes | os.PathLike) else as_path(value)
                 if path and path not in considered and not _NOT_DATA.search(path):
                     considered.add(path)
                     if opened or (os.path.lexists(path) and not os.path.isdir(path)):

@@ -135,6 +135,8 @@ class Resume:
     """If this is set, the process is a fork of the standby copy with this pid, and goes on from where that is."""
     is_test: bool = False
     """If this is true, the process only reports whether its steps have matched."""
+    watches_files: bool = False
+    """If this is true, the process notes which file the stream is at during its first task."""
     collect: tuple[RecordPlace, int] | None = None
     """If this is set, the process only sends copies of a record and its neighbours. The number is its task's place."""
 

@@ -11,6 +11,11 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+PARTLY_DELIVERED = -1
+"""This is the number of a record that was taken in an earlier task, whose batch may have a part of it."""
+READ_AHEAD = -2
+"""This is the number of a record that a mapping step has taken before its turn, so that only its name tells it."""
+
 
 class RecordPlace(NamedTuple):
     """Says which record a process had in hand when it failed."""
@@ -37,12 +42,12 @@ class LeftOut(NamedTuple):
 
     record: RecordId
     epoch: int
-    position: int | None
-    """If another record could have the same key and content, it is left out once, in the task at this position."""
+    at: tuple[int, int] | None
+    """If another record could have the same id, it is left out only here. This is as in a `BadRecord`."""
 
     @classmethod
-    def of(cls, record: BadRecord, epoch: int, position: int) -> LeftOut:
-        return cls(record.id, epoch, None if record.is_unique else position)
+    def of(cls, record: BadRecord, epoch: int) -> LeftOut:
+        return cls(record.id, epoch, None if record.is_unique else record.at)
 
 
 class StreamLog(Struct, frozen=True):
@@ -80,6 +85,8 @@ class BadRecord(Struct, frozen=True, kw_only=True):
 
     id: RecordId
     name: str
+    at: tuple[int, int]
+    """This has the position of the task in which it comes to its step, and its number as in a `RecordPlace`."""
     is_unique: bool
     """This is true if any record with the same id is the same record."""
     quarantine_key: str | None

@@ -15,6 +15,11 @@ from rollcage.recovery.questions import Question
 from rollcage.recovery.sample_loop import Routine
 
 _LISTED = "Policy.retry_exceptions lists that."
+_IN_REPLAY = "That was in the replay, on data that had loaded before, as in an outage of the storage."
+_REPLAY_RAISES = (
+    "Stopped: the stream cannot be resumed: data that had loaded before still raises after every retry.",
+    "Check the storage. Policy(max_retries=N) or --max-retries waits half a minute more for each.",
+)
 
 
 def after_exception(facts: Facts, event: Raised) -> Question | Decision:
@@ -38,10 +43,12 @@ def after_exception(facts: Facts, event: Raised) -> Question | Decision:
 
 def _in_stream(facts: Facts, history: StreamHistory, event: Raised) -> Question | Decision:
     """The stream's iterator is finished, so a new process has to replay it, with or without the record in hand."""
+    if facts.task.attempts.raises >= max(1, facts.policy.max_retries):  # The task itself lets its exception through.
+        return facts.decision(Rule.BROKEN_STREAM, Action.STOP, Publish("raised", _REPLAY_RAISES))
     # The last retry lets the exception through, so the trials take its place.
     has_retries = event.is_retried and facts.task.attempts.raises + 1 < facts.policy.max_retries
     if not event.is_skipped or (has_retries and not record_rules.known_record(facts, history, event.failure)):
-        return _retry(facts, event, Rule.RETRY_EXCEPTION, [_LISTED])
+        return _retry(facts, event, Rule.RETRY_EXCEPTION, [_LISTED if event.is_retried else _IN_REPLAY])
     if not isinstance(step := record_rules.find_culprit(facts, history, event.failure), record_rules.NotBlamed):
         return step
     if not facts.policy.max_retries:

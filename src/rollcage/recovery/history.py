@@ -274,7 +274,7 @@ class StreamHistory(Struct, frozen=True):
     def restarted(self) -> StreamHistory:
         """Return the history of a worker that takes a fresh iterator, with the generators as they are now."""
         start = Checkpoint(random=self.random, shared_seed=self._seed)
-        left_out = tuple(one for one in self.log.left_out if one.position is None)
+        left_out = tuple(one for one in self.log.left_out if one.at is None)
         return StreamHistory(
             self.random,
             self.task,
@@ -389,7 +389,7 @@ class StreamHistory(Struct, frozen=True):
             replays = [*all_epochs, *(one for one in checked if one not in from_mid_epoch)]
             plans += [*from_mid_epoch, *(one for one in replays if one.seconds <= longest_precaution)]
             plans += [one for one in through if one.caveat is not None]
-            plans.append(ResumePlan(without_state, steps, seconds, _FORGETS_EPOCHS))
+            plans.append(ResumePlan(without_state, steps, seconds, _FORGETS_EPOCHS, repeats_seeds=True))
         if self.checkpoints:
             checkpoint, at = self.checkpoints[-1]
             unchecked = (Step(self.task, self.position - checkpoint.position),)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from rollcage.records import messages
 from rollcage.records.failure import Failure
 from rollcage.records.policy import Policy
-from rollcage.records.streams import BadRecord, LeftOut
+from rollcage.records.streams import PARTLY_DELIVERED, BadRecord, LeftOut
 from rollcage.records.verdict import Verdict
 from rollcage.recovery import leaving_out, retries
 from rollcage.recovery.bad_samples import BadSampleChanges, auto_budget
@@ -54,17 +54,19 @@ def record_pauses(policy: Policy) -> tuple[float, ...] | None:
 
 def known_record(facts: Facts, history: StreamHistory, failure: Failure) -> BadRecord | None:
     """Return the record that trials have blamed before for such a failure under this name, unless it is left out."""
-    name = None if failure.record is None else (failure.record.step, failure.record.name)
-    earlier, record = facts.loader.bad_samples.of_loader.records.get(name, (None, None))
-    if record is None or not failure.is_like(earlier) or _left_out(history, record) in history.log.left_out:
+    if (place := failure.record) is None or place.number < 0:
         return None
-    return record
+    earlier, record = facts.loader.bad_samples.of_loader.records.get(place[:2], (None, None))
+    if record is None or not failure.is_like(earlier):
+        return None
+    record = replace(record, at=(history.position + 1, place.number))
+    return None if LeftOut.of(record, history.log.epoch) in history.log.left_out else record
 
 
 def find_culprit(facts: Facts, history: StreamHistory, failure: Failure) -> BlameRecord | Decision | NotBlamed:
     """Find out whether the record that was in hand is at fault, by trials if need be, and leave it out."""
     assert failure.record is not None
-    if failure.record.number < 0:
+    if failure.record.number == PARTLY_DELIVERED:
         return NotBlamed(facts, [_PARTLY_DELIVERED])
     if (record := known_record(facts, history, failure)) is not None:
         return _without(facts, history, failure, record, BlameResult(text=_AS_BEFORE))
@@ -80,7 +82,7 @@ def find_culprit(facts: Facts, history: StreamHistory, failure: Failure) -> Blam
     result, record = facts.answers.record
     if result.culprit is None or record is None:
         return NotBlamed(facts.with_attempts(blame=result), [result.text])
-    if _left_out(history, record) in history.log.left_out:
+    if LeftOut.of(record, history.log.epoch) in history.log.left_out:
         return NotBlamed(facts, [result.text, _STILL_THERE])
     decision = _without(facts, history, failure, record, result)
     return replace(decision, bad_samples=replace(decision.bad_samples, outage_is_lasting=attempts.everything_fails))
@@ -106,10 +108,6 @@ def _records_read(facts: Facts, history: StreamHistory) -> int:
     return max(1, facts.loader.tasks_in_epoch) * history.batch_size
 
 
-def _left_out(history: StreamHistory, record: BadRecord) -> LeftOut:
-    return LeftOut.of(record, history.log.epoch, history.position + 1)
-
-
 def _without(
     facts: Facts, history: StreamHistory, failure: Failure, record: BadRecord, result: BlameResult
 ) -> Decision:
@@ -123,7 +121,7 @@ def _without(
     changes = replace(changes, unexplained_deaths=-min(1, facts.task.attempts.count))
     if notice.action == "raised":
         return facts.decision(Rule.BAD_RECORD, Action.STOP, notice, bad_samples=changes)
-    facts = facts.with_history(replace(history, log=history.log.without(_left_out(history, record))))
+    facts = facts.with_history(replace(history, log=history.log.without(LeftOut.of(record, history.log.epoch))))
     facts = facts.with_attempts(count=0, raises=0, blame=None, first_failed_at=None)
     action = Action.REDO if isinstance(facts.event, Raised) else Action.RESTART
     return facts.decision(Rule.BAD_RECORD, action, notice, bad_samples=replace(changes, records_left_out=1))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from msgspec.structs import replace
 
 from rollcage.records.failure import Failure, suggests_heap_damage
@@ -137,6 +139,8 @@ def launch(facts: Facts, history: StreamHistory) -> Decision:
             return _broken(facts, history, _TOO_LONG)
     plan = plans[0]
     resume = history.resume(plan, init_worked=facts.worker.has_made_a_batch)
+    if (last := facts.task.attempts.last_death) and last.record is None and last.stage == "fetch":
+        resume = dataclasses.replace(resume, watches_files=last.kind != "killed")
     is_replaying = any(step.digest is not None for step in plan.steps)
     facts = facts.with_restart_state(plans=plans, is_replaying=is_replaying, from_standby=plan.standby is not None)
     return facts.decision(Rule.LAUNCH, Action.LAUNCH, *_announcements(facts, plan), resume=resume)

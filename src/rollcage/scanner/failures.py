@@ -23,7 +23,7 @@ from rollcage.records.keys import identity, plain
 from rollcage.records.protocol import UNCHANGED, Checkpoint, Trial
 from rollcage.records.quarantine import key_cell
 from rollcage.records.scan import FailedSample, Group, PartialScan, SampleWarning
-from rollcage.records.streams import BadRecord
+from rollcage.records.streams import PARTLY_DELIVERED, BadRecord
 from rollcage.recovery.blame import BlameRequest, Keys, repeats_needed
 from rollcage.recovery.events import RecordBlamed
 from rollcage.recovery.outages import DAMAGE_SECONDS, SETTLED_SECONDS, SURVEYED, Counts, OutageCheck
@@ -256,7 +256,7 @@ class FailureClassifier:
 
     def _classify_in_stream(self, span: range, failure: Failure) -> ScanUpdate:
         """Decide on a failure in a stream. Unless its record can be tried alone, the stream is replayed up to it."""
-        if failure.record is not None and failure.record.number >= 0:
+        if failure.record is not None and failure.record.number != PARTLY_DELIVERED:
             is_damage = time.monotonic() < self._damage_until
             result, record = self.records.blame(span.start, failure, self._deaths.total(), is_damage)
             if record is not None:

@@ -49,7 +49,7 @@ class StreamRecords:
         result, record = RecordTrials(self._pool, 0, None, self.log, None).blame(question, self._one_item)
         if record is None or result.culprit is None:
             return result, None
-        if (left_out := LeftOut.of(record, 0, position + 1)) in self.log.left_out:
+        if (left_out := LeftOut.of(record, 0)) in self.log.left_out:
             return result, None
         self.log = self.log.without(left_out)
         return result, record

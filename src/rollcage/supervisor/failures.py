@@ -14,6 +14,7 @@ from rollcage.records import words
 from rollcage.records.failure import Failure
 from rollcage.records.streams import RecordPlace
 from rollcage.supervisor.launcher import UNKNOWN_STATUS
+from rollcage.worker.record_marks import ONLY_A_NAME
 from rollcage.worker.status_page import StatusPage
 
 _GARBLED = "(rollcage ended it: it wrote nonsense to its socket, as code does that uses a descriptor after closing it.)"
@@ -52,4 +53,6 @@ def with_record(failure: Failure, place: RecordPlace | None) -> Failure:
     """Return the failure with the record of a stream that was in hand. Another thread fetches at any stage."""
     if place is None:
         return failure
+    if place.step == ONLY_A_NAME:
+        return dataclasses.replace(failure, sample_name=place.name)
     return dataclasses.replace(failure, record=place, sample_name=place.name or None, stage="fetch")

@@ -70,21 +70,25 @@ class Guards:
         return BadRecord(
             id=RecordId(step, key, kind.checksum(record)),
             name=name or f"record {number} of its step",
+            at=(self.position, self.marks.number_of_next(number)),
             is_unique=kind.is_unique and bool(key),
             quarantine_key=kind.quarantine_key(record, key),
             has_stand_in=self.needs_stand_ins(kind),
             keeps_length=kind.has_fixed_length or self.needs_stand_ins(kind),
         )
 
-    def leaves_out(self, step: int, kind: RecordKind, record: Any, key: str) -> bool:
+    def leaves_out(self, step: int, kind: RecordKind, record: Any, key: str, number: int) -> bool:
         if key in self._quarantined_keys and (
             key in self._config.quarantined_records
             or kind.quarantine_key(record, key) in self._config.quarantined_records
         ):
             return True
         for one in self._left_out.get((step, key), ()):
-            if one.position in (None, self.position) and one.record.checksum == kind.checksum(record):
-                if one.position is not None:
+            if one.at in (
+                None,
+                (self.position, self.marks.number_of_next(number)),
+            ) and one.record.checksum == kind.checksum(record):
+                if one.at is not None:
                     self._left_out[step, key].remove(one)
                 return True
         return False
@@ -119,7 +123,7 @@ class Guard(Iterator[Any]):
         return record
 
     def _admits(self, record: Any, key: str, name: str) -> bool:
-        if self._guards.leaves_out(self.step, self.kind, record, key):
+        if self._guards.leaves_out(self.step, self.kind, record, key, self.number):
             self._marks.clear()  # An earlier step has marked it.
             self._owe(self._stands_in)
             return False

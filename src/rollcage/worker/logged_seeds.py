@@ -44,13 +44,12 @@ class LoggedSeeds:
 
     def begin(self, earlier: Mapping[str, Sequence[int]]) -> None:
         """Start the log of an epoch, in which `earlier` take the place of the seeds that are given."""
-        self._counts, self._source, self._owner = Counter(), None, _this_thread()
-        self.go_on(earlier)
+        self._earlier, self._counts, self._source, self._owner = earlier, Counter(), None, _this_thread()
         new_generators.on_seeded = self._on_seeded
         vars(np.random.bit_generator)["randbits"] = self._random_bits  # Every unseeded generator of NumPy's calls it.
 
     def go_on(self, earlier: Mapping[str, Sequence[int]]) -> None:
-        """Continue the log in this process, which may be a fork of the one that began it."""
+        """Continue the log in a fork of the process that began it."""
         self._earlier, self._report = earlier, self._unreported.append
         self._owner = self._owner and _this_thread()
 

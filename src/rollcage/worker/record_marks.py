@@ -12,7 +12,7 @@ import threading
 import time
 from threading import get_ident
 
-from rollcage.records.streams import RecordPlace
+from rollcage.records.streams import PARTLY_DELIVERED, READ_AHEAD, RecordPlace
 from rollcage.transport.memory import PAGE
 
 _LONGEST_NAME = 216
@@ -20,8 +20,8 @@ _SLOT = struct.Struct(f"qqqq{_LONGEST_NAME + 1}p7x")
 """This has the step, or 0 if the slot is free; the record's number; the thread's id; the time; and the name."""
 _FIRST, _SLOTS = 1024, 12
 _MAIN_STEP, _MAIN_NUMBER = _FIRST // 8, _FIRST // 8 + 1
-PARTLY_DELIVERED = -1
-"""This is the number of a record that was taken in an earlier task, whose batch may have a part of it."""
+ONLY_A_NAME = -1
+"""This is the step of a mark that no guard has made, so that its record cannot be left out."""
 assert _FIRST + _SLOTS * _SLOT.size <= PAGE
 
 
@@ -39,18 +39,32 @@ class RecordMarks:
 
     def mark(self, step: int, name: str, number: int) -> None:
         """Say that this thread has a record in hand. `number` is the record's place in its iterator."""
-        text = name.encode(errors="backslashreplace")[-_LONGEST_NAME:]
+        text = _stored(name)
         if get_ident() == self._main:
             _SLOT.pack_into(self._status, _FIRST, step, self._count, 0, 0, text)
             self._count += 1
         elif (offset := self._slot()) is not None:
             _SLOT.pack_into(self._status, offset, step, number, threading.get_native_id(), time.monotonic_ns(), text)
 
+    def mark_again(self, step: int, name: str) -> None:
+        """Say that this thread has gone back to a record that it had read ahead."""
+        if get_ident() == self._main:
+            _SLOT.pack_into(self._status, _FIRST, step, READ_AHEAD, 0, 0, _stored(name))
+        else:
+            self.mark(step, name, READ_AHEAD)
+
+    def name_only(self, name: str | None) -> None:
+        """Name what the loading thread is at, or with None take that back, unless a guard has marked a record."""
+        if self._status[_MAIN_STEP] in (0, ONLY_A_NAME):
+            _SLOT.pack_into(self._status, _FIRST, ONLY_A_NAME if name else 0, 0, 0, 0, _stored(name or ""))
+
     def place_of_next(self, step: int, name: str, number: int) -> RecordPlace:
         """Return what `read` would give after `mark` with these arguments."""
-        text = name.encode(errors="backslashreplace")[-_LONGEST_NAME:].decode(errors="ignore")
-        on_main_thread = get_ident() == self._main
-        return RecordPlace(step, text, self._count if on_main_thread else number, on_main_thread)
+        text = _stored(name).decode(errors="ignore")
+        return RecordPlace(step, text, self.number_of_next(number), get_ident() == self._main)
+
+    def number_of_next(self, number: int) -> int:
+        return self._count if get_ident() == self._main else number
 
     def _slot(self) -> int | None:
         try:
@@ -69,6 +83,10 @@ class RecordMarks:
     def in_hand(self) -> RecordPlace | None:
         """Return the record that an exception has just left in hand, on whichever thread."""
         return _chosen(self._status.tobytes(), None, True)
+
+
+def _stored(name: str) -> bytes:
+    return name.encode(errors="backslashreplace")[-_LONGEST_NAME:]
 
 
 def read(descriptor: int, thread: int | None, is_fetching: bool) -> RecordPlace | None:

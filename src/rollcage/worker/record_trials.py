@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from rollcage.records.streams import RecordCopy, RecordPlace
+from rollcage.records.streams import READ_AHEAD, RecordCopy, RecordPlace
 from rollcage.worker.guards import Guard, Guards
 from rollcage.worker.status_page import Stopped
 
@@ -47,7 +47,7 @@ class RecordCollector:
 
     def _is_suspect(self, place: RecordPlace) -> bool:
         wanted = self._place
-        if wanted.on_main_thread:
+        if wanted.on_main_thread and wanted.number != READ_AHEAD:
             return place == wanted and self._guards.position == self._position
         # Another thread runs ahead of the tasks, and its numbers begin anew where a state is loaded.
         return place.name == wanted.name and (bool(place.name) or place.number == wanted.number)

@@ -90,11 +90,14 @@ class Resumer:
                 self.status[REPLAYED] += 1
                 before = UNCHANGED if self.config.iterable else fetcher.generators.capture_with_global()
                 # The training loop has had these errors already, unless the digest turns out to differ.
-                with contextlib.suppress(Exception, Exhausted):
+                with contextlib.suppress(Exhausted):
                     try:
                         fetcher.open(step.shared_seed) if step.task is None else fetcher.load(task)
-                    except self.config.retry_exceptions as error:
-                        raised = raised or [events.Raised(fetcher.describe(error, []), False, True)]
+                    except Exception as error:
+                        if not raised and (
+                            (may_pass := fetcher.steps.may_pass(error)) or fetcher.steps.is_listed(error)
+                        ):
+                            raised = [events.Raised(fetcher.describe(error, []), False, may_pass)]
                 self.arena.finish_batch()
                 self.note_new_generators(step.task, before)
             if not digests.matches(step.digest, fetcher.digest):

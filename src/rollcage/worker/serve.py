@@ -27,7 +27,7 @@ from rollcage.transport import digests, encoding
 from rollcage.transport.arena import Arena
 from rollcage.transport.channel import Channel, Closed
 from rollcage.transport.memory import map_in_place_of
-from rollcage.worker import error_reply, exceptions, new_generators, parent_death, status_page
+from rollcage.worker import error_reply, exceptions, file_watch, new_generators, parent_death, status_page
 from rollcage.worker.fetch import Exhausted, Fetcher, PositionRepeated
 from rollcage.worker.listed_exceptions import ListedExceptions
 from rollcage.worker.memory_limit import MemoryLimit
@@ -180,12 +180,25 @@ class TaskServer:
             for reason in fetcher.what_is_not_carried() if resume.checkpoint is not None else ():
                 self._replies.send(protocol.NOTE, body=reason)
             self._first_sample, fetcher.on_first_sample = resume.first_sample, self._tell_first_sample
-        fetcher.steps.seeds.report_to(functools.partial(self._replies.send, protocol.SEEDED, 0))
+        if self._first_sample is None:
+            self._report_seeds()
+        if resume.watches_files:
+            self._load = self._load_watching_files
+
+    def _report_seeds(self) -> None:
+        """Add this process's seeds to the log. That must wait until it is known to give the same data."""
+        self._fetcher.steps.seeds.report_to(functools.partial(self._replies.send, protocol.SEEDED, 0))
+
+    def _load_watching_files(self, task: Any) -> encoding.Packed:
+        self._load = self._fetcher.load
+        with file_watch.watching(self._fetcher.steps.guards.marks):
+            return self._load(task)
 
     def _tell_first_sample(self, digest: int) -> None:
         expected, self._first_sample = self._first_sample, None
         if expected not in (None, digest):
             raise Diverged
+        self._report_seeds()
         self._replies.send(protocol.FIRST_SAMPLE, body=digest)
 
     def _serve(self) -> Descriptors | None:
@@ -252,6 +265,7 @@ class TaskServer:
     def _begin_epoch(self, serial: int, shared_seed: int | None) -> None:
         saved = self._save(with_iterator=False)
         self._first_sample = None
+        self._report_seeds()
         self._replies.send(protocol.READY, serial, None, self._random_changes(), saved)
         self._init_error = None
         if self._standbys is not None:
@@ -300,6 +314,8 @@ class TaskServer:
             saved = self._save()
         if new_generators.made:
             self._resumer.note_new_generators(self._listed.edited or task, before)
+        if self._first_sample is not None:  # No first sample has come to be compared.
+            self._report_seeds()
         while fetcher.steps.blamed:
             self._replies.send(protocol.FOUND, body=fetcher.steps.blamed.popleft())
         self._replies.send(kind, serial, body, self._random_changes(), saved, digests.reported(fetcher.digest), seconds)

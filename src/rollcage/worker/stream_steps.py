@@ -94,9 +94,13 @@ class StreamSteps:
     def mapped(self, guard: Guard, apply: Apply) -> Iterator[Any]:
         """Return the results of `apply` for a guard's records. One that raises is examined with no new process."""
 
-        def marked(record: Any) -> list[Any]:  # The step may have read ahead, or be trying an earlier record.
-            if step.has_read_ahead and (names := guard.kind.names(record)) is not None:
-                self.guards.marks.mark(guard.step, names[1], guard.number)
+        was_ahead = False
+
+        def marked(record: Any) -> list[Any]:
+            nonlocal was_ahead
+            if (was_ahead or step.has_read_ahead) and (names := guard.kind.names(record)) is not None:
+                self.guards.marks.mark_again(guard.step, names[1])
+            was_ahead = step.has_read_ahead
             return apply(record)
 
         leave_out = functools.partial(self._leave_out, guard)

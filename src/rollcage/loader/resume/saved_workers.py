@@ -48,9 +48,7 @@ def write(history: History) -> SavedWorker:
         only_errors=history.only_errors,
         epoch=history.log.epoch,
         seeds={place: " ".join(map(hex, seeds)) for place, seeds in history.log.seeds.items()},
-        left_out=[
-            SavedLeftOut(**one.record._asdict(), epoch=one.epoch, position=one.position) for one in history.log.left_out
-        ],
+        left_out=[SavedLeftOut(**one.record._asdict(), epoch=one.epoch, at=one.at) for one in history.log.left_out],
     )
     return SavedWorker(generators=generators, stream=stream)
 
@@ -103,7 +101,7 @@ def _read_log(stream: SavedStream) -> StreamLog:
         seeds = {place: tuple(int(seed, 16) for seed in text.split()) for place, text in stream.seeds.items()}
     except ValueError:
         raise refusal("it is damaged (a worker's seeds are not numbers). Use an earlier checkpoint.") from None
-    left_out = (LeftOut(RecordId(one.step, one.key, one.checksum), one.epoch, one.position) for one in stream.left_out)
+    left_out = (LeftOut(RecordId(one.step, one.key, one.checksum), one.epoch, one.at) for one in stream.left_out)
     return StreamLog(stream.epoch, seeds, tuple(left_out))
 
 

@@ -76,7 +76,7 @@ class SavedLeftOut(Struct, frozen=True, kw_only=True):
     key: str
     checksum: int | None
     epoch: int
-    position: int | None
+    at: tuple[int, int] | None
 
 
 class SavedStream(Struct, frozen=True, kw_only=True):
