@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.processes, needs("torchdata")]
 PROGRAM = "with_torchdata.py"
 SOURCES = ["shuffled", "counting", "torchs-sampler", "distributed", "stateless", "positioned", "cursor", "own-cursor"]
 OPTIONS = ["plain", "persistent", "every-3", "no-snapshots"]
-RESUMES = ["resumes:counting:every-3", "resumes:positioned:persistent"]
+RESUMES = ["resumes:counting:every-3:5", "resumes:positioned:persistent:1"]
 OTHERS = ["dies_while_starting", "replaces", "resumes_again:stateless:plain", "refuses_other_workers", "knows_samplers"]
 
 
@@ -52,6 +52,11 @@ def test_a_skipped_batch_does_not_shift_a_resumed_epoch(tmp_path):
 @pytest.mark.parametrize("mode", ["skip", "replace"])
 def test_a_streams_bad_records_are_stepped_over_and_cost_a_resumed_epoch_no_others(mode, tmp_path):
     check(PROGRAM, f"resumes_past_skipped_records:{mode}", folder=tmp_path)
+
+
+@pytest.mark.thorough
+def test_it_differs_from_torchdata_where_the_manual_says(tmp_path):
+    check(PROGRAM, "raises_errors_of_the_start_and_of_states", "counts_a_stateless_stream_once", folder=tmp_path)
 
 
 @pytest.mark.thorough

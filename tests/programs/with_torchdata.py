@@ -4,6 +4,7 @@ import importlib.metadata
 import itertools
 import sys
 
+import pytest
 import torch
 from comparing import ARMED, compare_resumes, die_if_armed, error_of, run_cases, two_epochs, with_rollcage
 from torch.utils.data import BatchSampler, Dataset, IterableDataset, RandomSampler, get_worker_info
@@ -138,8 +139,8 @@ def comparable(state):
     return frozen(state)
 
 
-def resumes(source, option):
-    compare_resumes(functools.partial(build, source, option), (1, 5, 8), comparable)
+def resumes(source, option, *steps):
+    compare_resumes(functools.partial(build, source, option), list(map(int, steps)) or (1, 5, 8), comparable)
 
 
 def keys(batches):
@@ -246,6 +247,38 @@ def resumes_past_skipped_records(mode):
 def survives_under_run():
     ARMED.touch()
     assert sorted(keys(build("shuffled"))) == list(range(23)) and not ARMED.exists()
+
+
+class Unsavable(Counting):
+    def state_dict(self):
+        unreadable()
+
+
+def raises_errors_of_the_start_and_of_states():
+    def check():
+        # The second worker gets no task, so only its own report can end the wait for its state.
+        loader = StatefulDataLoader(Counting(), 23, num_workers=2, worker_init_fn=lambda _: unreadable())
+        batches = iter(loader)
+        with pytest.raises(OSError, match="truncated image"):
+            next(batches)
+        with pytest.raises(RuntimeError, match="failed to start"):
+            loader.state_dict()
+        loader = StatefulDataLoader(Unsavable(), 4, num_workers=2)
+        assert len(list(loader)) == 6
+        with pytest.raises(RuntimeError, match="truncated image"):
+            loader.state_dict()
+
+    with_rollcage(check)
+
+
+def counts_a_stateless_stream_once():
+    def step_after_a_resume():
+        list(itertools.islice(first := build("stateless"), 4))
+        (second := build("stateless")).load_state_dict(first.state_dict())
+        next(iter(second))
+        return second.state_dict()["_snapshot"]["_snapshot_step"]
+
+    assert (step_after_a_resume(), with_rollcage(step_after_a_resume)) == (9, 5)
 
 
 def refuses_other_workers():

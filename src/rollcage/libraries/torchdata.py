@@ -225,7 +225,7 @@ class TorchdataIterator(MultiprocessIterator):
 
     def _worker_state(self, worker: ReportingWorker, report: StateReport | None) -> dict[str, Any] | None:
         report = report or worker.start_report
-        if report is None:  # The worker has no state, has had no task, or has failed to start.
+        if report is None:  # The dataset has no state, or the worker has not reported one.
             if (states := self._first_states.get(worker.id) if self._has_reports else _NO_STATES) is None:
                 return None
             report = StateReport(True, states)

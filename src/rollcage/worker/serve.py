@@ -34,6 +34,7 @@ from rollcage.worker.memory_limit import MemoryLimit
 from rollcage.worker.replies import ReplyWriter
 from rollcage.worker.resuming import Diverged, Resumer
 from rollcage.worker.standby import StandbyMaker
+from rollcage.worker.state_reports import StateReport
 from rollcage.worker.status_page import IDLE, SERIAL, STAGE, STOP, WITHDRAWN, Stopped
 from rollcage.worker.trial import TrialRun
 
@@ -279,9 +280,11 @@ class TaskServer:
 
     def _report_state(self, after: int) -> None:
         """Send the state that goes with this kind of reply, if the loader has asked for it."""
-        if (request := self._config.state_request) is None or self._init_error is not None:
+        if (request := self._config.state_request) is None:
             return
-        if after in (protocol.READY, protocol.END) or (after == protocol.BATCH and request.after_batches):
+        if self._init_error is not None:
+            self._replies.send(protocol.NOTE, body=StateReport(True, None, error="It has failed to start."))
+        elif after in (protocol.READY, protocol.END) or (after == protocol.BATCH and request.after_batches):
             self._replies.send(protocol.NOTE, body=self._fetcher.report_state(is_start=after == protocol.READY))
 
     def _answer(self, serial: int, task: bytes, before: RandomState, order: int) -> int:
