@@ -37,7 +37,7 @@ _NO_RECORDS = "its bad records are neither named nor stepped over"
 
 LIBRARIES = (
     Library("webdataset", "webdataset", "webdataset.pipeline", ">=0.2.100,<1.1", _NO_RECORDS, has_streams=True),
-    Library("huggingface", "datasets", "datasets.iterable_dataset", ">=4,<6", _NO_RECORDS, has_streams=True),
+    Library("huggingface", "datasets", "datasets.iterable_dataset", ">=4.8,<6", _NO_RECORDS, has_streams=True),
 )
 
 

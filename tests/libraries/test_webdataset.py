@@ -105,6 +105,15 @@ def test_by_default_a_bad_sample_stops_the_job_with_a_verdict(urls):
     assert (raised.value.incident.verdict.cause, raised.value.incident.verdict.confidence) == ("bad-sample", "proven")
 
 
+@pytest.mark.parametrize("fault", [thorough(segfault), unreadable])
+def test_why_blames_the_sample_of_a_stream_that_shuffles_by_chance(urls, fault):
+    loader = loader_of(PIPELINES["shuffled"](urls, Faults(bad=[45], fault=fault)))
+    with pytest.raises((OSError, WorkerError)):
+        rows(loader)
+    verdict = rollcage.why(loader, rollcage.incidents()[0], budget=60)
+    assert (verdict.cause, verdict.confidence) == ("bad-sample", "proven") and "key='k45'" in verdict.summary
+
+
 def test_a_resampled_stream_pays_for_a_bad_sample_once(urls):
     source = wds.WebDataset(urls.replace("{0..3}", "0"), resampled=True, shardshuffle=False)
     found = rows(loader_of(decoded(source, Faults(bad=[13], fault=segfault)).with_epoch(60), workers=1, **SKIP))

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from webdataset import autodecode, filters, pipeline, shardlists
+from webdataset import filters, pipeline, shardlists
 
 from rollcage.worker.record_kinds import RecordKind
 from rollcage.worker.stream_steps import StreamSteps
@@ -129,4 +129,4 @@ def prepare_worker(steps: StreamSteps) -> None:
 
 def wrapped_error(error: Exception) -> BaseException | None:
     """Return the decoder's own exception, if `decode` has wrapped it in this one."""
-    return error.__cause__ if isinstance(error, autodecode.DecodingError) else None
+    return error.__cause__ if type(error).__name__ == "DecodingError" else None

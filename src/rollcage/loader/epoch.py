@@ -18,6 +18,7 @@ from rollcage.records.policy import Policy
 from rollcage.recovery.bad_samples import EpochBadSamples, mode_of
 from rollcage.recovery.facts import LoaderFacts
 from rollcage.recovery.outages import SURVEYED
+from rollcage.recovery.record_rules import steps_over
 
 _PLANS = {
     "replace": "A bad sample is replaced by another.",
@@ -135,7 +136,8 @@ def _plan(epoch: Epoch, policy: Policy, iterable: bool, workers: int) -> str:
     if not workers:
         return "It has no workers, so a crash is reported but not survived."
     if iterable:
-        return "It is iterable, so a dead worker is replaced if its stream can be resumed."
+        bad = "is stepped over" if steps_over(policy) else "stops the job (--on-bad-sample skip goes on)"
+        return f"It is iterable, so a dead worker is replaced if its stream can be resumed. A bad record {bad}."
     if epoch.mode == "raise" and policy.on_bad_sample == "auto":
         return "It is not known to shuffle, so a bad sample stops the job (--on-bad-sample replace goes on)."
     return _PLANS[epoch.mode]

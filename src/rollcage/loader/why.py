@@ -84,19 +84,27 @@ def answer(target: Any, wanted: Incident | str | None, budget: float) -> Answer:
             f"incident {incident.id} was over {incident.loader}, but the target is {described}. Its samples would "
             "not be the same ones: name the dataset as the job had it."
         )
-    deadline = time.monotonic() + budget
+    deadline, is_record = time.monotonic() + budget, False
     if incident is not None:
         recorded = replay.load(store, incident.id) or _from_incident(incident)
         context = _with_similar(
             replay_files.context_of(incident, recorded, isinstance(dataset, IterableDataset)), known
         )
-        found = _investigate(data, context, recorded.default_collate, name, budget)
-        if context.task_runs or found.interrupted or found.verdict.cause != UNKNOWN:
+        # In a stream that shuffles by chance, no replay meets the record where the job did.
+        is_record = context.iterable and incident.sample_name is not None and incident.worker is not None
+        found = _investigate(data, context, recorded.default_collate, name, budget / 2 if is_record else budget)
+        if (context.task_runs and not is_record) or found.interrupted or found.verdict.cause != UNKNOWN:
             return found
+        if context.task_runs:
+            left = max(deadline - time.monotonic(), budget / 10)
+            log.say(f"no replay showed the cause, so it is loaded until a record fails, for at most {left / 2:.0f} s.")
+            with random_state.kept():
+                again = _load_until_failure(data, name, left, time.monotonic() + left, tests_records=True)
+            return found if again.verdict.cause == UNKNOWN else again
     reason = f"no incident over {described} is stored" if incident is None else "its batches were not recorded"
     log.say(f"{reason}, so it is loaded until a worker fails, for at most {budget / 2:.0f} s.")
     with random_state.kept():
-        return _load_until_failure(data, name, budget, deadline)
+        return _load_until_failure(data, name, budget, deadline, tests_records=is_record)
 
 
 def _dataset_in(loader: str | None) -> str:
@@ -175,8 +183,8 @@ def _recorded_for(error: Exception) -> tuple[Incident, Replay]:
     return incident, replay.load(Store(default_directory()), incident.id) or _from_incident(incident)
 
 
-def _load_until_failure(data: Any, name: str, budget: float, deadline: float) -> Answer:
-    """Load the target until a worker fails, and investigate that."""
+def _load_until_failure(data: Any, name: str, budget: float, deadline: float, tests_records: bool = False) -> Answer:
+    """Load the target until a worker fails, and investigate that. With `tests_records`, one that raises gets trials."""
     loader = copy.copy(data) if isinstance(data, DataLoader) else DataLoader(data, 8, num_workers=2, collate_fn=len)
     changes = {"num_workers": loader.num_workers or 1, "prefetch_factor": 2, "pin_memory": False, "timeout": 0}
     vars(loader).update(changes, persistent_workers=False)
@@ -184,8 +192,9 @@ def _load_until_failure(data: Any, name: str, budget: float, deadline: float) ->
         parts = {name: vars(loader)[name] for name in ("sampler", "batch_sampler", "generator")}
         vars(loader).update(copy.deepcopy(parts, {id(loader.dataset): loader.dataset}))
     # The workers are forked, because spawn would import the target's script in each worker.
-    stop = {"on_bad_sample": "raise", "max_retries": 0, "investigate": "never", "start_method": "fork"}
-    policy, record = Policy(hang_timeout=budget / 8, **stop), LoaderRecord(name)  # type: ignore[arg-type]
+    stop: dict[str, Any] = {"on_bad_sample": "raise", "max_retries": 0, "investigate": "never", "start_method": "fork"}
+    stop |= {"on_bad_sample": "skip", "skip_exceptions": (Exception,), "max_bad_samples": 0} if tests_records else {}
+    policy, record = Policy(hang_timeout=budget / 8, **stop), LoaderRecord(name)
     until, interrupted = deadline - budget / 2, False
     try:
         while record.epochs < _MOST_EPOCHS and time.monotonic() < until:
@@ -197,6 +206,8 @@ def _load_until_failure(data: Any, name: str, budget: float, deadline: float) ->
     except KeyboardInterrupt:
         interrupted = True
     except WorkerError as error:
+        if error.incident is not None and error.incident.verdict is not None:  # Trials have blamed a stream's record.
+            return Answer(error.incident, error.incident.verdict)
         if (context := record.last_context) is None or error.incident is None:
             raise
         context = dataclasses.replace(context, incident=error.incident)

@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rollcage.records import messages
+from rollcage.records.exception_types import sounds_transient
 from rollcage.records.failure import Failure
 from rollcage.records.policy import Policy
 from rollcage.records.streams import PARTLY_DELIVERED, BadRecord, LeftOut
@@ -114,7 +115,7 @@ def _without(
     """Have the next process step over a record that has just been blamed, or else stop."""
     assert failure.record is not None
     notice, changes = _outcome(facts, record, result.text, _records_read(facts, history))
-    if failure.kind != "exception" and result.trials and facts.policy.investigate != "never":
+    if result.trials and (failure.kind != "exception" or notice.action == "raised"):
         notice = replace(notice, verdict=_verdict(failure, record, result))
     if failure.record.name:
         changes = replace(changes, records={(failure.record.step, failure.record.name): (failure, record)})
@@ -132,7 +133,8 @@ def after_blamed_record(facts: Facts, event: RecordBlamed) -> Decision:
     notice, changes = _outcome(facts, event.record, _BLAMED, event.records_read)
     notice = replace(notice, sample_name=event.failure.sample_name)
     if notice.action == "raised":
-        return facts.decision(Rule.BAD_RECORD, Action.FAIL_TASK, notice)
+        verdict = _verdict(event.failure, event.record, BlameResult(text=_BLAMED))
+        return facts.decision(Rule.BAD_RECORD, Action.FAIL_TASK, replace(notice, verdict=verdict))
     return facts.decision(Rule.BAD_RECORD, Action.REPORT, notice, bad_samples=replace(changes, records_left_out=1))
 
 
@@ -164,17 +166,20 @@ def _outcome(facts: Facts, record: BadRecord, evidence: str, records_read: int) 
     return Publish(action, [evidence, *lines], sample_name=record.name, for_quarantine=entries), changes
 
 
-def _verdict(failure: Failure, record: BadRecord, result: BlameResult) -> Verdict:
+def _verdict(failure: Failure, record: BadRecord, result: BlameResult) -> Verdict | None:
+    if failure.kind == "exception" and sounds_transient(failure.message):  # No trial can tell that from a long outage.
+        return None
     counts = [
         replace(count, changed="other records, in a fresh worker" if count.changed.startswith("other") else _ALONE)
         for count in result.trial_counts()
     ]
     is_hang = failure.kind == "hang"
+    effect = " ".join(filter(None, [messages.verb(failure.kind), failure.exception]))
     return Verdict(
         cause="bad-sample",
         culprits=[],
         confidence="likely" if is_hang else "proven",
-        summary=f"The worker {messages.verb(failure.kind)} on this record ({record.name}), every time.",
+        summary=f"The worker {effect} on this record ({record.name}), every time.",
         evidence=[result.text, *["It may be only slow. A longer hang_timeout would settle that."] * is_hang],
         trials=counts,
         fix="Repair or remove that record"

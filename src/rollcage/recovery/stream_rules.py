@@ -39,7 +39,9 @@ def after_death(facts: Facts, history: StreamHistory, failure: Failure) -> Quest
     last, policy, found = facts.task.attempts.last_death, facts.policy, list[str]()
     is_same_record = last is not None and _is_on_same_record(failure, last)
     has_trials = record_rules.steps_over(policy) or policy.on_broken_stream == "raise"
-    if has_trials and (is_same_record or record_rules.known_record(facts, history, failure)):
+    # Most deaths do not come again, and trials cost a replay, so they wait for a second unless no retry is left.
+    is_last = failure.record is not None and facts.task.attempts.count >= policy.max_retries
+    if has_trials and (is_same_record or is_last or record_rules.known_record(facts, history, failure)):
         if not isinstance(step := record_rules.find_culprit(facts, history, failure), record_rules.NotBlamed):
             return step
         facts, found = step.facts, step.found
