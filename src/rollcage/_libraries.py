@@ -39,7 +39,7 @@ _OWN_ITERATOR = "its loader keeps its own iterator, and does not survive a worke
 
 LIBRARIES = (
     Library("webdataset", "webdataset", "webdataset.pipeline", ">=0.2.100,<1.1", _NO_RECORDS, has_streams=True),
-    Library("huggingface", "datasets", "datasets.iterable_dataset", ">=4,<6", _NO_RECORDS, has_streams=True),
+    Library("huggingface", "datasets", "datasets.iterable_dataset", ">=4.8,<6", _NO_RECORDS, has_streams=True),
     Library("torchdata", "torchdata", "torchdata.stateful_dataloader", ">=0.11,<0.12", _OWN_ITERATOR),
     Library("litdata", "litdata", "litdata.streaming.dataloader", "==0.2.78", _OWN_ITERATOR),
     Library(
