@@ -60,6 +60,7 @@ ifndef OPTIONS
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/exceptions.py
 	$(BIN)/python benchmarks/scan.py
+	$(BIN)/python benchmarks/streams.py
 endif
 
 picture: .venv/dev.installed

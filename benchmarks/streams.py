@@ -28,7 +28,7 @@ from PIL import Image
 import rollcage
 
 EARLY, LATE, SIZE, SHARDS = 1_000, 100_000, 120_000, 12
-ROUNDS, COST_ROUNDS, COST_SECONDS = 7, 9, 4.0
+ROUNDS, COST_ROUNDS, COST_SECONDS = 7, 7, 3.0
 BATCH = 32
 Hook = Callable[[], None]
 
@@ -135,7 +135,7 @@ def recovery(names: list[str], folder: Path) -> None:
     print("| Pipeline | Seconds after 1,000 | After 100,000 | Ratio of the medians |\n|---|---|---|--:|")
     for name in names:
         early, late = [], []
-        for _ in range(ROUNDS if name in ("generator", "webdataset", "huggingface") else 2):
+        for _ in range(2 if name.endswith(("pipe", "shuffled")) else ROUNDS):
             early.append(seconds_to_recover(name, folder, EARLY))
             late.append(seconds_to_recover(name, folder, LATE + random.randrange(5_000)))
         ratio = statistics.median(late) / statistics.median(early)

@@ -17,7 +17,7 @@ def job(tmp_path_factory):
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
-def test_three_epochs_are_torchs_after_a_death_and_after_a_resume(library, job):
+def test_three_epochs_are_torchs_after_a_death_and_a_resume_and_a_bad_sample_is_skipped(library, job):
     if importlib.util.find_spec(library) is None:
         pytest.skip(f"{library} is not installed")
     assert f"{library} []" in job.stdout.splitlines(), job.stdout + job.stderr

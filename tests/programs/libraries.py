@@ -1,4 +1,4 @@
-"""Prints, for each library named, how rollcage's epochs after a death and after a resume differ from torch's."""
+"""Prints, for each library named, how rollcage's epochs differ from torch's after a death, a resume or a crash."""
 
 import importlib
 import json
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import rollcage
-from tests.datasets import Passing, sigkill
+from tests.datasets import Passing, segfault, sigkill
 from tests.support import epochs, frozen, seed_everything
 
 os.environ |= {"NO_ALBUMENTATIONS_UPDATE": "1", "HF_HUB_OFFLINE": "1"}
@@ -75,7 +75,12 @@ def differences(make, folder):
     (second := build(rollcage.StatefulDataLoader)).load_state_dict(first.state_dict())
     resumed = [list(map(frozen, second)) for _ in range(3)]
     resumed[0][:0] = before
-    return [name for name, seen in (("after a death", survived), ("after a resume", resumed)) if seen != expected]
+    found = [name for name, seen in (("after a death", survived), ("after a resume", resumed)) if seen != expected]
+    if isinstance(dataset := make(lambda key: segfault() if key == 15 else None, folder), Transformed):
+        loader = rollcage.DataLoader(dataset, **OPTIONS, policy=rollcage.Policy(on_bad_sample="skip", investigate="never"))
+        if sum(map(len, loader)) != 23 or rollcage.incidents()[-1].bad_samples != [15]:
+            found.append("with a bad sample")
+    return found
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Tests whether one record of a stream is a bad sample.
 
-A record cannot be loaded alone, so the test is by exclusion. The stream has to fail where the job did, whatever the
+This is for a record that no trial has loaded alone, so the test is by exclusion. The stream has to fail where the job did, whatever the
 random draws, the heap's layout and the way in which the process was started. Another worker has to get further, or
 the count of items could be the cause.
 """
@@ -66,7 +66,7 @@ def _exclude_other_causes(runner: TrialRunner, tasks: int) -> Verdict | str:
             return f"{fails}, but with a damaged heap, which an earlier record may have left."
     evidence = [
         "A replay fails at that item every time, also with other random draws and in a clean interpreter.",
-        "Another worker reads twice as many items. A record of a stream cannot be tried alone.",
+        "Another worker reads twice as many items. The record was not tried alone.",
     ]
     return _worded(context, Verdict(cause=NAME, culprits=[], confidence="likely", evidence=evidence, fix=""))
 
