@@ -28,8 +28,8 @@ from PIL import Image
 import rollcage
 
 EARLY, LATE, SIZE, SHARDS = 1_000, 100_000, 120_000, 12
-ROUNDS, COST_ROUNDS, COST_SECONDS = 7, 7, 3.0
-BATCH = 32
+ROUNDS, COST_ROUNDS, COST_SECONDS = 7, 5, 3.0
+BATCH, TURN = 32, 40
 Hook = Callable[[], None]
 
 
@@ -111,20 +111,30 @@ def seconds_to_recover(name: str, folder: Path, at: int) -> float:
     return seconds
 
 
-def rate(name: str, folder: Path, kind: Any, is_bare: bool = False) -> float:
-    """Return the records per second of one worker. `is_bare` turns off standby copies, logged seeds and guards."""
+def opened(name: str, folder: Path, kind: Any, is_bare: bool) -> Iterator[Any]:
+    """Return the batches of one worker. `is_bare` turns off standby copies, logged seeds and guards."""
     with contextlib.ExitStack() as stack:
         for target in ("standby.StandbyMaker.after_batch", "logged_seeds.LoggedSeeds.begin") * is_bare:
             stack.enter_context(mock.patch(f"rollcage.worker.{target}", lambda *arguments: None))
         if is_bare:
             stack.enter_context(mock.patch("rollcage._libraries.LIBRARIES", ()))
             stack.enter_context(mock.patch("rollcage.samples", iter))
-        batches = iter(kind(PIPELINES[name](folder, lambda: None), BATCH, num_workers=1))
-        next(batches)
-        began, count = time.perf_counter(), 0
-        while time.perf_counter() - began < COST_SECONDS and next(batches, None) is not None:
-            count += BATCH
-        return count / (time.perf_counter() - began)
+        next(batches := iter(kind(PIPELINES[name](folder, lambda: None), BATCH, num_workers=1)))
+    return batches
+
+
+def rates(name: str, folder: Path) -> list[float]:
+    """Return the records per second with, without, and under torch. They take short turns, so that drift cancels."""
+    setups = [(rollcage.DataLoader, False), (rollcage.DataLoader, True), (torch.utils.data.DataLoader, False)]
+    loaders, seconds, turns = [opened(name, folder, *setup) for setup in setups], [0.0] * 3, 0
+    while seconds[1] < COST_SECONDS and (turns + 2) * TURN * BATCH < SIZE:
+        for which in random.sample(range(3), 3):
+            began = time.perf_counter()
+            for _ in range(TURN):
+                next(loaders[which])
+            seconds[which] += time.perf_counter() - began
+        turns += 1
+    return [turns * TURN * BATCH / one for one in seconds]
 
 
 def spread(values: list[float]) -> str:
@@ -144,12 +154,8 @@ def recovery(names: list[str], folder: Path) -> None:
 
 def cost(names: list[str], folder: Path) -> None:
     print("| Pipeline | Records per second | Share of the rate without | Times torch's rate |\n|---|--:|---|---|")
-    setups = [(rollcage.DataLoader, False), (rollcage.DataLoader, True), (torch.utils.data.DataLoader, False)]
     for name in names:
-        rounds = []
-        for _ in range(COST_ROUNDS):
-            rates = {setup: rate(name, folder, *setup) for setup in random.sample(setups, 3)}
-            rounds.append([rates[setup] for setup in setups])
+        rounds = [rates(name, folder) for _ in range(COST_ROUNDS)]
         own = statistics.median(one[0] for one in rounds)
         shares = (spread([one[0] / one[other] for one in rounds]) for other in (1, 2))
         print(f"| {name} | {own:,.0f} | {' | '.join(shares)} |", flush=True)

@@ -77,7 +77,9 @@ def differences(make, folder):
     resumed[0][:0] = before
     found = [name for name, seen in (("after a death", survived), ("after a resume", resumed)) if seen != expected]
     if isinstance(dataset := make(lambda key: segfault() if key == 15 else None, folder), Transformed):
-        loader = rollcage.DataLoader(dataset, **OPTIONS, policy=rollcage.Policy(on_bad_sample="skip", investigate="never"))
+        loader = rollcage.DataLoader(
+            dataset, **OPTIONS, policy=rollcage.Policy(on_bad_sample="skip", investigate="never")
+        )
         if sum(map(len, loader)) != 23 or rollcage.incidents()[-1].bad_samples != [15]:
             found.append("with a bad sample")
     return found

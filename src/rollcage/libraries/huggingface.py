@@ -124,12 +124,13 @@ def _guarded(steps: StreamSteps, method: _Method, stage: Any, name: str, records
         return [(record[0], row) for _, row in _run(method, stage, None, iter([record]))]
 
     if alone and steps.maps_in_place:
-        results = steps.mapped(guard, apply)
+        for result in steps.mapped(guard, apply):
+            clear()
+            yield result
     else:  # `map` gives its rows numbers for keys, and the next stage is to know their origin too.
-        results = ((keys[0], row) for _, row in _run(method, stage, stage._state_dict, noting_keys()))
-    for result in results:
-        clear()
-        yield result
+        for _, row in _run(method, stage, stage._state_dict, noting_keys()):
+            clear()
+            yield keys[0], row
 
 
 def _mapping(steps: StreamSteps, method: _Method, stage: Any) -> Iterator[Any]:

@@ -51,9 +51,11 @@ class PlainRecords(RecordKind):
 
     def names(self, record: Any) -> tuple[str, str]:
         value = record if self.key is None else self.key(record)
-        if isinstance(value, os.PathLike) or (isinstance(value, str) and "." in value[-8:] and len(value) < 1024):
+        if type(value) is int:
+            name = f"key={value}"
+        elif (isinstance(value, str) and "." in value[-8:] and len(value) < 1024) or isinstance(value, os.PathLike):
             name = f"path={os.fsdecode(value)!r}"
-        elif self.key is not None or isinstance(value, str | int):
+        elif self.key is not None or isinstance(value, str):
             name = f"key={shown(value)}"
         else:
             name = ""
