@@ -1,8 +1,8 @@
 """Tests whether one record of a stream is a bad sample.
 
-This is for a record that no trial has loaded alone, so the test is by exclusion. The stream has to fail where the job did, whatever the
-random draws, the heap's layout and the way in which the process was started. Another worker has to get further, or
-the count of items could be the cause.
+This is for a record that no trial has loaded alone, so the test is by exclusion. The stream has to fail where the job
+did, whatever the random draws, the heap's layout and the way in which the process was started. Another worker has to
+get further, or the count of items could be the cause.
 """
 
 from __future__ import annotations
