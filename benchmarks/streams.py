@@ -28,9 +28,21 @@ from PIL import Image
 import rollcage
 
 EARLY, LATE, SIZE, SHARDS = 1_000, 100_000, 120_000, 12
-ROUNDS, COST_ROUNDS, COST_SECONDS = 7, 5, 3.0
+ROUNDS, COST_ROUNDS, COST_SECONDS = 7, 7, 3.0
 BATCH, TURN = 32, 40
 Hook = Callable[[], None]
+
+RECOVERY = {
+    "rollcage.worker.standby.StandbyMaker.after_batch": lambda *arguments: None,
+    "rollcage.worker.logged_seeds.LoggedSeeds.begin": lambda *arguments: None,
+}
+GUARDS = {"rollcage._libraries.LIBRARIES": (), "rollcage.samples": iter}
+SETUPS = [
+    (rollcage.DataLoader, {}),
+    (rollcage.DataLoader, RECOVERY),
+    (rollcage.DataLoader, RECOVERY | GUARDS),
+    (torch.utils.data.DataLoader, {}),
+]
 
 
 def jpeg() -> bytes:
@@ -111,24 +123,20 @@ def seconds_to_recover(name: str, folder: Path, at: int) -> float:
     return seconds
 
 
-def opened(name: str, folder: Path, kind: Any, is_bare: bool) -> Iterator[Any]:
-    """Return the batches of one worker. `is_bare` turns off standby copies, logged seeds and guards."""
+def opened(name: str, folder: Path, kind: Any, turned_off: dict[str, Any]) -> Iterator[Any]:
+    """Return the batches of one worker, in which some parts of rollcage are replaced by ones that do nothing."""
     with contextlib.ExitStack() as stack:
-        for target in ("standby.StandbyMaker.after_batch", "logged_seeds.LoggedSeeds.begin") * is_bare:
-            stack.enter_context(mock.patch(f"rollcage.worker.{target}", lambda *arguments: None))
-        if is_bare:
-            stack.enter_context(mock.patch("rollcage._libraries.LIBRARIES", ()))
-            stack.enter_context(mock.patch("rollcage.samples", iter))
+        for target, replacement in turned_off.items():
+            stack.enter_context(mock.patch(target, replacement))
         next(batches := iter(kind(PIPELINES[name](folder, lambda: None), BATCH, num_workers=1)))
     return batches
 
 
 def rates(name: str, folder: Path) -> list[float]:
-    """Return the records per second with, without, and under torch. They take short turns, so that drift cancels."""
-    setups = [(rollcage.DataLoader, False), (rollcage.DataLoader, True), (torch.utils.data.DataLoader, False)]
-    loaders, seconds, turns = [opened(name, folder, *setup) for setup in setups], [0.0] * 3, 0
-    while seconds[1] < COST_SECONDS and (turns + 2) * TURN * BATCH < SIZE:
-        for which in random.sample(range(3), 3):
+    """Return the records per second of each of `SETUPS`. They take short turns, so that drift cancels."""
+    loaders, seconds, turns = [opened(name, folder, *setup) for setup in SETUPS], [0.0] * len(SETUPS), 0
+    while seconds[0] < COST_SECONDS and (turns + 2) * TURN * BATCH < SIZE:
+        for which in random.sample(range(len(SETUPS)), len(SETUPS)):
             began = time.perf_counter()
             for _ in range(TURN):
                 next(loaders[which])
@@ -153,11 +161,12 @@ def recovery(names: list[str], folder: Path) -> None:
 
 
 def cost(names: list[str], folder: Path) -> None:
-    print("| Pipeline | Records per second | Share of the rate without | Times torch's rate |\n|---|--:|---|---|")
+    print("| Pipeline | Records per second | Against no copies or seeds | Against no guards either | Against torch |")
+    print("|---|--:|---|---|---|")
     for name in names:
         rounds = [rates(name, folder) for _ in range(COST_ROUNDS)]
         own = statistics.median(one[0] for one in rounds)
-        shares = (spread([one[0] / one[other] for one in rounds]) for other in (1, 2))
+        shares = (spread([one[0] / one[other] for one in rounds]) for other in range(1, len(SETUPS)))
         print(f"| {name} | {own:,.0f} | {' | '.join(shares)} |", flush=True)
 
 
