@@ -88,6 +88,10 @@ SETTINGS = {
         checks={"scan": "assert result.bad_samples == loader.bad_samples == [412, 977]"},
         prints=(f"in quarantine ... samples 412, 977 ... {TRAINED}",),
     ),
+    "docs/streams.md": Setting(
+        checks={"samples": "assert sum(len(frames) for frames, _ in loader) == 1198"},
+        prints=("clips/0412.mp4",),
+    ),
     "docs/frameworks.md#torchrun": Setting(prints=("trained on 600 clips ... trained on 600 clips",), network=True),
     "docs/why.md": Setting(CRASH, checks={"why": "assert verdict.cause == 'bad-sample'"}),
 }
