@@ -146,3 +146,28 @@ def test_a_scan_writes_a_quarantine_that_fits_the_shuffled_stream(hf, load, tmp_
     assert len(rollcage.scan(PIPELINES["parquet"](hf, load, both), out=path).findings) == 2
     found = rows(loader_of(PIPELINES["shuffle first"](hf, load, both), quarantine=path))
     assert ids(found) == [number for number in ALL if number not in (13, 55)]
+
+
+BY_POSITION = {
+    "add_column": lambda hf, load, stream: stream.add_column("label", ALL),
+    "axis=1": lambda hf, load, stream: hf.concatenate_datasets(
+        [stream, load("json").rename_column("id", "label")], axis=1
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", [segfault, unreadable])
+@pytest.mark.parametrize("join", BY_POSITION)
+def test_no_row_is_left_out_where_that_would_shift_the_labels(hf, load, join, fault):
+    stream, found = BY_POSITION[join](hf, load, mapped(load("json"), Faults(bad=[13], fault=fault))), []
+    with pytest.raises((WorkerError, OSError), match=f"(?s)id=13.*{join}.* goes by the rows' positions"):
+        for batch in loader_of(stream, workers=1, **SKIP):
+            found += [(row["id"], row["label"]) for row in batch]
+    assert found == [(number, number) for number in range(12)]
+
+
+def test_a_column_of_any_type_may_look_like_a_name(hf, tmp_path):
+    columns = {"file": [{"size": 1}] * 8, "id": [[1.5]] * 8, "image": list(map(picture, range(8)))}
+    hf.Dataset.from_dict(columns).cast_column("image", hf.Image()).to_parquet(path := str(tmp_path / "rows.parquet"))
+    stream = hf.load_dataset("parquet", data_files=path, split="train", streaming=True, cache_dir=tmp_path)
+    assert [row["file"] for row in rows(loader_of(stream, workers=1))] == columns["file"]

@@ -1,8 +1,10 @@
 """WebDataset's row of the table in docs/libraries.md."""
 
+import gc
 import itertools
 import json
 import os
+import random
 import subprocess
 import sys
 
@@ -167,3 +169,81 @@ def test_no_rank_is_left_waiting(urls, tmp_path):
     assert good[:4] == [[40, 40]] * 4 and bad[:4] == [[40, 39]] * 4
     assert "the other ranks would wait" in bad[4] and "--on-bad-sample replace" in bad[4]
     assert "Connection" in good[4]
+
+
+def plain(urls):
+    return wds.WebDataset(urls, shardshuffle=False).decode()
+
+
+def failing_on(faults):
+    return lambda sample: sample | {"cls": faults(sample["cls"])}
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_filter_that_drops_what_it_has_seen_loses_no_good_sample(urls, tmp_path, is_first):
+    seen, faults = set(), Faults(tmp_path, bad=[25], fault=unreadable, once=[50], death=unreadable)
+    stages = [wds.select(lambda sample: not (sample["cls"] in seen or seen.add(sample["cls"])))]
+    stages.insert(is_first, wds.map(failing_on(faults)))
+    stream = plain(urls).compose(*stages).to_tuple("cls")
+    found = numbers(rows(loader_of(stream, workers=1, retry_exceptions=(OSError,), **SKIP)))
+    assert found == [number for number in ALL if number != 25]
+
+
+def test_a_function_that_changes_the_values_inside_does_not_look_like_an_outage(urls):
+    faults = Faults(bad=[25], fault=unreadable)
+    stream = plain(urls).map(lambda sample: sample | {"json": {"n": sample["cls"]}}).slice(80)
+    stream = stream.map(lambda sample: (faults(sample["cls"]), sample["json"].pop("n")))
+    assert numbers(rows(loader_of(stream, workers=1, **SKIP))) == [number for number in ALL if number != 25]
+
+
+def test_seeds_from_the_samples_are_right_after_a_passing_error_and_a_death(urls, tmp_path):
+    passing, dying = Faults(tmp_path, once=[10], death=unreadable), Faults(tmp_path, once=[41])
+    bad = Faults(bad=[20], fault=unreadable)
+    stream = plain(urls).map(lambda one: (random.Random(one["cls"]).random(), bad(dying(passing(one["cls"])))))
+    found = rows(loader_of(stream, workers=1, **SKIP))
+    assert found == [(random.Random(number).random(), number) for number in ALL if number != 20]
+
+
+def test_a_seed_for_each_sample_leaves_room_in_the_log_for_the_shuffle(urls, tmp_path):
+    calls, faults = itertools.count(), Faults(tmp_path, once=[370])
+    stream = wds.WebDataset(f"pipe:cat {urls}", shardshuffle=False).shuffle(9).decode()
+    stream = stream.map(lambda one: (one["cls"], random.Random(one["cls"]).random(), faults(next(calls)))).repeat(5)
+    assert numbers(rows(loader_of(stream, workers=1))) == sorted(ALL * 5)
+
+
+def test_an_own_stage_gets_what_it_expects_of_its_input(urls):
+    def first_ten(samples):
+        yield from itertools.islice(samples, 10)
+        samples.close()
+
+    stream = plain(urls).compose(first_ten, list, lambda samples: iter(samples[::2])).to_tuple("cls")
+    assert numbers(rows(loader_of(stream, workers=1, **SKIP))) == [0, 2, 4, 6, 8]
+
+
+def test_an_own_stage_that_divides_the_samples_by_position_stops_at_a_bad_one(urls):
+    faults = Faults(bad=[24], fault=segfault)
+
+    def every_other(samples, share=0):
+        for number, sample in enumerate(samples):
+            if number % 2 == share:
+                yield (faults(sample["cls"]),)
+
+    with pytest.raises(WorkerError, match=r"(?s)key='k24'.*the counter `number`.*into a map\(\) after it"):
+        rows(loader_of(plain(urls).compose(every_other), workers=1, **SKIP))
+
+
+def test_a_pipeline_that_is_dropped_lets_go_of_its_source_at_once(urls, tmp_path):
+    def noting_the_end(samples):
+        try:
+            yield from samples
+        finally:
+            (tmp_path / "closed").touch()
+
+    class Twice(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            gc.disable()
+            source = wds.SimpleShardList(urls), noting_the_end, wds.tarfile_to_samples(), wds.decode()
+            next(iter(wds.DataPipeline(*source)))
+            yield (tmp_path / "closed").exists()
+
+    assert rows(loader_of(Twice(), workers=1, **SKIP)) == [True]

@@ -216,3 +216,34 @@ def test_an_interrupted_scan_goes_on_past_the_records_that_it_had_found():
     with pytest.raises(KeyboardInterrupt):
         run(stream, restart=False, on_progress=interrupt, **options)
     assert [finding["name"] for finding in rollcage.scan(stream).findings] == ["key=7", "key=55"]
+
+
+class Labelled(Marked):
+    def __iter__(self):
+        for record, label in zip(rollcage.samples(self.records(), key=lambda one: one["n"]), range(60), strict=True):
+            yield self.faults(record["n"]), label
+
+
+@quick
+@pytest.mark.parametrize("fault", [segfault, unreadable])
+def test_no_record_is_left_out_where_that_would_shift_the_labels(fault, caplog):
+    batches = iter(loader_of(Labelled(Faults(bad=[25], fault=fault)), workers=1, **SKIP))
+    assert rows(next(batches) for _ in range(6)) == [(number, number) for number in range(24)]
+    assert "a bad record will stop the job, because zip() on line" in caplog.text
+    with pytest.raises((WorkerError, OSError), match=r"(?s)key=25.*Put that inside the call"):
+        next(batches)
+
+
+@quick
+@pytest.mark.parametrize("key", [None, lambda record: record["n"]], ids=["nameless", "named"])
+@pytest.mark.parametrize("bad", [0, 25])
+def test_a_seed_that_is_worked_out_from_a_bad_record_goes_to_no_other(bad, key, tmp_path):
+    faults = Faults(tmp_path, bad=[bad], fault=segfault, once=[41])
+
+    class Seeded(Marked):
+        def __iter__(self):
+            for record in rollcage.samples(self.records(), key):
+                yield random.Random(record["n"]).random(), faults(record["n"])
+
+    found = rows(loader_of(Seeded(faults), workers=1, **SKIP))
+    assert found == [(random.Random(number).random(), number) for number in all_but(bad)]

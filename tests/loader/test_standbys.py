@@ -165,3 +165,21 @@ def test_a_copy_keeps_no_lock_on_a_file_that_its_worker_has_closed(tmp_path):
 
     (tmp_path / "lock").touch()
     assert len(set(rows(loader_of(Locking(), workers=1, hang_timeout=20)))) == 1
+
+
+class Claiming(IterableDataset):
+    """Begins with a shard of its own, and then claims each further one from a shared counter."""
+
+    def __init__(self, faults):
+        self.faults, self.claimed = faults, multiprocessing.Value("i", 0, lock=False)
+
+    def __iter__(self):
+        shard = 0
+        while shard < 4:
+            yield from map(self.faults, range(200 * shard, 200 * shard + 200))
+            shard = self.claimed.value = self.claimed.value + 1
+
+
+def test_a_stream_that_claims_its_work_in_shared_memory_is_broken_and_not_cut_short(tmp_path):
+    with pytest.raises(WorkerError, match="as a queue or a socket does"):
+        rows(loader_of(Claiming(Faults(tmp_path, once=[402])), workers=1))

@@ -24,6 +24,7 @@ from rollcage.worker.stream_steps import StreamSteps
 _NAMING = ("id", "key", "uid", "uuid", "url", "uri", "path", "file", "filename", "file_name", "filepath")
 _FILE_LISTS = ("base_files", "files", "filepaths", "tar_paths")
 _MOST_COLUMNS, _LONGEST_VALUE = 2, 120
+_REASON = "rollcage_leaves_none_out"
 
 _Method = Callable[[Any], Iterator[Any]]
 
@@ -39,7 +40,8 @@ class _Rows(RecordKind):
 
     is_unique = True
 
-    def __init__(self) -> None:
+    def __init__(self, stage: Any) -> None:
+        self.why_none_is_left_out = vars(stage).get(_REASON)
         self._columns: list[str] | None = None
 
     def names(self, record: Any) -> tuple[str, str] | None:
@@ -81,7 +83,9 @@ def _cell(row: Any, column: str) -> Any:
     if type(row) is not pyarrow.Table:
         return value.get("path") if type(value := row.get(column)) is dict else value
     scalar = row[column][0]
-    return (scalar["path"] if isinstance(scalar, pyarrow.StructScalar) and scalar.is_valid else scalar).as_py()
+    if isinstance(scalar, pyarrow.StructScalar):
+        return scalar["path"].as_py() if scalar.is_valid and "path" in scalar.type.names else None
+    return scalar.as_py() if pyarrow.types.is_integer(scalar.type) or isinstance(scalar, pyarrow.StringScalar) else None
 
 
 class _Feed:
@@ -112,7 +116,7 @@ def _depth(stage: Any) -> int:
 
 def _guarded(steps: StreamSteps, method: _Method, stage: Any, name: str, records: Any, alone: bool) -> Iterator[Any]:
     """Yield what the method yields. With `alone`, it can be run for each row with no state."""
-    guard, clear = steps.guard(f"{name} {_depth(stage)}", _Rows(), iter(records)), steps.guards.marks.clear
+    guard, clear = steps.guard(f"{name} {_depth(stage)}", _Rows(stage), iter(records)), steps.guards.marks.clear
     keys: list[Any] = [None]
 
     def noting_keys() -> Iterator[Any]:
@@ -123,7 +127,7 @@ def _guarded(steps: StreamSteps, method: _Method, stage: Any, name: str, records
     def apply(record: Any) -> list[Any]:
         return [(record[0], row) for _, row in _run(method, stage, None, iter([record]))]
 
-    if alone and steps.maps_in_place:
+    if alone and steps.maps_in_place(guard):
         for result in steps.mapped(guard, apply):
             clear()
             yield result
@@ -133,13 +137,33 @@ def _guarded(steps: StreamSteps, method: _Method, stage: Any, name: str, records
             yield keys[0], row
 
 
+def _leave_none_out(stage: Any, what: str) -> None:
+    """Note on a stage and on all that it reads from, before they start, that the positions of their rows matter."""
+    vars(stage)[_REASON] = (
+        f"{what} goes by the rows' positions, which leaving one out would shift. Put the step that fails after it."
+    )
+    for inner in getattr(stage, "ex_iterables", [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []):
+        _leave_none_out(inner, what)
+
+
+def _side_by_side(method: _Method, stage: Any) -> Iterator[Any]:
+    _leave_none_out(stage, "concatenate_datasets(axis=1)")
+    return method(stage)
+
+
+def _numbering(method: Callable[..., Iterator[Any]], stage: Any, **options: Any) -> Iterator[Any]:
+    if stage.with_indices:
+        _leave_none_out(stage, "add_column() or with_indices=True")
+    return method(stage, **options)
+
+
 def _mapping(steps: StreamSteps, method: _Method, stage: Any) -> Iterator[Any]:
     if stage.batched or inspect.iscoroutinefunction(stage.function):
         return method(stage)
     function = getattr(stage, "mask_function", stage.function)
     settings = {name: value for name, value in stage.fn_kwargs.items() if isinstance(value, str | int)}
     name = f"{getattr(function, '__name__', type(function).__name__)} {settings}"
-    return _guarded(steps, method, stage, name, stage.ex_iterable, alone=not stage.with_indices)
+    return _guarded(steps, method, stage, name, stage.ex_iterable, alone=True)
 
 
 def _decoding(steps: StreamSteps, method: _Method, stage: Any) -> Iterator[Any]:
@@ -149,7 +173,7 @@ def _decoding(steps: StreamSteps, method: _Method, stage: Any) -> Iterator[Any]:
     if not decodes or isinstance(inner, _Feed) or (inner.iter_arrow and getattr(inner, "batch_size", None) != 1):
         return method(stage)
     if method.__name__ == "_iter_arrow":  # The caller decodes, so the row stays in hand.
-        return _run(method, stage, None, steps.guard(f"tables {_depth(stage)}", _Rows(), inner._iter_arrow()))
+        return _run(method, stage, None, steps.guard(f"tables {_depth(stage)}", _Rows(stage), inner._iter_arrow()))
     return _guarded(steps, method, stage, "decode", inner._iter_arrow() if inner.iter_arrow else inner, alone=True)
 
 
@@ -200,12 +224,15 @@ def _tables_with_origins(method: _Method, stage: Any) -> Iterator[Any]:
 
 def _wrap(kind: type, name: str, wrapper: Callable[..., Iterator[Any]]) -> None:
     method = inspect.unwrap(getattr(kind, name))
-    setattr(kind, name, functools.wraps(method)(lambda stage: wrapper(method, stage)))
+    setattr(kind, name, functools.wraps(method)(lambda stage, **options: wrapper(method, stage, **options)))
 
 
 def prepare_worker(steps: StreamSteps) -> None:
     """Have every stream in this process use guards, also one inside another dataset."""
     _wrap(library.MappedExamplesIterable, "_iter", functools.partial(_mapping, steps))
+    for name in ("__iter__", "_iter_arrow"):
+        _wrap(library.MappedExamplesIterable, name, _numbering)
+        _wrap(library.HorizontallyConcatenatedMultiSourcesExamplesIterable, name, _side_by_side)
     _wrap(library.FormattedExamplesIterable, "__iter__", functools.partial(_decoding, steps))
     _wrap(library.FormattedExamplesIterable, "_iter_arrow", functools.partial(_decoding, steps))
     _wrap(library.ExamplesIterable, "__iter__", _rows_with_origins)

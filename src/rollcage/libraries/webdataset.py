@@ -7,12 +7,14 @@ a failure in any of them is known by the shard and the key that the sample had a
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from webdataset import filters, pipeline, shardlists
 
+from rollcage.capture import counting
 from rollcage.worker.record_kinds import RecordKind
 from rollcage.worker.stream_steps import StreamSteps
 
@@ -20,6 +22,7 @@ _ONE_AT_A_TIME = frozenset(
     "_decode _xdecode _map _map_dict _map_tuple _to_tuple _select _rename _rename_keys _extract_keys".split()  # noqa: SIM905
 )
 _BATCHING, _UNBATCHING = ("_batched",), ("_unbatched", "_unlisted")
+_OF_PLAIN_ITERATORS = ("builtins", "itertools", "rollcage")
 _PASSING = ("reraise_exception", "warn_and_continue", "ignore_and_continue")
 """With any other handler, an exception may end the stage, which a stage that is run for each sample cannot show."""
 
@@ -29,8 +32,8 @@ class _Samples(RecordKind):
 
     is_unique = True
 
-    def __init__(self, has_fixed_length: bool, may_be_other: bool) -> None:
-        self.has_fixed_length = has_fixed_length
+    def __init__(self, has_fixed_length: bool, may_be_other: bool, why_none_is_left_out: str | None) -> None:
+        self.has_fixed_length, self.why_none_is_left_out = has_fixed_length, why_none_is_left_out
         self._may_be_other = may_be_other
 
     def names(self, record: Any) -> tuple[str, str] | None:
@@ -81,6 +84,25 @@ def _can_run_alone(stage: Any) -> bool:
     return all(_own_name(handler) in _PASSING for handler in handlers)
 
 
+def _is_plain_iterator(source: Any) -> bool:
+    return isinstance(source, Iterator) and type(source).__module__.partition(".")[0] in _OF_PLAIN_ITERATORS
+
+
+def _why_none_is_left_out(stage: Any) -> str | None:
+    """Return the reason, if a stage of the user's goes by the positions of its samples."""
+    function = _function_of(stage)
+    while isinstance(function, functools.partial):
+        function = function.func
+    methods = (getattr(function, name, None) for name in ("run", "__call__"))
+    code = next(filter(None, (getattr(one, "__code__", None) for one in (function, *methods))), None)
+    if code is None or (found := counting.in_stage(code)) is None:
+        return None
+    return (
+        f"{found} of {os.path.basename(code.co_filename)} goes by the samples' positions, which leaving one out would "
+        "shift. Move the code that fails out of that stage, into a map() after it."
+    )
+
+
 def _let_go(steps: StreamSteps, records: Any) -> Iterator[Any]:
     """Yield the records as no longer in hand, since a failure in collating them is not the last one's fault."""
     for record in records:
@@ -108,9 +130,12 @@ def _one_pass(steps: StreamSteps, dataset: Any) -> Any:
             has_samples |= name in ("group_by_keys", "tarfile_samples")
             source = _through(dataset, stages, _let_go(steps, source) if name in _BATCHING else source)
             continue
-        kind = _Samples(has_fixed_length, may_be_other=not has_samples)
+        if name is None and not _is_plain_iterator(source):  # The stage may need more of it than a guard has.
+            source, has_samples = _through(dataset, stages, source), False
+            continue
+        kind = _Samples(has_fixed_length, not has_samples, None if name else _why_none_is_left_out(stages[0]))
         guard = steps.guard(f"{origin} {index}", kind, iter(source))
-        if has_samples and steps.maps_in_place and all(map(_can_run_alone, stages)):
+        if has_samples and steps.maps_in_place(guard) and all(map(_can_run_alone, stages)):
             source = steps.mapped(guard, functools.partial(_alone, dataset, stages))
         else:
             source = _through(dataset, stages, guard)

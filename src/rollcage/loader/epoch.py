@@ -137,7 +137,11 @@ def _plan(epoch: Epoch, policy: Policy, iterable: bool, workers: int) -> str:
     if not workers:
         return "It has no workers, so a crash is reported but not survived."
     if iterable:
-        bad = "is stepped over" if steps_over(policy) else "stops the job (--on-bad-sample skip goes on)"
+        bad = (
+            "is stepped over if it can be named"
+            if steps_over(policy)
+            else "stops the job (--on-bad-sample skip goes on)"
+        )
         return f"It is iterable, so a dead worker is replaced if its stream can be resumed. A bad record {bad}."
     if epoch.mode == "raise" and policy.on_bad_sample == "auto":
         return "It is not known to shuffle, so a bad sample stops the job (--on-bad-sample replace goes on)."

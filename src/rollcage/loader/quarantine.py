@@ -33,7 +33,7 @@ def records_of(dataset: Any, policy: Policy, record: LoaderRecord) -> frozenset[
     loader = record.describe(dataset)
     _warn_of(doubts, loader)
     if keys:
-        text = f"the quarantine has {words.counted(len(keys), 'record')} that {loader} leaves out if it comes to them."
+        text = f"the quarantine lists {words.counted(len(keys), 'record')} to leave out of {loader}."
         log.say_once(text, words.printable(text))
     return keys
 

@@ -10,9 +10,10 @@ from rollcage.loader.record import LoaderRecord
 from rollcage.loader.recover import Recovery
 from rollcage.loader.reporter import Reporter
 from rollcage.loader.reporting_worker import ReportingWorker
-from rollcage.records import log, protocol
+from rollcage.records import log, protocol, words
 from rollcage.records.failure import Failure
 from rollcage.records.protocol import Reply
+from rollcage.records.streams import StepWarning
 from rollcage.recovery.events import Died, Interruption, OverMemory
 from rollcage.recovery.state import Worker
 from rollcage.supervisor.process import WorkerProcess
@@ -85,6 +86,8 @@ class ReplyReader:
             worker.note_first_sample(reply.body)
         elif reply.kind == protocol.RECHECKED:
             self._rechecks.accept(worker, reply.body)
+        elif reply.kind == protocol.NOTE and isinstance(reply.body, StepWarning):
+            log.say_once(reply.body.text, words.printable(reply.body.text))
         elif reply.kind == protocol.NOTE and isinstance(worker, ReportingWorker) and not isinstance(reply.body, str):
             worker.note_report(reply.body)
         elif reply.kind == protocol.NOTE:

@@ -75,6 +75,9 @@ def _flag_name(kind: type) -> str | None:
     return kind.__name__ if module == "builtins" else f"{module.replace('__mp_main__', '__main__')}.{kind.__qualname__}"
 
 
+ONE_AT_A_TIME = "decode in a loop over rollcage.samples(...), or in a library's map that is not batched"
+
+
 def advice(
     kind: ExceptionType, policy: Policy, iterable: bool, stops_at_bad_sample: bool, wrapped_loop: str | None = None
 ) -> str:
@@ -99,7 +102,7 @@ def _advice_for_stream(kind: ExceptionType, policy: Policy, stops: bool, wrapped
         return f"A stream's records can be left out only in a worker. {catch}, or use num_workers=1 or more."
     if kind.origin is Origin.ELSEWHERE:
         line = f" As in {wrapped_loop}" if wrapped_loop else ""
-        return f"No record was in hand. {catch}, or wrap the source of a loop that decodes in rollcage.samples().{line}"
+        return f"No single record was being decoded, as far as rollcage can see. {catch}, or {ONE_AT_A_TIME}.{line}"
     if kind.is_among(policy.skip_exceptions) and not stops:
         return "Policy.skip_exceptions lists it, but no record could be blamed, so none was left out."
     options = _options("skip_exceptions", policy.skip_exceptions, kind, stops)

@@ -56,7 +56,7 @@ class StreamLog(Struct, frozen=True):
     epoch: int = 0
     """This counts the epochs that the worker had begun before the present one."""
     seeds: dict[str, tuple[int, ...]] = {}
-    """These are the seeds that the present epoch has given to generators, in order, by the function that did so."""
+    """These are the seeds that the present epoch has given to generators, in order, by where that was done."""
     left_out: tuple[LeftOut, ...] = ()
 
     def with_seed(self, place: str, number: int, seed: int) -> StreamLog:
@@ -65,6 +65,12 @@ class StreamLog(Struct, frozen=True):
 
     def without(self, record: LeftOut) -> StreamLog:
         return replace(self, left_out=(*self.left_out, record))
+
+
+class StepWarning(NamedTuple):
+    """Tells the user that a step of the pipeline cannot do what the policy asks for."""
+
+    text: str
 
 
 class RecordCopy(NamedTuple):
@@ -94,3 +100,5 @@ class BadRecord(Struct, frozen=True, kw_only=True):
     """This is true if the worker would repeat another record in its place."""
     keeps_length: bool
     """This is true if the stream has as many records without this one, so that no rank would be left waiting."""
+    why_not_left_out: str | None = None
+    """If later code goes by the records' positions, this says so and gives the remedy."""

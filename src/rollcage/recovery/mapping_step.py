@@ -5,11 +5,13 @@ and its input are at hand. A record that has been passed over cannot be brought 
 
 The generators are left as after one attempt for a record that is delivered, and as after none for one that is left out.
 So a replay gives the same records, whether or not it meets the same passing errors.
+
+Some functions cannot be called twice on a record: a filter that drops what it has seen, or one that changes the values
+inside. If a repeat shows that, the exception is let through, and trials in new processes decide instead.
 """
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import itertools
 from collections import deque
@@ -48,6 +50,10 @@ class Host(Generators, Protocol):
         """Wait, and show that the process is not hung. This may raise in order to stop the step."""
 
 
+class _NotRepeatable(BaseException):
+    """The function does something else when it is called on a record for the second time."""
+
+
 class MappingStep(Iterator[Any]):
     """Yields the results of `apply` for each record. Like `map`, it can go on after an exception."""
 
@@ -62,6 +68,7 @@ class MappingStep(Iterator[Any]):
         """What the source has raised after the records in `_ahead`."""
         self._before: Any = None
         """The state of the generators from which the present record is to load."""
+        self.is_examining = False
         self._tried = self._bad = self._by_chance = self._waited_through = 0
 
     @property
@@ -79,8 +86,7 @@ class MappingStep(Iterator[Any]):
             except Exception as error:
                 if not self._host.is_listed(error):
                     raise
-                if (settled := self._settle(record, error)) is None:
-                    self._host.note_unexplained(error)
+                if (settled := self._examined(record, error)) is None:
                     raise
                 results = settled
             if results:
@@ -97,6 +103,18 @@ class MappingStep(Iterator[Any]):
         end, self._end = self._end, None
         raise end
 
+    def _examined(self, record: Any, error: Exception) -> list[Any] | None:
+        self.is_examining = True
+        try:
+            if (settled := self._settle(record, error)) is None:
+                self._host.note_unexplained(error)
+            return settled
+        except _NotRepeatable:
+            self._attempt(record, self._before)  # This puts it in hand again, so that the trials know which it is.
+            return None
+        finally:
+            self.is_examining = False
+
     def _settle(self, record: Any, error: Exception) -> list[Any] | None:
         """Return the record's results if it loads after all, none if it is left out, and None if the error stands."""
         for retry, pause in enumerate([0.0, *self._host.pauses]):
@@ -105,6 +123,8 @@ class MappingStep(Iterator[Any]):
             if not isinstance(outcome, list) and (retry == len(self._host.pauses) or not self._host.may_pass(error)):
                 outcome = self._examine(record, error, has_waited=0 < retry == len(self._host.pauses))
             if isinstance(outcome, list):
+                if not outcome:  # A filter may have remembered the attempt that failed.
+                    raise _NotRepeatable
                 self._by_chance += not pause
                 return outcome
             self._host.restore(self._before)
@@ -121,7 +141,9 @@ class MappingStep(Iterator[Any]):
             return False
         draws, repeats = self._before, max(_NEIGHBOURS, repeats_needed(self._by_chance, self._tried, LONG_EPOCH))
         for control in itertools.islice(itertools.cycle(controls), repeats):
-            if not self._loads(*control):
+            if isinstance(other := self._outcome_of(*control), Exception):
+                if type(other) is not type(error):  # An outage would have failed it in the same way.
+                    raise _NotRepeatable
                 return False
             outcome, draws = self._attempt(record, draws), self._host.capture()
             if isinstance(outcome, list):
@@ -156,7 +178,11 @@ class MappingStep(Iterator[Any]):
             except Exception as end:
                 self._end = end
         self._before = self._host.capture()  # What the source has drawn for these records stays drawn.
-        return [(record, self._before) for record in self._ahead if self._loads(record, self._before)]
+        outcomes = [(record, self._outcome_of(record, self._before)) for record in self._ahead]
+        kept = [record for record, outcome in outcomes if isinstance(outcome, list) and outcome]
+        if kept and self._outcome_of(kept[0], self._before) == []:  # It would be dropped when its turn came.
+            raise _NotRepeatable
+        return [(record, self._before) for record, outcome in outcomes if isinstance(outcome, list)]
 
     def _attempt(self, record: Any, state: Any) -> list[Any] | Exception:
         self._host.wait(0.0)
@@ -166,17 +192,21 @@ class MappingStep(Iterator[Any]):
         except Exception as error:
             return error
 
-    def _loads(self, record: Any, state: Any) -> bool:
-        """Return whether another record loads, if need be at the second attempt."""
+    def _outcome_of(self, record: Any, state: Any) -> list[Any] | Exception:
+        """Return the results of another record, if need be from a second attempt, or else its exception."""
         self._host.restore(state)
-        for attempt in range(2):
-            self._host.wait(0.0)
-            with contextlib.suppress(Exception):
-                # The function may change the record's values in place, and they are part of some batch.
-                self._apply(copy.deepcopy(record))
-                self._by_chance += attempt
-                return True
-        return False
+        if isinstance(outcome := self._on_a_copy(record), Exception):
+            outcome = self._on_a_copy(record)
+            self._by_chance += isinstance(outcome, list)
+        return outcome
+
+    def _on_a_copy(self, record: Any) -> list[Any] | Exception:
+        self._host.wait(0.0)
+        try:
+            # The function may change the record's values in place, and they are part of some batch.
+            return self._apply(copy.deepcopy(record))
+        except Exception as error:
+            return error
 
 
 def _shallow_copy(record: Any) -> Any:

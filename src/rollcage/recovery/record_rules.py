@@ -146,7 +146,9 @@ def _outcome(facts: Facts, record: BadRecord, evidence: str, records_read: int) 
     if budget == "auto":
         budget = auto_budget(loader.epoch_size() or records_read)
     action, changes = "raised", BadSampleChanges()
-    if not steps_over(policy):
+    if record.why_not_left_out is not None:
+        lines = [f"Stopped: {record.why_not_left_out}"]
+    elif not steps_over(policy):
         why = (
             "Policy.on_bad_sample is 'raise'"
             if policy.on_bad_sample == "raise"

@@ -6,6 +6,7 @@ import dataclasses
 
 from msgspec.structs import replace
 
+from rollcage.records.exception_types import ONE_AT_A_TIME
 from rollcage.records.failure import Failure, suggests_heap_damage
 from rollcage.recovery import record_rules, retries
 from rollcage.recovery.decisions import Action, Decision, Notice, Publish, Revise, Rule, StreamRestarts, Warn
@@ -26,7 +27,8 @@ _REPEATS_POSITION = (
 )
 _REPAIR = "Repair the data or the code at that place."
 _RESTART = "Policy(on_broken_stream='restart') takes a fresh iter(dataset) instead, and accepts repeats."
-_WRAP = "To have such a record named and stepped over, wrap the source of the loop that decodes it"
+_TO_STEP_OVER = "To have such a record named and stepped over"
+_WRAP = f"{_TO_STEP_OVER}, wrap the source of the loop that decodes it"
 _SAME_RECORD = "it failed twice on the same record, which could not be left out"
 
 
@@ -90,7 +92,7 @@ def _after_same_place(facts: Facts, history: StreamHistory, failure: Failure, fo
         if failure.wrapped_loop is not None:
             lines += [f"{_WRAP}, and use Policy(on_bad_sample='skip'):", f"  {failure.wrapped_loop}"]
         elif failure.record is None and failure.stage == "fetch":
-            lines.append(f"{_WRAP} in rollcage.samples(...), and use Policy(on_bad_sample='skip').")
+            lines.append(f"{_TO_STEP_OVER}, use Policy(on_bad_sample='skip') and {ONE_AT_A_TIME}.")
     elif now.at_place > facts.policy.max_retries:
         lines = [f"Stopped: the stream was restarted {now.at_place - 1} times and failed here each time.", _REPAIR]
     elif now.in_epoch > _MOST_RESTARTS:

@@ -21,6 +21,10 @@ _HARMLESS_THREADS = ("jemalloc_bg_thd",)
 _HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _OWN_MEMORY = "/memfd:rollcage-"
 _SHARED_MAPPING = re.compile(r"^\S+ rw.s \S+ (\w+):(\w+) (\d+) *(.*)$", re.MULTILINE)
+_SHARED_MEMORY = re.compile(
+    r"^(\w+)-(\w+) rw.s \S+ \S+ \d+ *(/dev/shm/.*|/dev/zero.*|/memfd:.*|.*/pym-.*)$", re.MULTILINE
+)
+_LARGEST_COUNTERS, _MOST_COUNTERS = 1 << 16, 256
 
 
 def obstacle(parent: int, own: Container[int]) -> str | None:
@@ -64,6 +68,24 @@ class Holdings(NamedTuple):
             if stat.S_ISDIR(status.st_mode) or not _can_be_shared(descriptor, status, ()):
                 return True
         return False
+
+
+def small_shared_memory() -> list[tuple[int, int]]:
+    """Return the addresses and sizes of the mappings that could hold a counter, a lock or a queue's semaphore."""
+    found = []
+    for start, end, path in _SHARED_MEMORY.findall(text("/proc/self/maps")):
+        if (size := int(end, 16) - int(start, 16)) <= _LARGEST_COUNTERS and not path.startswith(_OWN_MEMORY):
+            found.append((int(start, 16), size))
+    return found[:_MOST_COUNTERS]
+
+
+def content_of(mappings: list[tuple[int, int]]) -> bytes | None:
+    """Return what this memory holds now, or None if some of it has gone."""
+    try:
+        with open("/proc/self/mem", "rb", buffering=0) as memory:
+            return b"".join(os.pread(memory.fileno(), size, address) for address, size in mappings)
+    except OSError:
+        return None
 
 
 def other_threads() -> dict[int, str]:

@@ -23,6 +23,11 @@ _NO_STAND_IN = (
 )
 
 
+def unnamed(number: int) -> str:
+    """Return what to call a record that has no name, by its place in its iterator."""
+    return f"record {number:,} of its source, counted from 0"
+
+
 class Guards:
     """Holds what all the guards of one process go by."""
 
@@ -54,7 +59,15 @@ class Guards:
         self.epoch, self.owed = self.epoch + 1, 0
         self.visits.clear()
         self.marks.clear()
+        self.marks.latest = None
         self.follow(self._log)
+
+    def place(self) -> str:
+        """Return a text for the latest record that the loading thread has taken, which is the same in a replay."""
+        if self.marks.latest is None:
+            return ""
+        step, number = self.marks.latest
+        return f" after {step}.{self.visits[step]}.{number}"
 
     def begin_task(self, position: int) -> None:
         self.position = position
@@ -69,12 +82,13 @@ class Guards:
         key, name = kind.names(record) or ("", "")
         return BadRecord(
             id=RecordId(step, key, kind.checksum(record)),
-            name=name or f"record {number} of its step",
+            name=name or unnamed(number),
             at=(self.position, self.marks.number_of_next(number)),
             is_unique=kind.is_unique and bool(key),
             quarantine_key=kind.quarantine_key(record, key),
             has_stand_in=self.needs_stand_ins(kind),
             keeps_length=kind.has_fixed_length or self.needs_stand_ins(kind),
+            why_not_left_out=kind.why_none_is_left_out,
         )
 
     def leaves_out(self, step: int, kind: RecordKind, record: Any, key: str, number: int) -> bool:
@@ -82,6 +96,8 @@ class Guards:
             key in self._config.quarantined_records
             or kind.quarantine_key(record, key) in self._config.quarantined_records
         ):
+            if kind.why_none_is_left_out is not None:
+                raise RuntimeError(f"The record {key} is in quarantine, but {kind.why_none_is_left_out}")
             return True
         for one in self._left_out.get((step, key), ()):
             if one.at in (
@@ -121,6 +137,11 @@ class Guard(Iterator[Any]):
             self._last = [self.kind.detached(record)]
         self._marks.mark(self.step, names[1], self.number)
         return record
+
+    def close(self) -> None:
+        """Close the source, for code that expects a generator."""
+        if (close := getattr(self.records, "close", None)) is not None:
+            close()
 
     def _admits(self, record: Any, key: str, name: str) -> bool:
         if self._guards.leaves_out(self.step, self.kind, record, key, self.number):

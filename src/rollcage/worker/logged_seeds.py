@@ -4,17 +4,21 @@ WebDataset seeds its shuffle from the pid and the clock, and many datasets give 
 stream uses is sent to the training process at once, and a replay is given the same ones back. A generator with no seed
 gets one from a private source, whose own seed is logged in the same way. That takes one entry however many there are.
 
+A seed may also have been worked out from the record in hand, and must never go to another record. So each is logged
+under the latest record that has passed a guard, which keeps its number when an earlier one is left out.
+
 Only the thread that loads is covered, since the order in which other threads seed generators is not repeatable.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 import random
 import secrets
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,22 +26,24 @@ import numpy as np
 from rollcage.dataset import random_state
 from rollcage.worker import new_generators
 
-_MOST_PER_PLACE = 256
+_MOST_PER_FUNCTION = 256
 """A function that seeds more generators in an epoch does so for each sample, and most likely from that sample."""
 _LONGEST_SEED = 4096
 _UNSEEDED = "no seed"
 
 Entry = tuple[str, int, int]
-"""This has the function that seeded a generator, how often that had done so before in this epoch, and the seed."""
+"""This has the function and the record at which a generator was seeded, how many were before it there, and the seed."""
 
 
 class LoggedSeeds:
     """Logs the seeds of one process, and in a replay puts the logged ones in their place."""
 
-    def __init__(self) -> None:
+    def __init__(self, latest_record: Callable[[], str]) -> None:
+        self._latest_record, self._is_paused = latest_record, False
         self._owner: tuple[int, int] | None = None
         self._earlier: Mapping[str, Sequence[int]] = {}
         self._counts: Counter[str] = Counter()
+        self._by_function: Counter[str] = Counter()
         self._source: random.Random | None = None
         self._unreported: list[Entry] = []
         self._report: Callable[[Entry], None] = self._unreported.append
@@ -45,6 +51,7 @@ class LoggedSeeds:
     def begin(self, earlier: Mapping[str, Sequence[int]]) -> None:
         """Start the log of an epoch, in which `earlier` take the place of the seeds that are given."""
         self._earlier, self._counts, self._source, self._owner = earlier, Counter(), None, _this_thread()
+        self._by_function = Counter()
         new_generators.on_seeded = self._on_seeded
         vars(np.random.bit_generator)["randbits"] = self._random_bits  # Every unseeded generator of NumPy's calls it.
 
@@ -59,12 +66,27 @@ class LoggedSeeds:
         while self._unreported:
             report(self._unreported.pop(0))
 
-    def _logged(self, place: str, seed: int) -> int:
-        number, earlier = self._counts[place], self._earlier.get(place, ())
+    @contextlib.contextmanager
+    def as_given(self) -> Iterator[None]:
+        """Meanwhile, neither log nor replace the seeds that this thread gives."""
+        is_owner = self._owner == _this_thread()
+        self._is_paused |= is_owner
+        try:
+            yield
+        finally:
+            self._is_paused &= not is_owner
+
+    def _logged(self, function: str, record: str, seed: int) -> int:
+        place = function + record
+        earlier, has_room = self._earlier.get(place, ()), self._by_function[function] < _MOST_PER_FUNCTION
+        if not (earlier or has_room):
+            return seed
+        number = self._counts[place]
         self._counts[place] += 1
+        self._by_function[function] += 1
         if number < len(earlier):
             return earlier[number]
-        if number < _MOST_PER_PLACE:
+        if has_room:
             self._report((place, number, seed))
         return seed
 
@@ -72,7 +94,7 @@ class LoggedSeeds:
         if self._owner != _this_thread():
             return secrets.randbits(count)
         if self._source is None:
-            self._source = random.Random(self._logged(_UNSEEDED, secrets.randbits(128)))
+            self._source = random.Random(self._logged(_UNSEEDED, "", secrets.randbits(128)))
         return self._source.getrandbits(count)
 
     def _on_seeded(self, generator: Any, method: str, place: str, arguments: tuple[Any, ...]) -> int | None:
@@ -82,10 +104,10 @@ class LoggedSeeds:
             return None
         if not is_numpys and all(argument is None for argument in arguments):
             given, seed = None, self._random_bits(128 if isinstance(generator, random.Random) else 63)
-        elif (given := _as_integer(generator, arguments[0] if arguments else None)) is None:
+        elif self._is_paused or (given := _as_integer(generator, arguments[0] if arguments else None)) is None:
             return None
         else:
-            seed = self._logged(f"{type(generator).__name__} in {place}", given)
+            seed = self._logged(f"{type(generator).__name__} in {place}", self._latest_record(), given)
         if seed == given:
             return None
         random_state.reseed(generator, seed)

@@ -158,9 +158,14 @@ def _wrap(kind: Any, name: str) -> bool:
     return True
 
 
+def _acts_for_its_caller(frame: FrameType) -> bool:
+    module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
+    return module in _COPYING or name in _INLINED or (module, name) == (__name__, "wrapper")
+
+
 def _place(frame: FrameType | None) -> str | None:
     """Return where the call came from, or None if that has nothing to do with the data."""
-    while frame is not None and (frame.f_globals.get("__name__") in _COPYING or frame.f_code.co_name in _INLINED):
+    while frame is not None and _acts_for_its_caller(frame):
         frame = frame.f_back
     if frame is None:
         return None

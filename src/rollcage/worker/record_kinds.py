@@ -19,6 +19,8 @@ class RecordKind:
     """This is true if records with the same key and content are the same record, wherever in the stream they are."""
     has_fixed_length = False
     """This is true if the stream gives as many records when one is left out."""
+    why_none_is_left_out: str | None = None
+    """If leaving a record out would change what becomes of the later ones, this says so and gives the remedy."""
 
     def names(self, record: Any) -> tuple[str, str] | None:
         """Return the record's key and the name to show, which may be empty. Return None if it is no single record."""
@@ -48,6 +50,7 @@ class PlainRecords(RecordKind):
     """Names a record by the user's key for it or, if it is a path, a string or an integer, by itself."""
 
     key: Callable[[Any], Any] | None = None
+    why_none_is_left_out: str | None = None
 
     def names(self, record: Any) -> tuple[str, str]:
         value = record if self.key is None else self.key(record)

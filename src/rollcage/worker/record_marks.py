@@ -31,6 +31,8 @@ class RecordMarks:
     def __init__(self, status: memoryview) -> None:
         self._status, self._main = status, get_ident()
         self._count = 0
+        self.latest: tuple[int, int] | None = None
+        """This has the step and the number of the last record that the loading thread has marked."""
         self._free = [_FIRST + number * _SLOT.size for number in range(1, _SLOTS)]
         self._of_thread: dict[int, int] = {}
 
@@ -43,6 +45,7 @@ class RecordMarks:
         if get_ident() == self._main:
             _SLOT.pack_into(self._status, _FIRST, step, self._count, 0, 0, text)
             self._count += 1
+            self.latest = step, number
         elif (offset := self._slot()) is not None:
             _SLOT.pack_into(self._status, offset, step, number, threading.get_native_id(), time.monotonic_ns(), text)
 

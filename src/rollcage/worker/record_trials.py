@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rollcage.records.streams import READ_AHEAD, RecordCopy, RecordPlace
-from rollcage.worker.guards import Guard, Guards
+from rollcage.worker.guards import Guard, Guards, unnamed
 from rollcage.worker.status_page import Stopped
 
 _BEFORE, _AFTER = 8, 16
@@ -58,7 +58,7 @@ def _copy(guard: Guard, record: Any, number: int) -> RecordCopy:
     with contextlib.suppress(Exception):
         data = pickle.dumps(guard.kind.detached(record))
     name = (guard.kind.names(record) or ("", ""))[1]
-    return RecordCopy(guard.step, name or f"record {number} of its step", guard.visit, number, data)
+    return RecordCopy(guard.step, name or unnamed(number), guard.visit, number, data)
 
 
 class RecordFeeder:

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from types import CodeType
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 
-guard: Callable[[str, Iterator[Any], Callable[[Any], Any] | None], Iterator[Any]] | None = None
-"""A worker of a stream sets this. It takes the name of the calling line, the records and the key."""
+guard: Callable[[CodeType, int, Iterator[Any], Callable[[Any], Any] | None], Iterator[Any]] | None = None
+"""A worker of a stream sets this. It takes the calling function and line, the records and the key."""
 
 
 def samples(iterable: Iterable[_T], key: Callable[[_T], Any] | None = None) -> Iterator[_T]:
     """Yield the same records, each as a sample that rollcage can name and step over.
 
     Use it in the `__iter__` of an iterable dataset, around the source of the loop that decodes. Outside a worker of
-    rollcage's it does nothing.
+    rollcage's it does nothing. A record that is stepped over never reaches the loop, so put whatever goes by position
+    inside the call, as in `samples(zip(paths, labels))` or `samples(enumerate(rows))`.
 
     Args:
         iterable: The records, such as paths or rows.
@@ -29,6 +30,4 @@ def samples(iterable: Iterable[_T], key: Callable[[_T], Any] | None = None) -> I
     if guard is None:
         return iter(iterable)
     caller = sys._getframe(1)
-    # Saved states know the step by this name, so it has no absolute line, which any edit above would change.
-    code, line = caller.f_code, caller.f_lineno - caller.f_code.co_firstlineno
-    return guard(f"{os.path.basename(code.co_filename)} {code.co_name} {line}", iter(iterable), key)
+    return guard(caller.f_code, caller.f_lineno, iter(iterable), key)

@@ -328,6 +328,8 @@ class TaskServer:
             self._resumer.note_new_generators(self._listed.edited or task, before)
         if self._first_sample is not None:  # No first sample has come to be compared.
             self._report_seeds()
+        while fetcher.steps.warnings:
+            self._replies.send(protocol.NOTE, body=fetcher.steps.warnings.pop())
         while fetcher.steps.blamed:
             self._replies.send(protocol.FOUND, body=fetcher.steps.blamed.popleft())
         self._report_state(kind)

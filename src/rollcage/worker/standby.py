@@ -6,6 +6,9 @@ template does: it forks a new worker, and gives that one's exit code. It ends wh
 
 A fork has only one thread, and shares pipes and sockets with the process that goes on. So no copy is made while the
 dataset has any of those. Whether a copy is right is still shown by the checksums of its replay.
+
+Workers may also claim their work from a counter or a queue in shared memory. A replay from a copy would not pass the
+earlier claims, and so would not show that they cannot be repeated. So no copy is made once such memory has changed.
 """
 
 from __future__ import annotations
@@ -40,6 +43,8 @@ class StandbyMaker:
         """`announce` gets a copy's pid and socket. A copy calls `let_go` to close what belongs to its worker."""
         self._announce, self._let_go = announce, let_go
         self._at_start = fork_safety.Holdings.now()
+        self._counters = fork_safety.small_shared_memory()
+        self._counted = fork_safety.content_of(self._counters)
         self._seconds = self._interval = _LEAST_SECONDS
         self._batches = 0
         self._copies: list[int] = []
@@ -53,7 +58,7 @@ class StandbyMaker:
         self._seconds, self._batches = self._interval, 0
         self.reap()
         with contextlib.suppress(OSError):  # Without a copy, a death only takes a longer replay.
-            if not self._at_start.has_gained_any():
+            if not self._at_start.has_gained_any() and fork_safety.content_of(self._counters) == self._counted:
                 return self._fork()
         return None
 
@@ -93,6 +98,7 @@ class StandbyMaker:
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
         self._copies, self._seconds, self._batches = [], self._interval, 0
+        self._counted = fork_safety.content_of(self._counters)
 
 
 def _exit_code(pid: int) -> int | None:

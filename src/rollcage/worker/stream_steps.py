@@ -7,17 +7,20 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 import time
 import weakref
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 from rollcage import _libraries
+from rollcage.capture import counting
 from rollcage.records.failure import Failure
 from rollcage.records.protocol import Checkpoint, RandomState, WorkerConfig
-from rollcage.records.streams import StreamLog
+from rollcage.records.streams import StepWarning, StreamLog
 from rollcage.recovery.events import RecordBlamed
 from rollcage.recovery.mapping_step import Apply, MappingStep
 from rollcage.worker import exceptions, samples
@@ -37,10 +40,13 @@ class StreamSteps:
     def __init__(self, config: WorkerConfig, generators: PrivateGenerators, status: memoryview) -> None:
         self.pauses = config.record_pauses or ()
         self.guards = Guards(config, status)
-        self.seeds = LoggedSeeds()
+        self.seeds = LoggedSeeds(self.guards.place)
         self.feeder: RecordFeeder | None = None
         self.blamed: deque[RecordBlamed] = deque()
         """These records have been left out for an exception, on any thread, and not yet been reported."""
+        self.warnings: list[StepWarning] = []
+        """These are for the user, and have not been sent yet."""
+        self._warned: set[str] = set()
         self._config, self._generators, self._status = config, generators, status
         self._steps: weakref.WeakSet[MappingStep] = weakref.WeakSet()
         self._examined: Exception | None = None
@@ -80,46 +86,68 @@ class StreamSteps:
         return bool(self.guards.owed) or any(step.has_read_ahead for step in self._steps)
 
     @property
-    def maps_in_place(self) -> bool:
-        """This is true if `mapped` is to be used wherever it can, because the policy leaves out records that raise."""
-        return self._config.record_pauses is not None and bool(self._config.skip_exceptions) and self.feeder is None
+    def _leaves_any_out(self) -> bool:
+        return self._config.record_pauses is not None or bool(self._config.quarantined_records)
+
+    def maps_in_place(self, guard: Guard) -> bool:
+        """Return whether `mapped` is to be used if it can, because the policy leaves out records that raise."""
+        skips = self._config.record_pauses is not None and bool(self._config.skip_exceptions)
+        return skips and self.feeder is None and guard.kind.why_none_is_left_out is None
 
     def guard(self, name: str, kind: RecordKind, records: Iterator[Any]) -> Guard:
         """Return the records, for a step of this name that the code after it may fail on."""
         step = zlib.crc32(name.encode(errors="backslashreplace")) + 1
+        if (why := kind.why_none_is_left_out) is not None and why not in self._warned and self._leaves_any_out:
+            self._warned.add(why)
+            if self._config.checker is None:  # A scan only looks for failures, so it steps over records anyway.
+                self.warnings.append(StepWarning(f"a bad record will stop the job, because {why}"))
         if self.feeder is not None:
             records = self.feeder.records_for(step, self.guards.visits[step], records, not kind.is_unique)
         return Guard(self.guards, step, kind, records)
 
     def mapped(self, guard: Guard, apply: Apply) -> Iterator[Any]:
         """Return the results of `apply` for a guard's records. One that raises is examined with no new process."""
-
         was_ahead = False
 
         def marked(record: Any) -> list[Any]:
             nonlocal was_ahead
-            if (was_ahead or step.has_read_ahead) and (names := guard.kind.names(record)) is not None:
+            is_ahead = step.has_read_ahead
+            if (was_ahead or is_ahead) and (names := guard.kind.names(record)) is not None:
                 self.guards.marks.mark_again(guard.step, names[1])
-            was_ahead = step.has_read_ahead
-            return apply(record)
+            is_out_of_turn, was_ahead = was_ahead or is_ahead or step.is_examining, is_ahead
+            if not is_out_of_turn:
+                return apply(record)
+            with self.seeds.as_given():  # The log has this place under another record.
+                return apply(record)
 
         leave_out = functools.partial(self._leave_out, guard)
-        self._steps.add(step := MappingStep(marked, guard, self, leave_out, self.guards.needs_stand_ins(guard.kind)))
-        return step
+        self._steps.add(made := MappingStep(marked, guard, self, leave_out, self.guards.needs_stand_ins(guard.kind)))
+        step = weakref.proxy(made)  # A cycle would keep the source open after the pipeline has been dropped.
+        return made
 
-    def _guard_for_user(self, name: str, records: Iterator[Any], key: Callable[[Any], Any] | None) -> Iterator[Any]:
-        return self.guard(name, PlainRecords(key), records)
+    def _guard_for_user(
+        self, code: CodeType, line: int, records: Iterator[Any], key: Callable[[Any], Any] | None
+    ) -> Iterator[Any]:
+        file = os.path.basename(code.co_filename)
+        if why := counting.after_samples(code, line):
+            why = (
+                f"{why} of {file} goes by the records' positions, which leaving one out would shift. Put that inside "
+                "the call, as in rollcage.samples(zip(paths, labels)) or rollcage.samples(enumerate(rows))."
+            )
+        # Saved states know the step by this name, so it has no absolute line, which any edit above would change.
+        return self.guard(f"{file} {code.co_name} {line - code.co_firstlineno}", PlainRecords(key, why), records)
 
     def _in_place_of_map(self, iterator: Iterator[Any], depth: int = 0) -> Iterator[Any]:
         # The function may be so quick that a guard would show, so there is one only if the policy has a use for it.
-        is_wanted = self._config.record_pauses is not None or self._config.quarantined_records
-        if type(iterator) is not map or len(parts := iterator.__reduce__()[1]) != 2 or not is_wanted:
+        if type(iterator) is not map or len(parts := iterator.__reduce__()[1]) != 2 or not self._leaves_any_out:
             return iterator
         function: Any = parts[0]
         records: Any = parts[1]
         if not isinstance(records, Guard):
             records = self.guard(f"map {depth}", PlainRecords(), self._in_place_of_map(records, depth + 1))
-        return self.mapped(records, lambda record: [function(record)]) if self.maps_in_place else map(function, records)
+        if self.maps_in_place(records):
+            return self.mapped(records, lambda record: [function(record)])
+        return map(function, records)
 
     def with_record(self, failure: Failure) -> Failure:
         """Return the failure with the record that its exception has left in hand, if there is one."""

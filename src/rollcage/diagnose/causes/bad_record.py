@@ -84,7 +84,8 @@ def restate(context: FailureContext, verdict: Verdict) -> Verdict:
 
 def _worded(context: FailureContext, verdict: Verdict) -> Verdict:
     summary = (
-        f"The record that is read for {_place(context)}, counted from 0, fails in {context.library or context.line}."
+        f"A record fails in {context.library or context.line} on the way to {_place(context)}, counted from 0. "
+        "If the stream reads ahead, in a buffer or a batched step, it is a later record than that item's."
     )
     fix = f"Repair or remove that record, or have {context.line} check its input first."
     return msgspec.structs.replace(verdict, summary=summary, fix=fix)
