@@ -171,3 +171,9 @@ def test_a_column_of_any_type_may_look_like_a_name(hf, tmp_path):
     hf.Dataset.from_dict(columns).cast_column("image", hf.Image()).to_parquet(path := str(tmp_path / "rows.parquet"))
     stream = hf.load_dataset("parquet", data_files=path, split="train", streaming=True, cache_dir=tmp_path)
     assert [row["file"] for row in rows(loader_of(stream, workers=1))] == columns["file"]
+
+
+def test_a_filter_that_drops_what_it_has_seen_loses_no_good_row(load):
+    seen, faults = set(), Faults(bad=[13], fault=unreadable)
+    stream = load("json").filter(lambda row: not (faults(row["id"]) in seen or seen.add(row["id"])))
+    assert ids(rows(loader_of(stream, workers=1, **SKIP))) == [number for number in ALL if number != 13]

@@ -191,7 +191,7 @@ def test_a_filter_that_drops_what_it_has_seen_loses_no_good_sample(urls, tmp_pat
 
 def test_a_function_that_changes_the_values_inside_does_not_look_like_an_outage(urls):
     faults = Faults(bad=[25], fault=unreadable)
-    stream = plain(urls).map(lambda sample: sample | {"json": {"n": sample["cls"]}}).slice(80)
+    stream = plain(urls).map(lambda sample: sample | {"json": {"n": sample["cls"]}}).shuffle(2)
     stream = stream.map(lambda sample: (faults(sample["cls"]), sample["json"].pop("n")))
     assert numbers(rows(loader_of(stream, workers=1, **SKIP))) == [number for number in ALL if number != 25]
 

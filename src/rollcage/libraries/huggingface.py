@@ -118,6 +118,7 @@ def _guarded(steps: StreamSteps, method: _Method, stage: Any, name: str, records
     """Yield what the method yields. With `alone`, it can be run for each row with no state."""
     guard, clear = steps.guard(f"{name} {_depth(stage)}", _Rows(stage), iter(records)), steps.guards.marks.clear
     keys: list[Any] = [None]
+    mask = getattr(stage, "mask_column_name", None)  # `filter` is a `map` that adds this column.
 
     def noting_keys() -> Iterator[Any]:
         for record in guard:
@@ -125,7 +126,8 @@ def _guarded(steps: StreamSteps, method: _Method, stage: Any, name: str, records
             yield record
 
     def apply(record: Any) -> list[Any]:
-        return [(record[0], row) for _, row in _run(method, stage, None, iter([record]))]
+        rows = (row for _, row in _run(method, stage, None, iter([record])))
+        return [(record[0], row) for row in rows if mask is None or row[mask]]
 
     if alone and steps.maps_in_place(guard):
         for result in steps.mapped(guard, apply):
