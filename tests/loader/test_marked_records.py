@@ -204,6 +204,7 @@ def test_a_scan_lists_every_bad_record_of_a_shuffled_stream(tmp_path):
 
 
 @quick
+@pytest.mark.thorough
 def test_an_interrupted_scan_goes_on_past_the_records_that_it_had_found():
     from rollcage.scanner.scan import run
 
@@ -236,7 +237,7 @@ def test_no_record_is_left_out_where_that_would_shift_the_labels(fault, caplog):
 
 @quick
 @pytest.mark.parametrize("key", [None, lambda record: record["n"]], ids=["nameless", "named"])
-@pytest.mark.parametrize("bad", [0, 25])
+@pytest.mark.parametrize("bad", [0, thorough(25)])
 def test_a_seed_that_is_worked_out_from_a_bad_record_goes_to_no_other(bad, key, tmp_path):
     faults = Faults(tmp_path, bad=[bad], fault=segfault, once=[41])
 
