@@ -1,5 +1,6 @@
 """A generator that wraps its source in `rollcage.samples` has its bad records named and stepped over, and no others."""
 
+import itertools
 import multiprocessing
 import random
 import threading
@@ -248,3 +249,17 @@ def test_a_seed_that_is_worked_out_from_a_bad_record_goes_to_no_other(bad, key, 
 
     found = rows(loader_of(Seeded(faults), workers=1, **SKIP))
     assert found == [(random.Random(number).random(), number) for number in all_but(bad)]
+
+
+@quick
+@pytest.mark.parametrize("fault", [segfault, thorough(unreadable)])
+def test_a_bad_record_of_another_source_does_not_spoil_the_trials(fault):
+    class Mixed(Marked):
+        def __iter__(self):
+            first = rollcage.samples(range(30))
+            second = rollcage.samples(range(30, 60))
+            for number in first:
+                yield self.faults(number)
+                yield from map(self.faults, itertools.islice(second, 1))
+
+    assert sorted(rows(loader_of(Mixed(Faults(bad=[0, 30], fault=fault)), workers=1, **SKIP))) == all_but(0, 30)

@@ -28,6 +28,7 @@ _TASKS_AHEAD = 1000
 """A record that another thread reads ahead is looked for in at most so many further tasks."""
 _NOT_FOUND = "A replay of the stream did not come to that record again, so it was not blamed."
 _FEW = 2
+_MOST_AVOIDED = 8
 
 
 @dataclass
@@ -57,11 +58,11 @@ class RecordTrials:
             return BlameResult(text=_NOT_FOUND), None
         copies = {copy.name: copy for copy in (*found.after, *found.before, found.suspect)}
         before, after = ([copy.name for copy in some] for some in (found.before, found.after))
-        redraws = itertools.count(1)
+        redraws, avoided = itertools.count(1), set[tuple[int, str]]()
 
         def run(batches: Sequence[Keys]) -> list[Failure | None]:
             trials = [self._trial([copies[name] for name in names], next(redraws)) for names in batches]
-            return [outcome.failure for outcome in run_trials(self.pool, trials, self.deadline)]
+            return self._failures(trials, found.suspect.step, avoided)
 
         def survey(names: Keys) -> Iterator[Failure | None]:
             all_load = len(names) > 1 and run([names]) == [None]
@@ -77,6 +78,17 @@ class RecordTrials:
             repeats=question.repeats,
         )
         return blame(request, run, survey), found.record
+
+    def _failures(self, trials: list[Trial], step: int, avoided: set[tuple[int, str]]) -> list[Failure | None]:
+        """Run the trials. A mix reads its other sources too, so they are run again without any bad record of those."""
+        while True:
+            runs = [dataclasses.replace(trial, avoided=frozenset(avoided)) for trial in trials]
+            failures = [outcome.failure for outcome in run_trials(self.pool, runs, self.deadline)]
+            places = (failure.record for failure in failures if failure is not None)
+            others = {place[:2] for place in places if place is not None and place.step != step and place.name}
+            if others <= avoided or len(avoided) >= _MOST_AVOIDED:
+                return failures
+            avoided |= others
 
     def _trial(self, copies: list[RecordCopy], redraw: int) -> Trial:
         options = {"worker_id": self.worker_id, "checkpoint": self.start, "log": self.log, "redraw": redraw}

@@ -198,6 +198,8 @@ class Trial:
     """If this is true, the trial reports a checksum of each batch, or of each sample if it does not collate."""
     records: tuple[RecordCopy, ...] = ()
     """If there are any, the trial opens the stream and sends only these through it, in place of doing tasks."""
+    avoided: frozenset[tuple[int, str]] = frozenset()
+    """Such a trial passes over these records of other steps. Each has its step and its name as in a `RecordPlace`."""
     log: StreamLog = field(default_factory=StreamLog)
     call: Callable[[WorkerConfig], object] | None = None
     """If this is set, the trial loads nothing. It calls this function with the dataset as a worker is given it."""

@@ -65,6 +65,7 @@ class WorkerProcess:
         self._deaths = deaths
         self.worker_id = start.worker_id
         self.is_trial = isinstance(start.job, Trial)
+        self._tries_records = isinstance(start.job, Trial) and bool(start.job.records)
         self.failure: Failure | None = None
         """This says how the process ended. It is None while it runs, and if it was asked to stop."""
         self.failed_at = 0.0
@@ -427,6 +428,9 @@ class WorkerProcess:
                 thread = written.numbers.get("thread") if failure.kind == "crash" else None
                 place = record_marks.read(self._status_page.file.fileno(), thread, failure.stage == "fetch")
                 failure = failures.with_record(failure, place)
+        elif self._tries_records:
+            place = record_marks.read(self._status_page.file.fileno(), None, failure.stage == "fetch")
+            failure = dataclasses.replace(failure, record=place)
         self._deaths.add(None if self.is_trial else self.worker_id, failure)
         self.failure = failure
         self.channel.hang_up()  # This wakes the thread that waits for a reply.

@@ -41,6 +41,8 @@ class Guards:
         """This counts the stand-ins that have yet to be handed on."""
         self.observer: Callable[[Guard, Any, str], None] | None = None
         """If this is set, it sees each record that passes, with its guard and its name."""
+        self.avoided: frozenset[tuple[int, str]] = frozenset()
+        """A trial sets this, as in `Trial.avoided`."""
         self.visits: Counter[int] = Counter()
         self._config = config
         self._quarantined_keys = {_WITH_CHECKSUM.sub("", text) for text in config.quarantined_records}
@@ -53,7 +55,7 @@ class Guards:
         for one in log.left_out:
             if one.epoch == self.epoch:
                 self._left_out.setdefault(one.record[:2], []).append(one)
-        self.is_selective = bool(self._left_out or self._quarantined_keys or self.observer)
+        self.is_selective = bool(self._left_out or self._quarantined_keys or self.observer or self.avoided)
 
     def begin_epoch(self) -> None:
         self.epoch, self.owed = self.epoch + 1, 0
@@ -144,7 +146,9 @@ class Guard(Iterator[Any]):
             close()
 
     def _admits(self, record: Any, key: str, name: str) -> bool:
-        if self._guards.leaves_out(self.step, self.kind, record, key, self.number):
+        avoided = self._guards.avoided
+        is_avoided = bool(avoided) and self._marks.place_of_next(self.step, name, self.number)[:2] in avoided
+        if is_avoided or self._guards.leaves_out(self.step, self.kind, record, key, self.number):
             self._marks.clear()  # An earlier step has marked it.
             self._owe(self._stands_in)
             return False

@@ -63,6 +63,8 @@ class TrialRun:
             self._note("set_up_errors", str(error))
         except Exception as error:
             failure = self.fetcher.failure_of(error)
+            if trial.records:
+                failure = self.fetcher.steps.with_record(failure)
         self.replies.send(protocol.LOADED, 1, failure)
 
     def _note(self, name: str, entry: object) -> None:
@@ -74,6 +76,7 @@ class TrialRun:
         trial, fetcher = self.trial, self.fetcher
         on_passed = partial(self.replies.send, protocol.LOADED, 1)
         fetcher.steps.feeder = RecordFeeder(trial.records, partial(fetcher.redraw, trial.redraw), on_passed)
+        fetcher.steps.guards.avoided = trial.avoided
         fetcher.steps.follow(trial.log, trial.checkpoint)
         fetcher.initialise(trial.worker_id)
         handler.leave_no_core()
