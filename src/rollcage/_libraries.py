@@ -14,8 +14,6 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from packaging.specifiers import SpecifierSet
-
 from rollcage.records import log
 
 
@@ -60,11 +58,18 @@ def _version(distribution: str) -> str | None:
         return None
 
 
+@functools.cache
+def _is_among(version: str, versions: str) -> bool:
+    from packaging.specifiers import SpecifierSet  # Most jobs use none of the libraries, and need not import this.
+
+    return SpecifierSet(versions).contains(version, prereleases=True)
+
+
 def _function(library: Library, name: str, warns: bool) -> Callable[..., Any] | None:
     if library.module not in sys.modules:
         return None
     version = _version(library.distribution)
-    if version is not None and SpecifierSet(library.versions).contains(version, prereleases=True):
+    if version is not None and _is_among(version, library.versions):
         return getattr(importlib.import_module(f"rollcage.libraries.{library.file}"), name, None)
     if warns:
         log.say_once(

@@ -8,6 +8,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
+import torch
 from torch.utils.data import get_worker_info
 
 import rollcage
@@ -40,6 +41,10 @@ def with_rollcage(function, policy=QUICK):
         process.join()
         assert process.exitcode == 0
         return pickle.loads(path.read_bytes())
+
+
+def first_fields(samples):
+    return torch.tensor([sample[0] for sample in samples])
 
 
 def two_epochs(loader):

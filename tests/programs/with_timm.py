@@ -1,7 +1,7 @@
 import sys
 
 import torch
-from comparing import ARMED, die_if_armed, error_of, run_cases, two_epochs, with_rollcage
+from comparing import ARMED, die_if_armed, error_of, first_fields, run_cases, two_epochs, with_rollcage
 from timm.data.distributed_sampler import OrderedDistributedSampler, RepeatAugSampler
 from timm.data.loader import MultiEpochsDataLoader
 
@@ -41,10 +41,6 @@ def replaces():
         assert (rollcage.incidents()[0].bad_samples, rollcage.incidents()[0].action) == ([9], "replaced")
 
     with_rollcage(check)
-
-
-def first_fields(samples):
-    return torch.tensor([sample[0] for sample in samples])
 
 
 def renews(workers, fault):

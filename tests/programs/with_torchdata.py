@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from comparing import ARMED, compare_resumes, die_if_armed, error_of, run_cases, two_epochs, with_rollcage
+from comparing import ARMED, compare_resumes, die_if_armed, error_of, first_fields, run_cases, two_epochs, with_rollcage
 from torch.utils.data import BatchSampler, Dataset, IterableDataset, RandomSampler, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader, sampler
 
@@ -199,10 +199,6 @@ def stops_without_shuffling():
         assert (rows, error.incident.bad_samples) == (list(range(8)), [9])
 
     with_rollcage(check)
-
-
-def first_fields(samples):
-    return torch.tensor([sample[0] for sample in samples])
 
 
 def resumes_past_skipped_batches():

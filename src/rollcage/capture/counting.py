@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import ast
 import functools
-import linecache
 from collections.abc import Callable, Iterator
 from types import CodeType
+
+from rollcage.capture import source_code
 
 _PAIRING = ("zip", "zip_longest", "compress")
 _PASSING_ON = ("map", "filter", "iter", "tqdm", "enumerate")
@@ -23,7 +24,7 @@ def after_samples(code: CodeType, line: int) -> str | None:
     """Return what goes by the positions of the records that `samples` returns on this line, if anything does."""
 
     def is_the_call(node: ast.AST) -> bool:
-        return isinstance(node, ast.Call) and _called(node) == "samples" and node.lineno <= line <= _last_line(node)
+        return isinstance(node, ast.Call) and node.lineno <= line <= _last_line(node) and _called(node) == "samples"
 
     around = [one for one in _functions(code) if any(map(is_the_call, ast.walk(one)))]
     return _found_in(max(around, key=lambda one: one.lineno), is_the_call) if around else None
@@ -39,11 +40,7 @@ def in_stage(code: CodeType) -> str | None:
 
 
 def _functions(code: CodeType) -> list[_Function]:
-    try:
-        module = ast.parse("".join(linecache.getlines(code.co_filename)))
-    except (SyntaxError, ValueError, RecursionError):
-        return []
-    return [node for node in ast.walk(module) if isinstance(node, _Function)]
+    return [node for node in source_code.nodes_in(code.co_filename) if isinstance(node, _Function)]
 
 
 def _first_line(function: _Function) -> int:

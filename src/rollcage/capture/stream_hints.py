@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import dataclasses
-import linecache
 import os
 from collections.abc import Sequence
 
+from rollcage.capture import source_code
 from rollcage.records import messages
 from rollcage.records.failure import Failure
 from rollcage.records.incident import Frame
@@ -41,13 +40,11 @@ def _file_in(frames: Sequence[Frame]) -> str | None:
 
 def _loop_around(frame: Frame) -> ast.For | None:
     """Return the innermost loop that yields and has the frame's line in its body."""
-    with contextlib.suppress(SyntaxError, ValueError, RecursionError):
-        loops = [
-            node
-            for node in ast.walk(ast.parse("".join(linecache.getlines(frame.file or ""))))
-            if isinstance(node, ast.For)
-            and node.body[0].lineno <= (frame.line or 0) <= (node.body[-1].end_lineno or 0)
-            and any(isinstance(part, ast.Yield | ast.YieldFrom) for part in ast.walk(node))
-        ]
-        return max(loops, key=lambda loop: loop.lineno, default=None)
-    return None
+    loops = [
+        node
+        for node in source_code.nodes_in(frame.file or "")
+        if isinstance(node, ast.For)
+        and node.body[0].lineno <= (frame.line or 0) <= (node.body[-1].end_lineno or 0)
+        and any(isinstance(part, ast.Yield | ast.YieldFrom) for part in ast.walk(node))
+    ]
+    return max(loops, key=lambda loop: loop.lineno, default=None)

@@ -163,11 +163,15 @@ def _keys_of(dataset: Any, known: dict[int, dict[str, Any]]) -> dict[str, Any]:
 
 def _key_in(cell: str) -> Any:
     """Return the key that a cell stands for. One that is no literal is known only by its text."""
-    text = cell.removeprefix("key ")
+    return literal_in(cell, otherwise=cell.removeprefix("key "))
+
+
+def literal_in(cell: str, otherwise: Any) -> Any:
+    """Return the value that a key's cell spells out, or `otherwise` if it is no literal."""
     # Python's parser raises the last two for an expression that is nested too deeply.
     with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return ast.literal_eval(text)
-    return text
+        return ast.literal_eval(cell.removeprefix("key "))
+    return otherwise
 
 
 def _class_in(entry: Entry) -> str:

@@ -6,8 +6,6 @@ such as a number or a relative path, could mean a record of another stream too, 
 
 from __future__ import annotations
 
-import ast
-import contextlib
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +13,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from rollcage.dataset import labels
+from rollcage.dataset.quarantine_matching import literal_in
 from rollcage.records.quarantine import Entry
 
 _STANDS_ALONE = re.compile(r"^shard=| #[0-9a-f]{8}$")
@@ -44,7 +43,4 @@ def match(dataset: Any, entries: Sequence[Entry]) -> tuple[frozenset[str], list[
 
 
 def _text_of(cell: str) -> str:
-    with contextlib.suppress(ValueError, SyntaxError, RecursionError):
-        if isinstance(text := ast.literal_eval(cell.removeprefix("key ")), str):
-            return text
-    return ""
+    return text if isinstance(text := literal_in(cell, otherwise=None), str) else ""

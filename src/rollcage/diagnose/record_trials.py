@@ -91,8 +91,9 @@ class RecordTrials:
             avoided |= others
 
     def _trial(self, copies: list[RecordCopy], redraw: int) -> Trial:
-        options = {"worker_id": self.worker_id, "checkpoint": self.start, "log": self.log, "redraw": redraw}
-        return Trial(records=tuple(copies), **options)  # type: ignore[arg-type]
+        return Trial(
+            records=tuple(copies), worker_id=self.worker_id, checkpoint=self.start, log=self.log, redraw=redraw
+        )
 
     def _collect(self, resume: Resume, question: BlameRecord, task: bytes) -> _Copies | None:
         """Have a process replay the stream up to the record. Return None if that gives other data, or fails before."""

@@ -114,8 +114,8 @@ def _depth(stage: Any) -> int:
     return 1 + _depth(stage.ex_iterable) if hasattr(stage, "ex_iterable") else 0
 
 
-def _guarded(steps: StreamSteps, method: _Method, stage: Any, name: str, records: Any, alone: bool) -> Iterator[Any]:
-    """Yield what the method yields. With `alone`, it can be run for each row with no state."""
+def _guarded(steps: StreamSteps, method: _Method, stage: Any, name: str, records: Any) -> Iterator[Any]:
+    """Yield what the method yields, from rows that have passed a guard."""
     guard, clear = steps.guard(f"{name} {_depth(stage)}", _Rows(stage), iter(records)), steps.guards.marks.clear
     keys: list[Any] = [None]
     mask = getattr(stage, "mask_column_name", None)  # `filter` is a `map` that adds this column.
@@ -129,7 +129,7 @@ def _guarded(steps: StreamSteps, method: _Method, stage: Any, name: str, records
         rows = (row for _, row in _run(method, stage, None, iter([record])))
         return [(record[0], row) for row in rows if mask is None or row[mask]]
 
-    if alone and steps.maps_in_place(guard):
+    if steps.maps_in_place(guard):
         for result in steps.mapped(guard, apply):
             clear()
             yield result
@@ -165,7 +165,7 @@ def _mapping(steps: StreamSteps, method: _Method, stage: Any) -> Iterator[Any]:
     function = getattr(stage, "mask_function", stage.function)
     settings = {name: value for name, value in stage.fn_kwargs.items() if isinstance(value, str | int)}
     name = f"{getattr(function, '__name__', type(function).__name__)} {settings}"
-    return _guarded(steps, method, stage, name, stage.ex_iterable, alone=True)
+    return _guarded(steps, method, stage, name, stage.ex_iterable)
 
 
 def _decoding(steps: StreamSteps, method: _Method, stage: Any) -> Iterator[Any]:
@@ -176,7 +176,7 @@ def _decoding(steps: StreamSteps, method: _Method, stage: Any) -> Iterator[Any]:
         return method(stage)
     if method.__name__ == "_iter_arrow":  # The caller decodes, so the row stays in hand.
         return _run(method, stage, None, steps.guard(f"tables {_depth(stage)}", _Rows(stage), inner._iter_arrow()))
-    return _guarded(steps, method, stage, "decode", inner._iter_arrow() if inner.iter_arrow else inner, alone=True)
+    return _guarded(steps, method, stage, "decode", inner._iter_arrow() if inner.iter_arrow else inner)
 
 
 def _files_of(source: Any) -> list[str | None]:

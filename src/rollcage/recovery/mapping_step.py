@@ -81,12 +81,10 @@ class MappingStep(Iterator[Any]):
             self._tried += 1
             self._before = self._host.capture()
             try:
-                results = self._apply(_shallow_copy(record))
+                results = self._apply(shallow_copy(record))
                 self._loaded.append((record, self._before))
             except Exception as error:
-                if not self._host.is_listed(error):
-                    raise
-                if (settled := self._examined(record, error)) is None:
+                if not self._host.is_listed(error) or (settled := self._examined(record, error)) is None:
                     raise
                 results = settled
             if results:
@@ -185,31 +183,28 @@ class MappingStep(Iterator[Any]):
         return [(record, self._before) for record, outcome in outcomes if isinstance(outcome, list)]
 
     def _attempt(self, record: Any, state: Any) -> list[Any] | Exception:
-        self._host.wait(0.0)
         self._host.restore(state)
-        try:
-            return self._apply(_shallow_copy(record))
-        except Exception as error:
-            return error
+        return self._apply_to_copy(record, shallow_copy)
 
     def _outcome_of(self, record: Any, state: Any) -> list[Any] | Exception:
         """Return the results of another record, if need be from a second attempt, or else its exception."""
         self._host.restore(state)
-        if isinstance(outcome := self._on_a_copy(record), Exception):
-            outcome = self._on_a_copy(record)
+        # The function may change the record's values in place, and they are part of some batch.
+        if isinstance(outcome := self._apply_to_copy(record, copy.deepcopy), Exception):
+            outcome = self._apply_to_copy(record, copy.deepcopy)
             self._by_chance += isinstance(outcome, list)
         return outcome
 
-    def _on_a_copy(self, record: Any) -> list[Any] | Exception:
+    def _apply_to_copy(self, record: Any, copy_of: Callable[[Any], Any]) -> list[Any] | Exception:
         self._host.wait(0.0)
         try:
-            # The function may change the record's values in place, and they are part of some batch.
-            return self._apply(copy.deepcopy(record))
+            return self._apply(copy_of(record))
         except Exception as error:
             return error
 
 
-def _shallow_copy(record: Any) -> Any:
+def shallow_copy(record: Any) -> Any:
+    """Return a copy of a dict or a list, whose fields a step may change, and any other record as it is."""
     return copy.copy(record) if isinstance(record, dict | list) else record
 
 

@@ -21,7 +21,7 @@ from rollcage.recovery.history import LONGEST_REPLAY, StreamHistory
 from rollcage.recovery.outages import Counts
 from rollcage.recovery.questions import BlameRecord, NoAnswer
 
-_BLAMED = "It raised the same each time, while other records load."
+RAISED_EACH_TIME = "It raised the same each time, while other records load."
 _ALONE = "the record alone, in a fresh worker"
 _AS_BEFORE = "Trials had already shown that this record is bad."
 _PARTLY_DELIVERED = "A batch with a part of this record may have been delivered, so it cannot be left out now."
@@ -130,10 +130,10 @@ def _without(
 
 def after_blamed_record(facts: Facts, event: RecordBlamed) -> Decision:
     """Count a record that a worker has passed over by itself, or refuse the batch that lacks it."""
-    notice, changes = _outcome(facts, event.record, _BLAMED, event.records_read)
+    notice, changes = _outcome(facts, event.record, RAISED_EACH_TIME, event.records_read)
     notice = replace(notice, sample_name=event.failure.sample_name)
     if notice.action == "raised":
-        verdict = _verdict(event.failure, event.record, BlameResult(text=_BLAMED))
+        verdict = _verdict(event.failure, event.record, BlameResult(text=RAISED_EACH_TIME))
         return facts.decision(Rule.BAD_RECORD, Action.FAIL_TASK, replace(notice, verdict=verdict))
     return facts.decision(Rule.BAD_RECORD, Action.REPORT, notice, bad_samples=replace(changes, records_left_out=1))
 

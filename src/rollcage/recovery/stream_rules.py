@@ -50,9 +50,8 @@ def after_death(facts: Facts, history: StreamHistory, failure: Failure) -> Quest
     # A kill from outside says nothing about the place, however often it lands there.
     in_the_data = failure.kind != "killed" and failure.stage in ("fetch", "collate", "send")
     is_repeat = in_the_data and (is_same_record or failure.is_at_same_place_as(last))
-    if (
-        last is not None and facts.worker.restart_state.from_standby
-    ):  # The cause may lie in what the copy has inherited.
+    # The cause may lie in what the copy has inherited.
+    if last is not None and facts.worker.restart_state.from_standby:
         facts, is_repeat = facts.with_history(replace(history, standbys=())), False
     facts = facts.with_attempts(sample_name=_name(facts, failure))
     if not is_repeat or facts.task.attempts.everything_fails:

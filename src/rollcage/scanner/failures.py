@@ -27,6 +27,7 @@ from rollcage.records.streams import PARTLY_DELIVERED, BadRecord
 from rollcage.recovery.blame import BlameRequest, Keys, repeats_needed
 from rollcage.recovery.events import RecordBlamed
 from rollcage.recovery.outages import DAMAGE_SECONDS, SETTLED_SECONDS, SURVEYED, Counts, OutageCheck
+from rollcage.recovery.record_rules import RAISED_EACH_TIME
 from rollcage.scanner.plan import Plan
 from rollcage.scanner.stream_records import StreamRecords
 from rollcage.supervisor.pool import Pool
@@ -280,8 +281,7 @@ class FailureClassifier:
 
     def passed_over(self, position: int, event: RecordBlamed) -> ScanUpdate:
         """Return the update for a record of a stream that the worker has left out for an exception."""
-        text = "It raised the same each time, while other records load."
-        return self._report_record(position, event.failure, event.record, text)
+        return self._report_record(position, event.failure, event.record, RAISED_EACH_TIME)
 
     def _report_record(self, position: int, failure: Failure, record: BadRecord, text: str) -> ScanUpdate:
         """Report a record that the stream steps over. It has no position of its own, so it gets that of the next."""

@@ -39,16 +39,20 @@ class Standby:
             self._running.discard(pid)
         return code
 
+    @property
+    def _may_end(self) -> bool:
+        """This is true once the copy is not wanted, unless it has yet to give a worker's exit code."""
+        return not self.is_wanted and not self._running
+
     def maintain(self) -> None:
-        """Let the copy end once it is not wanted, unless it has yet to give a worker's exit code."""
-        if not self.is_wanted and not self._running:
+        if self._may_end:
             self._template.let_go()
 
     def is_ending(self) -> bool:
-        return not self.is_wanted and not self._running and not self._template.has_died()
+        return self._may_end and not self._template.has_died()
 
     def is_over(self) -> bool:
-        return not self.is_wanted and not self._running and self._template.has_died()
+        return self._may_end and self._template.has_died()
 
     def close(self) -> None:
         self._template.close()

@@ -20,10 +20,8 @@ _HARMLESS_THREADS = ("jemalloc_bg_thd",)
 """Arrow's allocator starts this thread on import, and works without it."""
 _HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _OWN_MEMORY = "/memfd:rollcage-"
-_SHARED_MAPPING = re.compile(r"^\S+ rw.s \S+ (\w+):(\w+) (\d+) *(.*)$", re.MULTILINE)
-_SHARED_MEMORY = re.compile(
-    r"^(\w+)-(\w+) rw.s \S+ \S+ \d+ *(/dev/shm/.*|/dev/zero.*|/memfd:.*|.*/pym-.*)$", re.MULTILINE
-)
+_SHARED_MAPPING = re.compile(r"^(\w+)-(\w+) rw.s \S+ (\w+):(\w+) (\d+) *(.*)$", re.MULTILINE)
+_IN_MEMORY = re.compile(r"/dev/shm/|/dev/zero|/memfd:|.*/pym-")
 _LARGEST_COUNTERS, _MOST_COUNTERS = 1 << 16, 256
 
 
@@ -37,13 +35,13 @@ def obstacle(parent: int, own: Container[int]) -> str | None:
         return "CUDA is initialised"
     if threading.active_count() > 1:
         return "a Python thread is running"
-    passed = {_file_of(status) for _, status in _open_files(parent)} | {file for file, _ in _shared_mappings(parent)}
+    passed = {_file_of(status) for _, status in _open_files(parent)} | {one.file for one in _shared_mappings(parent)}
     for descriptor, status in _open_files(os.getpid()):
         if descriptor > 2 and descriptor not in own and not _can_be_shared(descriptor, status, passed):
             return f"{os.readlink(f'/proc/self/fd/{descriptor}')} is open"
-    for file, path in _shared_mappings(os.getpid()):
-        if file not in passed:
-            return f"{path} is mapped for writing"
+    for mapping in _shared_mappings(os.getpid()):
+        if mapping.file not in passed:
+            return f"{mapping.path} is mapped for writing"
     return next((f"the thread {name} is running" for name in _threads_after_a_fork()), None)
 
 
@@ -72,11 +70,11 @@ class Holdings(NamedTuple):
 
 def small_shared_memory() -> list[tuple[int, int]]:
     """Return the addresses and sizes of the mappings that could hold a counter, a lock or a queue's semaphore."""
-    found = []
-    for start, end, path in _SHARED_MEMORY.findall(text("/proc/self/maps")):
-        if (size := int(end, 16) - int(start, 16)) <= _LARGEST_COUNTERS and not path.startswith(_OWN_MEMORY):
-            found.append((int(start, 16), size))
-    return found[:_MOST_COUNTERS]
+    return [
+        (one.address, one.size)
+        for one in _shared_mappings(os.getpid())
+        if one.size <= _LARGEST_COUNTERS and _IN_MEMORY.match(one.path) and not one.path.startswith(_OWN_MEMORY)
+    ][:_MOST_COUNTERS]
 
 
 def content_of(mappings: list[tuple[int, int]]) -> bytes | None:
@@ -105,9 +103,17 @@ def _open_files(pid: int) -> Iterator[tuple[int, os.stat_result]]:
             yield int(link.name), link.stat()
 
 
-def _shared_mappings(pid: int) -> list[tuple[tuple[int, int], str]]:
-    found = _SHARED_MAPPING.findall(text(f"/proc/{pid}/maps"))
-    return [((os.makedev(int(major, 16), int(minor, 16)), int(inode)), path) for major, minor, inode, path in found]
+class _Mapping(NamedTuple):
+    address: int
+    size: int
+    file: tuple[int, int]
+    path: str
+
+
+def _shared_mappings(pid: int) -> Iterator[_Mapping]:
+    for start, end, major, minor, inode, path in _SHARED_MAPPING.findall(text(f"/proc/{pid}/maps")):
+        file = os.makedev(int(major, 16), int(minor, 16)), int(inode)
+        yield _Mapping(int(start, 16), int(end, 16) - int(start, 16), file, path)
 
 
 def _can_be_shared(descriptor: int, status: os.stat_result, passed: Container[tuple[int, int]]) -> bool:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from rollcage.records.keys import shown
+from rollcage.recovery.mapping_step import shallow_copy
 from rollcage.transport.encoding import Packer
 
 
@@ -36,7 +36,7 @@ class RecordKind:
 
     def detached(self, record: Any) -> Any:
         """Return a copy that the next step does not change, and that does not hold on to other records."""
-        return copy.copy(record) if isinstance(record, dict | list) else record
+        return shallow_copy(record)
 
     def checksum(self, record: Any) -> int | None:
         try:

@@ -66,7 +66,7 @@ class RecordFeeder:
 
     def __init__(self, copies: Sequence[RecordCopy], redraw: Callable[[], None], on_passed: Callable[[], None]) -> None:
         self._copies, self._redraw, self._on_passed = copies, redraw, on_passed
-        self.has_begun = False
+        self._has_begun = False
 
     def records_for(self, step: int, visit: int, own: Iterator[Any], needs_its_visit: bool) -> Iterator[Any]:
         """Return what a step gets in this trial.
@@ -76,9 +76,9 @@ class RecordFeeder:
         """
         if step != self._copies[0].step:
             return own
-        if self.has_begun or (needs_its_visit and visit < self._copies[0].visit):
+        if self._has_begun or (needs_its_visit and visit < self._copies[0].visit):
             return iter(())
-        self.has_begun = True
+        self._has_begun = True
         return self._feed(own)
 
     def _feed(self, own: Iterator[Any]) -> Iterator[Any]:

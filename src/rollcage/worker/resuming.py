@@ -12,7 +12,6 @@ from rollcage.records import protocol
 from rollcage.records.protocol import UNCHANGED, RandomState, Resume, Step, WorkerConfig
 from rollcage.recovery import events
 from rollcage.transport import digests
-from rollcage.transport.arena import Arena
 from rollcage.worker import new_generators
 from rollcage.worker.fetch import Exhausted, Fetcher
 from rollcage.worker.private_generators import made_in_tasks
@@ -31,8 +30,6 @@ class Resumer:
 
     config: WorkerConfig
     fetcher: Fetcher
-    arena: Arena
-    status: memoryview
     replies: ReplyWriter
 
     def set_up(self, resume: Resume, worker_id: int) -> None:
@@ -75,7 +72,7 @@ class Resumer:
             fetcher.generators.take_over(resume.random[3], needed=made_in_tasks(older))
             random_state.restore(resume.random)
         self._replay(opening)
-        self.status[REPLAYED] = 0
+        fetcher.status[REPLAYED] = 0
         fetcher.steps.blamed.clear()  # These have been reported before.
         fetcher.redraw(resume.redraw)
 
@@ -87,7 +84,7 @@ class Resumer:
             fetcher.digest = digests.to_compare_with(step.digest, fetcher.digest)
             raised: list[events.Raised] = []
             for _ in range(step.times):
-                self.status[REPLAYED] += 1
+                fetcher.status[REPLAYED] += 1
                 before = UNCHANGED if self.config.iterable else fetcher.generators.capture_with_global()
                 # The training loop has had these errors already, unless the digest turns out to differ.
                 with contextlib.suppress(Exhausted):
@@ -98,7 +95,7 @@ class Resumer:
                             (may_pass := fetcher.steps.may_pass(error)) or fetcher.steps.is_listed(error)
                         ):
                             raised = [events.Raised(fetcher.describe(error, []), False, may_pass)]
-                self.arena.finish_batch()
+                fetcher.arena.finish_batch()
                 self.note_new_generators(step.task, before)
             if not digests.matches(step.digest, fetcher.digest):
                 raise Diverged(*raised)

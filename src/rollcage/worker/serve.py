@@ -95,7 +95,7 @@ class TaskServer:
         self._channel = channel
         self._channel.limit_waits(1)
         self._replies = ReplyWriter(self._channel, self._arena, self._status, config.prefetch_factor)
-        self._resumer = Resumer(config, fetcher, self._arena, self._status, self._replies)
+        self._resumer = Resumer(config, fetcher, self._replies)
         self._load: Callable[[Any], encoding.Packed] = self._fetcher.load
         if config.checker is not None:
             check = config.checker(self._fetcher, self._status)
