@@ -6,6 +6,7 @@ first use, so that the command line and the start of a job's processes do not ha
 
 TYPE_CHECKING = False  # Without importing `typing`, which every process of a job would pay for.
 if TYPE_CHECKING:
+    from rollcage.checker.check import check
     from rollcage.inject.install import install
     from rollcage.loader.dataloader import DataLoader
     from rollcage.loader.stateful import StatefulDataLoader
@@ -25,6 +26,7 @@ __all__ = [
     "StatefulDataLoader",
     "Verdict",
     "WorkerError",
+    "check",
     "incidents",
     "install",
     "samples",
@@ -39,6 +41,7 @@ _HOMES = {
     "StatefulDataLoader": "loader.stateful",
     "Verdict": "records.verdict",
     "WorkerError": "records.incident",
+    "check": "checker.check",
     "incidents": "records.log",
     "install": "inject.install",
     "samples": "worker.samples",

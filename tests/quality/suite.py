@@ -12,8 +12,11 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import rollcage
+from tests.quality import silent_faults
 from tests.quality.cases import CASES
 from tests.quality.mixtures import MIXTURES
+from tests.quality.silent_faults import PIPELINES
 from tests.support import can_mount
 
 ROOT = Path(__file__).parents[2]
@@ -67,14 +70,38 @@ def run_mixtures(names):
     return bool(counts["wrong"])
 
 
+def run_checks(names):
+    """Print a line for each pipeline and then a table, and return whether any result was wrong."""
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+    counts, times = {}, {}
+    for name in names:
+        began, pipeline = time.monotonic(), PIPELINES[name]
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            result = rollcage.check(pipeline.make)
+            os.chdir(ROOT)
+        times.setdefault(pipeline.about, []).append(seconds := time.monotonic() - began)
+        outcome = silent_faults.grade(name, result)
+        counts.setdefault(pipeline.about, Counter()).update([outcome, "faulty" if pipeline.kinds else "sound"])
+        found = [finding.kind for finding in result.findings]
+        print(f"{name:52} {seconds:4.0f} s  {outcome}: {found + result.untested}", flush=True)
+    print("\n| Kind | Faulty | Sound | Right | Not tested | Wrong | Most seconds |", "|---" * 7 + "|", sep="\n")
+    for kind, count in counts.items():
+        cells = [count[key] for key in ("faulty", "sound", "right", "untested", "wrong")]
+        print(f"| `{kind}` | {' | '.join(map(str, cells))} | {max(times[kind]):.0f} |")
+    return any(count["wrong"] for count in counts.values())
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=[*CASES, *MIXTURES], help="cases, mixtures, or the word 'mixtures'")
+    everything = [*CASES, *MIXTURES, *PIPELINES]
+    parser.add_argument("names", nargs="*", default=everything, help="programs, or the words 'mixtures' and 'checks'")
     parser.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
     grades, times = {}, {}
     mixtures = [name for name in MIXTURES if {name, "mixtures"} & set(arguments.names)]
-    arguments.names = [name for name in arguments.names if name not in (*MIXTURES, "mixtures")]
+    checks = [name for name in PIPELINES if {name, "checks"} & set(arguments.names)]
+    arguments.names = [name for name in arguments.names if name not in (*MIXTURES, "mixtures", *PIPELINES, "checks")]
     for name in filter(can_run, arguments.names * arguments.rounds):
         began, cause = time.monotonic(), CASES[name]["cause"]
         with tempfile.TemporaryDirectory() as folder:
@@ -95,7 +122,8 @@ def main():
         cells = [programs, *(counts[key] for key in ("right", "proven", "unknown", "wrong"))]
         print(f"| `{cause}` | {' | '.join(map(str, cells))} | {statistics.median(times[cause]):.0f} |")
     has_wrong_mixture = run_mixtures(mixtures * arguments.rounds)
-    return has_wrong_mixture or any(counts["wrong"] for counts in grades.values())
+    has_wrong_check = run_checks(checks * arguments.rounds)
+    return has_wrong_mixture or has_wrong_check or any(counts["wrong"] for counts in grades.values())
 
 
 if __name__ == "__main__":

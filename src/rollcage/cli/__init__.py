@@ -11,6 +11,7 @@ _SUMMARIES = {
     "show": "List the stored incidents, or print one in full.",
     "why": "Find the cause of an incident by trials, and give the fix.",
     "scan": "Load every sample, and list those that crash, hang or raise.",
+    "check": "Find the faults that give wrong data and no error.",
     "doctor": "Check this machine's limits, libraries and hardware.",
     "compare": "Rank what sets the machines that crash apart from the others.",
 }

@@ -151,6 +151,11 @@ _read_python, _read_torch = _python_reader_of(_GLOBAL_PYTHON), _choose_torch_rea
 _read_numpy = _public_numpy_reader(np.random) if _GLOBAL_NUMPY is None else _numpy_reader_of(_GLOBAL_NUMPY)
 
 
+def global_generators() -> tuple[Any, Any, Any]:
+    """Return those of `random`, NumPy and torch. One is None if a library has replaced its functions."""
+    return _GLOBAL_PYTHON, _GLOBAL_NUMPY, torch.default_generator
+
+
 def is_global(generator: Any) -> bool:
     return generator is torch.default_generator or generator is _GLOBAL_PYTHON or generator is _GLOBAL_NUMPY
 

@@ -62,11 +62,40 @@ def find(**roots: Any) -> Reachable:
     return search.found
 
 
+def objects(**roots: Any) -> dict[str, Any]:
+    """Return all that the same search passes, other than numbers, text and arrays, by paths such as "dataset.cache"."""
+    search = _Search()
+    search.by_path = {}
+    with contextlib.suppress(Exception):  # What was found before a limit or an error is still of use.
+        search.run(roots)
+    return search.by_path
+
+
+def file_holders(found: Mapping[str, Any]) -> dict[int, str]:
+    """Return the attribute that holds each open file among these `objects`, such as "dataset.zip", by descriptor."""
+    holders = {}
+    for path, thing in found.items():
+        if type(thing) is io.FileIO and not thing.closed:
+            # The path is cut where it enters the standard library, whose insides mean nothing to the user.
+            outer = (one for one in found if path.startswith((f"{one}.", f"{one}[")) and _wraps_a_file(found[one]))
+            holders[thing.fileno()] = min(outer, key=len, default=path)
+    return holders
+
+
+def _wraps_a_file(thing: object) -> bool:
+    package = str(type(thing).__module__).partition(".")[0]
+    return package in sys.stdlib_module_names and hasattr(type(thing), "close")
+
+
+def is_users_class(kind: type) -> bool:
+    return _author(kind.__module__) == "user"
+
+
 def _author(module: object) -> Literal["user", "library"] | None:
     """Return who wrote the module of that name, or None for code that keeps no generator of its own."""
     if not isinstance(module, str):
         return None
-    if module in ("__main__", "__mp_main__") or _is_users(_attributes(sys.modules.get(module)).get("__file__")):
+    if module in ("__main__", "__mp_main__") or _is_users(attributes_of(sys.modules.get(module)).get("__file__")):
         return "user"
     return None if module.partition(".")[0] in _WITHOUT_GENERATORS else "library"
 
@@ -76,7 +105,7 @@ def _is_users(file: str | None) -> bool:
     return is_users(Frame("", file))
 
 
-def _attributes(thing: object) -> Mapping[str, Any]:
+def attributes_of(thing: object) -> Mapping[str, Any]:
     """Return the object's `__dict__`, or nothing if reading that would run a proxy's code."""
     for kind in type(thing).__mro__:
         if (reader := vars(kind).get("__dict__")) is not None:
@@ -85,8 +114,9 @@ def _attributes(thing: object) -> Mapping[str, Any]:
     return {}
 
 
-def _names_in(code: types.CodeType) -> list[str]:
-    inner = [name for part in code.co_consts if type(part) is types.CodeType for name in _names_in(part)]
+def names_in(code: types.CodeType) -> list[str]:
+    """Return the globals and attributes that this code, or any function within it, names."""
+    inner = [name for part in code.co_consts if type(part) is types.CodeType for name in names_in(part)]
     return [*code.co_names, *inner]
 
 
@@ -100,6 +130,8 @@ class _Search:
 
     def __init__(self) -> None:
         self.found = Reachable()
+        self.by_path: dict[str, Any] | None = None
+        """If this is set, every object that is visited is put into it."""
         self._seen: dict[int, object] = {}
         self._slots: dict[type, list[tuple[str, Any]]] = {}
         self._libraries: set[str] = set()
@@ -125,6 +157,8 @@ class _Search:
         if kind in _ATOMS or id(thing) in self._seen or depth > _DEEPEST or is_data:
             return
         self._seen[id(thing)] = thing
+        if self.by_path is not None:
+            self.by_path.setdefault(path, thing)
         if len(self._seen) > _MOST_OBJECTS:
             raise _LimitReached(f"the search for them ended after {_MOST_OBJECTS:,} objects, at {path}")
         if issubclass(kind, random_state.GENERATORS):
@@ -163,7 +197,7 @@ class _Search:
         if kind is dict or kind in _SEQUENCES:
             return
         self._visit(kind, path)
-        for name, value in list(_attributes(thing).items()):
+        for name, value in list(attributes_of(thing).items()):
             self._visit(value, f"{path}.{name}", depth)
         for name, slot in self._slots_of(kind):
             with contextlib.suppress(AttributeError):
@@ -216,7 +250,7 @@ class _Search:
                         self._visit(value, f"{_stable(base.__module__)}.{base.__qualname__}.{name}")
 
     def _visit_globals(self, function: types.FunctionType) -> None:
-        names = list(dict.fromkeys(_names_in(function.__code__)))
+        names = list(dict.fromkeys(names_in(function.__code__)))
         self._visit_scope(function.__globals__, names, set())
         for name in names:  # The function may import a module itself.
             if name in sys.modules:
@@ -224,7 +258,7 @@ class _Search:
 
     def _visit_module(self, module: object, names: list[str] | None, entered: set[int] | None = None) -> None:
         """If the user wrote the module, visit its attributes with these `names`, or with None, all of them."""
-        scope = _attributes(module)
+        scope = attributes_of(module)
         if self._is_users_module(scope.get("__name__")):
             self._visit_scope(scope, names or [name for name in scope if name[:2] != "__"], entered or set())
 
@@ -240,7 +274,7 @@ class _Search:
 
     def _visit_library_module(self, module: str) -> None:
         """Visit the module's globals that are generators, or are the library's own objects and hold a generator."""
-        scope, package = dict(_attributes(sys.modules.get(module))), module.partition(".")[0]
+        scope, package = dict(attributes_of(sys.modules.get(module))), module.partition(".")[0]
         kinds = {kind for kind in set(map(type, scope.values())) if not issubclass(kind, type | types.ModuleType)}
         direct = {kind for kind in kinds if issubclass(kind, random_state.GENERATORS)}
         own = {kind for kind in kinds if str(kind.__module__).partition(".")[0] == package}
@@ -248,6 +282,6 @@ class _Search:
             if type(value) in direct:
                 self._visit(value, f"{module}.{name}")
             elif type(value) in own:
-                for attribute, part in list(_attributes(value).items()):
+                for attribute, part in list(attributes_of(value).items()):
                     if issubclass(type(part), random_state.GENERATORS):
                         self._visit(part, f"{module}.{name}.{attribute}")

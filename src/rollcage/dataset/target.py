@@ -1,4 +1,4 @@
-"""Finds the dataset or loader that a user gives to `scan` or `why`, as an object, a function or "FILE.py:NAME"."""
+"""Finds the dataset or loader that a user gives to a command, as an object, a function or "FILE.py:NAME"."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def resolve(target: Any) -> Any:
     """Return the dataset or loader that the target stands for. Errors of the user's own code pass through."""
     described = repr(target) if isinstance(target, str) else "the target"
     if isinstance(target, str):
-        target = _named(target)
+        target = named(target)
     if not _is_data(target) and callable(target):
         try:
             inspect.signature(target).bind()
@@ -53,11 +53,28 @@ def _is_data(thing: Any) -> bool:
     return indexable or isinstance(thing, DataLoader | IterableDataset)
 
 
-def _named(text: str) -> Any:
+def is_built_by_resolving(target: Any) -> bool:
+    """Return whether `resolve` would run the code that builds the dataset, and not find one that exists."""
+    if isinstance(target, str):
+        return module_of(target) is None or not _is_data(named(target))
+    return not _is_data(target)
+
+
+def module_of(text: str) -> ModuleType | None:
+    """Return the module that "FILE.py:NAME" stands for, if it has been imported."""
+    return sys.modules.get(_split(text)[0].name)
+
+
+def _split(text: str) -> tuple[ModuleSpec, str, str]:
     place, _, name = text.rpartition(":")
     if not place or not all(part.isidentifier() for part in name.split(".")):
         raise TargetError(f"the target {text!r} must be FILE.py:NAME or package.module:NAME, where NAME is {_FORMS}.")
-    spec = _spec_of(place)
+    return _spec_of(place), place, name
+
+
+def named(text: str) -> Any:
+    """Return the object that "FILE.py:NAME" stands for, importing its module if need be."""
+    spec, place, name = _split(text)
     if (module := sys.modules.get(spec.name)) is None:
         module = _run(spec, name.partition(".")[0])
     try:

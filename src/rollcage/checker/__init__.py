@@ -1,0 +1,1 @@
+"""Finds, by experiment, the faults of a data pipeline that give no error."""

@@ -1,0 +1,157 @@
+"""Tests whether several workers, or ranks, of an iterable dataset yield the same records.
+
+Equal records prove little by themselves: the data may be constant, or have few values, or be drawn with replacement.
+So each test asks for records that are mostly unlike each other, and that come again in another epoch with other seeds.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from rollcage.checker import traces
+from rollcage.checker.experiments import Experiments, Untested, why_stopped
+from rollcage.checker.rank_record import Rank
+from rollcage.checker.traces import Record, Trace
+from rollcage.records import remedies
+from rollcage.records.check import Finding, Kind
+
+KIND: Kind = "duplicated-stream"
+
+_ENOUGH = 16
+"""This many records that are all unlike each other do not match by chance."""
+_RANDOM_RECORDS = "the records are random in every field, so records that were read twice cannot be recognised"
+
+
+class Reader(NamedTuple):
+    """Holds the records of a worker or a rank in two epochs."""
+
+    first: list[Record]
+    second: list[Record]
+    ended: bool
+
+    @classmethod
+    def of(cls, first: Sequence[Trace], second: Sequence[Trace]) -> Reader:
+        one, two = ([record for trace in epoch for record in traces.loaded(trace)] for epoch in (first, second))
+        return cls(one, two, all(trace.ended for trace in first))
+
+
+def same_records(one: Reader, other: Reader) -> str | None:
+    """Say which records both have yielded, if they are too many for chance. It continues "Workers 0 and 1 ..."."""
+    size = min(len(one.first), len(other.first))
+    opening = one.first[: min(size, _ENOUGH)]
+    is_telling = len(set(opening)) == len(opening) and (size >= _ENOUGH or (size >= 3 and one.ended and other.ended))
+    # Values that only go round in a short cycle may be equal in shares that are not.
+    is_telling = is_telling and (traces.is_varied(one.first) or not one.ended)
+    if (
+        is_telling
+        and not traces.differences(one.first, other.first)
+        and not traces.differences(one.second, other.second)
+    ):
+        return f"yielded the same {size:,} records in the same order"
+    lists = [one.first, one.second, other.first, other.second]
+    if min(map(len, lists)) < (3 if one.ended and other.ended else _ENOUGH) or not all(map(traces.is_varied, lists)):
+        return None
+    share = 0.9 if one.ended and other.ended else 0.5
+    sets = list(map(set, lists))
+    if all(len(a & b) >= share * min(len(a), len(b)) for a, b in itertools.combinations(sets, 2)):
+        return f"had {len(sets[0] & sets[2]):,} of {size:,} records in common, and much the same in the next epoch"
+    return None
+
+
+def examine(experiments: Experiments) -> Iterator[Finding | str]:
+    pipeline = experiments.pipeline
+    if not pipeline.iterable or pipeline.workers < 2 or pipeline.is_resampled:
+        return
+    first, second = experiments.usual
+    if any(trace.moved for trace in first):
+        raise Untested("the workers read through a file that they share, which decides what each of them gets")
+    readers = [Reader.of([one], [two]) for one, two in zip(first, second, strict=True)]
+    pairs = itertools.combinations(range(len(readers)), 2)
+    seen = (f"Workers {a} and {b} {how}." for a, b in pairs if (how := same_records(readers[a], readers[b])))
+    evidence = next(seen, None) or _more_than_alone(experiments, readers) or _same_but_for_draws(experiments)
+    if evidence:
+        assumed = [f"No loader was given, so it was tried with {pipeline.workers} workers."] * pipeline.is_assumed
+        yield Finding(
+            kind=KIND,
+            message=f"Several workers of {pipeline.name} yield the same records, so an epoch has them more than once.",
+            evidence=[evidence, *assumed],
+            fix=remedies.for_unsplit_stream(pipeline.dataset),
+        )
+    elif not all(reader.ended for reader in readers) and min(len(reader.first) for reader in readers) < _ENOUGH:
+        raise Untested(why_stopped(first) or "too few records came in the time")
+
+
+def _more_than_alone(experiments: Experiments, readers: Sequence[Reader]) -> str | None:
+    """Compare the workers with one that has the whole stream. That shows shares which overlap only in part."""
+    together = Counter(record for reader in readers for record in reader.first)
+    is_steady = all(Counter(reader.first) == Counter(reader.second) for reader in readers)
+    if not (is_steady and all(reader.ended for reader in readers)) or not _ENOUGH <= len(together) < together.total():
+        return None
+    alone = experiments.run(experiments.plan([0], alone=True, most_records=together.total() + 1))[0][0][0]
+    whole = Counter(traces.loaded(alone))
+    excess = (together - whole).total()
+    # A few records too many may be padding, which gives the workers shares of one length.
+    if alone.ended and together.keys() <= whole.keys() and excess > max(0.1 * whole.total(), len(readers)):
+        is_copy = all(Counter(reader.first) == whole for reader in readers)
+        if is_copy or all(traces.is_varied(reader.first) for reader in readers):
+            return (
+                f"One worker alone yielded {whole.total():,} records. {len(readers)} yielded {excess:,} of them again."
+            )
+    return None
+
+
+def _same_but_for_draws(experiments: Experiments) -> str | None:
+    """Test a stream whose records have random parts, which would hide that they are the same."""
+    (one, other, *_), (again, *_) = experiments.usual
+    if not traces.differences(one.records, other.records) or min(one.count, other.count) < _ENOUGH:
+        return None
+    if set(one.records) & set(again.records) and not experiments.pipeline.keeps_workers:
+        return None
+    twins, reseeded = experiments.run(
+        experiments.plan([0, 1], same_seed=True), experiments.plan([0], base_seeds=[experiments.base_seeds[0] + 99])
+    )
+    if traces.differences(twins[0][0].records, twins[0][1].records):  # The worker's id decides what it yields.
+        return None
+    fields = traces.steady_fields(one.records, reseeded[0][0].records)
+    steady = [traces.only(fields, trace.records) for trace in (one, other)]
+    if len(set(steady[0])) < 2 or traces.differences(*steady):
+        if traces.is_varied(one.records):
+            raise Untested(_RANDOM_RECORDS)
+        return None
+    return (
+        f"Workers 0 and 1 yielded {min(map(len, steady)):,} records that differ only in their random parts. "
+        "With one seed for both, they did not differ at all."
+    )
+
+
+def among_ranks(ranks: Sequence[Rank]) -> Iterator[Finding | str]:
+    if not ranks[0].iterable or ranks[0].is_resampled:
+        return
+    if ranks[0].epochs is None or ranks[1].epochs is None:
+        raise Untested("the time ran out before the ranks could be compared")
+    if how := _same_in_ranks(ranks[0].epochs, ranks[1].epochs):
+        name = ranks[0].dataset
+        yield Finding(
+            kind=KIND,
+            message=f"Every rank of {name} yields the same records, so more ranks see no more data.",
+            evidence=[f"In a job with {len(ranks)} ranks, ranks 0 and 1 {how}."],
+            fix=f"Divide {name} among the ranks as well as the workers: with `info = get_worker_info()`, take share "
+            "`rank * info.num_workers + info.id` of `world_size * info.num_workers`. WebDataset does so with "
+            "`nodesplitter=wds.split_by_node`, and Hugging Face with `split_dataset_by_node`.",
+        )
+
+
+def _same_in_ranks(one: list[list[Trace]], other: list[list[Trace]]) -> str | None:
+    whole = Reader.of(*one), Reader.of(*other)
+    firsts = [Reader.of(epochs[0][:1], epochs[1][:1]) for epochs in (one, other)]
+    if how := (whole[0].ended and whole[1].ended and same_records(*whole)) or same_records(*firsts):
+        return how
+    # Only the fields that are the same in both epochs can tell a record, if the others are random.
+    fields = traces.steady_fields(firsts[0].first, firsts[0].second)
+    if not fields or any(len(record) == len(fields) for record in firsts[0].first[:1]):
+        return None
+    steady = [Reader(traces.only(fields, r.first), traces.only(fields, r.second), r.ended) for r in firsts]
+    return f"{how}, but for their random parts" if (how := same_records(*steady)) else None
