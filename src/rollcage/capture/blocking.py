@@ -20,6 +20,7 @@ _SLEEPS = {"x86_64": {35, 230, 232, 281, 441}, "aarch64": {22, 101, 115, 441}}
 """These are the numbers of nanosleep, epoll_wait and their variants."""
 _FUTEX_WAITS, _FUTEX_COMMAND, _FUTEX_PRIVATE = {0, 6, 9, 13}, 0x7F, 0x80
 _SHARED_MAPPING = re.compile(r"^(\w+)-(\w+) rw.s (\w+) (\S+) (\d+) *(.*)$", re.MULTILINE)
+_ANY_SHARED_MAPPING = re.compile(r"^(\w+)-(\w+) ...s ", re.MULTILINE)
 
 
 class SharedLock(NamedTuple):
@@ -47,6 +48,21 @@ def shared_lock_awaited(pid: int) -> SharedLock | None:
     return None
 
 
+def private_futex_of(pid: int, thread: int) -> int | None:
+    """Return the address of the futex on which the thread waits with no time limit, if no other process can wake it.
+
+    Raises OSError, ValueError or KeyError if that cannot be read.
+    """
+    if not _waits_without_limit(call := _call_in(Path(f"/proc/{pid}/task/{thread}"))):
+        return None
+    _, address, operation, *_ = call
+    # `pthread_join` waits without the flag, but in private memory.
+    if not operation & _FUTEX_PRIVATE:
+        mappings = _ANY_SHARED_MAPPING.findall(Path(f"/proc/{pid}/maps").read_text(errors="replace"))
+        return None if any(int(start, 16) <= address < int(end, 16) for start, end in mappings) else address
+    return address
+
+
 def has_working_threads(pid: int) -> bool:
     """Return whether any thread but the first one runs or waits for I/O. If that cannot be read, return True."""
     with contextlib.suppress(OSError, ValueError, KeyError):
@@ -67,9 +83,13 @@ def _calls(pid: int) -> dict[int, list[int]]:
     calls = {}
     for folder in Path(f"/proc/{pid}/task").iterdir():
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            words = (folder / "syscall").read_text().split()
-            calls[int(folder.name)] = [] if words == ["running"] else [int(word, 0) for word in words]
+            calls[int(folder.name)] = _call_in(folder)
     return calls
+
+
+def _call_in(folder: Path) -> list[int]:
+    words = (folder / "syscall").read_text().split()
+    return [] if words == ["running"] else [int(word, 0) for word in words]
 
 
 def _waits_without_limit(call: list[int]) -> bool:

@@ -48,25 +48,40 @@ class MemoryHistory:
         self._latest: list[tuple[float, int]] = []
         self._unshared: int | None = None
         self._unshared_due = 0.0
+        self._baseline: tuple[int, int] | None = None
+        """This has the anonymous and the unshared memory soon after the first batch."""
         self._kills = (cgroups.oom_kills(),) * 2
         self._kills_due = self._started + _KILL_WINDOW
 
-    def sample(self, pid: int, resting: bool = False) -> None:
+    def sample(self, pid: int, resting: bool = False, has_made_a_batch: bool = False) -> None:
         """Record the process's memory. Unshared memory is slow to measure, so that is skipped while it is `resting`."""
         if not (amount := anonymous_bytes(pid)):
             return
         if (now := time.monotonic()) >= self._kills_due:
             self._kills, self._kills_due = (self._kills[-1], cgroups.oom_kills()), now + _KILL_WINDOW
-        if now >= self._unshared_due and not resting:
+        is_baseline = has_made_a_batch and self._baseline is None
+        if is_baseline or (now >= self._unshared_due and not resting):
             began = time.thread_time()
             self._unshared = unshared_bytes(pid) or self._unshared
             self._unshared_due = now + (time.thread_time() - began) * _REST_PER_WALK
+        if is_baseline:
+            self._baseline = amount, self._unshared or 0
         point = round(now - self._started, 2), amount
         self._latest = [point]
         if not self._kept or point[0] - self._kept[-1][0] >= self._interval:
             self._kept.append(self._latest.pop())
         if len(self._kept) > _MOST_POINTS:
             self._kept, self._interval = self._kept[::2], 2 * point[0] / _MOST_POINTS
+
+    def growth(self, pid: int) -> int:
+        """Measure how much the process has grown since soon after its first batch.
+
+        Pages copied from the parent show only as unshared memory, and those that a stream's worker shares with its
+        standby copies only as anonymous memory.
+        """
+        if self._baseline is None:
+            return 0
+        return max(0, anonymous_bytes(pid) - self._baseline[0], unshared_bytes(pid) - self._baseline[1])
 
     @property
     def points(self) -> list[tuple[float, int]]:

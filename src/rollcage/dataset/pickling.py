@@ -14,6 +14,7 @@ import io
 import linecache
 import marshal
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import IO, Any
@@ -28,6 +29,7 @@ scripts = {"__main__", "__mp_main__"}
 """These are the names of the modules that are scripts, and so are not meant to be imported."""
 
 Memoised: Any = type(functools.cache(len))
+_LOCKS: dict[type, Callable[[], object]] = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _DEEPEST = 6
 _WIDEST = 200
 
@@ -127,10 +129,15 @@ def _reduce_class_of_main(kind: type) -> Any:
     return *rest, functools.partial(_define_in_main, set_state)
 
 
+def _globals_of_scripts() -> list[Any]:
+    return [value for name in scripts & sys.modules.keys() for value in vars(sys.modules[name]).values()]
+
+
 def reduce_handle(thing: Any) -> Any:
     """Reduce what cloudpickle gets wrong, or return NotImplemented.
 
-    A ctypes library is loaded anew, and a cached function from a script starts with an empty cache.
+    A ctypes library is loaded anew, a cached function from a script starts with an empty cache, and a lock that is a
+    script's global starts unlocked. That is what importing the script would give.
     """
     if isinstance(thing, types.CodeType):  # cloudpickle may drop the file's name, and a crash would have no source.
         return marshal.loads, (marshal.dumps(thing),)
@@ -142,6 +149,8 @@ def reduce_handle(thing: Any) -> Any:
         return ctypes.POINTER, (target,)
     if isinstance(thing, Memoised) and thing.__module__ in scripts:
         return _memoised, (thing.__wrapped__, thing.cache_parameters())
+    if type(thing) in _LOCKS and any(thing is value for value in _globals_of_scripts()):
+        return _LOCKS[type(thing)], ()
     if isinstance(thing, type) and _is_named_in_main(thing):
         return _reduce_class_of_main(thing)
     return NotImplemented

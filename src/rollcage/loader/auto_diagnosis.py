@@ -74,7 +74,7 @@ class AutoDiagnosis:
         batches = max(self.record.batches, sum(other.made for other in self.workers)) + 1
         return dataclasses.replace(
             context,
-            hang_seconds=hang_seconds if failure.kind == "hang" else None,
+            hang_seconds=hang_seconds if failure.kind == "hang" and not failure.is_deadlock else None,
             samples_loaded=batches * context.batch_size,
         )
 
@@ -90,9 +90,10 @@ class AutoDiagnosis:
         log.attach(incident, replay.SUFFIX, replay_files.replay_of(context, is_whole, is_default).encode())
         if key not in record.failure_groups:  # There are so many kinds of death that this one shares its group.
             return None
-        due = search_for(
-            self.policy.investigate, incident, bool(blamed), group, context.similar, record.unexplained_crashes
-        )
+        # A deadlock in a fork is seldom chance. And where a fork hazard can be cured, it is to cost no sample.
+        is_urgent = self.pool.forks and bool(incident.deadlock or (blamed and self.policy.start_method == "auto"))
+        crashes = record.unexplained_crashes
+        due = search_for(self.policy.investigate, incident, bool(blamed), group, context.similar, crashes, is_urgent)
         if due is Search.REUSE and group.verdict is not None:
             return restated(group.verdict, group.origin, context)
         return self._search(context, group, deadline) if due is Search.RUN else None

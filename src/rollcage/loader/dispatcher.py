@@ -25,11 +25,12 @@ from rollcage.records import job, log, protocol
 from rollcage.records.incident import Frame, WorkerError
 from rollcage.records.policy import Policy
 from rollcage.records.protocol import WorkerConfig
-from rollcage.recovery import assignment
+from rollcage.recovery import assignment, fork_rules
 from rollcage.recovery.batch_edit import BatchEdit
 from rollcage.recovery.events import Died, Interruption
 from rollcage.recovery.state import PENDING, Task, TaskState, Worker, WorkerState
 from rollcage.supervisor.hangs import HangLimits
+from rollcage.supervisor.immortal import Marking
 from rollcage.supervisor.launcher import retry_start
 from rollcage.supervisor.pool import GRACE_SECONDS, Pool
 from rollcage.supervisor.process import WorkerProcess
@@ -68,6 +69,7 @@ class Dispatcher:
         in_order: bool,
         timeout: float,
         pinner: Pinner | None,
+        samples_per_epoch: Callable[[], int | None],
     ) -> None:
         self.workers = workers
         self.queue: deque[Task] = deque()
@@ -89,7 +91,14 @@ class Dispatcher:
         self._hang_limits = functools.partial(HangLimits.of, policy.hang_timeout, config.iterable)
         self._reporter = Reporter(record, policy, config.dataset, config.iterable, config.batched)
         limits = self._hang_limits(self._allowance.seconds)
-        self._pool = Pool(config, context, policy.start_method is not None, limits, record.snapshotted)
+        forks = context.get_start_method() == "fork"
+        verdicts = (group.verdict for group in record.failure_groups.values())
+        starts_afresh = forks and any(fork_rules.calls_for_new_interpreters(policy, one) for one in verdicts)
+        marking = Marking.if_it_pays(config, samples_per_epoch) if forks and not starts_afresh else None
+        by_value = policy.start_method not in (None, "auto")
+        self._pool = Pool(config, context, by_value, limits, record.snapshotted, marking)
+        if starts_afresh:
+            self._pool.start_afresh()
         self._processes = Processes(self._pool)
         self._recovery = Recovery(self._processes, config, policy, record, self._reporter, workers)
         self._rechecks = Rechecks(self._processes, self._recovery, record.bad_samples, workers, config.batched)

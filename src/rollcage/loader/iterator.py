@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from torch.utils.data import DataLoader, IterableDataset
 
 from rollcage import _libraries, _torch
+from rollcage.dataset import random_state, samplers
 from rollcage.loader import epoch, quarantine
 from rollcage.loader.dispatcher import Dispatcher
 from rollcage.loader.drill import Drill
@@ -76,8 +77,9 @@ class MultiprocessIterator(_torch.WorkerIterator):
             max_memory=self._policy.max_worker_memory,
         )
         context = loader.multiprocessing_context
-        if self._policy.start_method is not None or context is None:
-            context = multiprocessing.get_context(self._policy.start_method)
+        chosen = None if self._policy.start_method == "auto" else self._policy.start_method
+        if chosen is not None or context is None:
+            context = multiprocessing.get_context(chosen)
         self._finished = self._interrupted = False
         self._in_place = InPlacePinner.if_possible(self._pin_memory_device) if self._pin_memory else None
         epoch.before_forking()
@@ -89,8 +91,13 @@ class MultiprocessIterator(_torch.WorkerIterator):
             in_order=getattr(loader, "in_order", True),
             timeout=self._timeout,
             pinner=Pinner(self._pin_memory_device) if self._pin_memory and not self._in_place else None,
+            samples_per_epoch=self._samples_per_epoch,
         )
         self._reset(loader, first_iter=True)
+
+    def _samples_per_epoch(self) -> int | None:
+        with random_state.kept():  # A sampler may shuffle in order to count its batches.
+            return samplers.samples_per_epoch(self._index_sampler, self._auto_collation, self._dataset)
 
     def _prepare_workers(self, config: WorkerConfig) -> tuple[WorkerConfig, list[Worker]]:
         history = StreamHistory() if config.iterable else MapHistory()

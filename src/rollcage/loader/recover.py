@@ -108,7 +108,14 @@ class Recovery:
         """Deal with the event that has interrupted a worker. Returns False if that has to wait."""
         event, task, process = worker.interruption, _first_task(worker), self._processes.by_worker[worker]
         assert event is not None
-        facts = self._facts(event, worker, task, is_needed_next=is_needed_next, holds_cuda_batches=holds_cuda_batches)
+        facts = self._facts(
+            event,
+            worker,
+            task,
+            is_needed_next=is_needed_next,
+            holds_cuda_batches=holds_cuda_batches,
+            is_outdated_fork=process.is_fork and not self._processes.pool.forks,
+        )
         if isinstance(step := decide(facts), Decision) and step.action is Action.WAIT:
             return False
         incident = None
@@ -324,6 +331,8 @@ class Recovery:
                 else:
                     worker.pause(until=time.monotonic() + decision.pause)
             case Action.RESTART:
+                if decision.rule is Rule.START_AFRESH:
+                    self._processes.pool.start_afresh()
                 worker.go_down(restart_at=time.monotonic() + decision.pause)
             case Action.LAUNCH:
                 assert decision.resume is not None

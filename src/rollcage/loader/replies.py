@@ -14,17 +14,15 @@ from rollcage.records import log, protocol, words
 from rollcage.records.failure import Failure
 from rollcage.records.protocol import Reply
 from rollcage.records.streams import StepWarning
-from rollcage.recovery.events import Died, Interruption, OverMemory
+from rollcage.recovery.events import Died, Interruption
 from rollcage.recovery.state import Worker
 from rollcage.supervisor.process import WorkerProcess
 from rollcage.transport.pinning.by_copy import Pinner
 
 _ANSWERS = frozenset({protocol.BATCH, protocol.ERROR, protocol.END, protocol.READY})
 """The kinds of reply that finish a task."""
-_NO_MEMORY_LIMIT = (
-    "Policy.max_worker_memory is not applied to a worker that is past it before its first batch, nor to an iterable "
-    "dataset without state_dict and load_state_dict, as a new worker would be just as large. That is the case here."
-)
+_EVENTS = frozenset({protocol.DIVERGED, protocol.OVER_MEMORY})
+"""The kinds of reply whose body is always an event for recovery."""
 
 
 class ReplyReader:
@@ -67,11 +65,9 @@ class ReplyReader:
             self._processes.pool.standbys.add(worker.id, *reply.body)
             worker.note_standby(reply.body[0])
             self._processes.drop_old_standbys(worker)
-        elif reply.kind == protocol.DIVERGED or (reply.kind == protocol.RAISED and worker.accept_exception(reply)):
+        elif reply.kind in _EVENTS or (reply.kind == protocol.RAISED and worker.accept_exception(reply)):
             event: Interruption = reply.body
             return event
-        elif reply.kind == protocol.OVER_MEMORY:
-            return OverMemory()
         elif not worker.accept_withdrawn(reply):
             return self.death(process, process.reject_reply())
         elif reply.kind == protocol.RAISED:  # Another worker has that task now, but this process awaits its own again.
@@ -80,9 +76,7 @@ class ReplyReader:
 
     def _take_note(self, worker: Worker, reply: Reply) -> bool:
         """Deal with a reply that only informs. Returns False for any other."""
-        if reply.kind == protocol.OVER_MEMORY and not reply.body:
-            log.say_once("max_worker_memory", _NO_MEMORY_LIMIT)
-        elif reply.kind == protocol.FIRST_SAMPLE:
+        if reply.kind == protocol.FIRST_SAMPLE:
             worker.note_first_sample(reply.body)
         elif reply.kind == protocol.RECHECKED:
             self._rechecks.accept(worker, reply.body)

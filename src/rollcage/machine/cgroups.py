@@ -7,6 +7,7 @@ import math
 import os
 import re
 from pathlib import Path, PurePosixPath
+from typing import Literal, NamedTuple
 
 from rollcage.machine.kernel import number, text
 from rollcage.records.profile import Readings
@@ -90,9 +91,19 @@ def oom_kills(process: Path = Path("/proc/self")) -> int | None:
     return next((count for count in counts if count is not None), None)
 
 
-def spare_bytes(process: Path = Path("/proc/self")) -> int | None:
-    """Return how much more memory can be used before the machine or any of our cgroups runs out."""
-    amounts = [number(text("/proc/meminfo"), "MemAvailable")]
+class Room(NamedTuple):
+    """Says how many more bytes can be used under one limit on memory."""
+
+    spare: int
+    limit: int
+    owner: Literal["machine", "cgroup"]
+
+
+def least_room(process: Path = Path("/proc/self")) -> Room | None:
+    """Return the room under the limit that would be reached first: that of the machine or of one of our cgroups."""
+    rooms, machine = [], text("/proc/meminfo")
+    if (available := number(machine, "MemAvailable")) is not None:
+        rooms.append(Room(available, number(machine, "MemTotal") or available, "machine"))
     for folder in _folders("memory", process):
         high = number(text(folder / "memory.high"))  # Past this limit, the kernel throttles everything in the group.
         if limits := [limit for limit in (_memory_limit(folder), high) if limit is not None]:
@@ -100,5 +111,13 @@ def spare_bytes(process: Path = Path("/proc/self")) -> int | None:
             # pages from the second epoch on.
             stat, lists = text(folder / "memory.stat"), ("inactive_file", "active_file")
             cache = sum(number(stat, f"total_{name}") or number(stat, name) or 0 for name in lists)
-            amounts.append(max(0, min(limits) - max(0, (_memory_used(folder) or 0) - cache)))
-    return min((amount for amount in amounts if amount is not None), default=None)
+            # It can also reclaim its records of files, which take GiBs after a pass over millions of them.
+            cache += number(stat, "slab_reclaimable") or 0
+            used = max(0, (_memory_used(folder) or 0) - cache)
+            rooms.append(Room(max(0, min(limits) - used), min(limits), "cgroup"))
+    return min(rooms, default=None)
+
+
+def spare_bytes(process: Path = Path("/proc/self")) -> int | None:
+    """Return how much more memory can be used before the machine or any of our cgroups runs out."""
+    return None if (room := least_room(process)) is None else room.spare

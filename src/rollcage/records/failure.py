@@ -74,7 +74,14 @@ class Failure:
     def is_like(self, other: Failure | None) -> bool:
         """Return whether `other` counts as a repeat of this failure."""
         # Outside a worker the stage is not known.
-        return other is not None and self._manner() == other._manner() and self.stage in (other.stage, "main")
+        if other is None or self._manner() != other._manner() or self.stage not in (other.stage, "main"):
+            return False
+        return other.is_deadlock or not self.is_deadlock  # A trial that was only slow does not repeat a deadlock.
+
+    @property
+    def is_deadlock(self) -> bool:
+        """Return whether this is a hang of a process that was proven unable to wake."""
+        return self.evidence.deadlock is not None
 
     def is_at_same_place_as(self, other: Failure | None) -> bool:
         """Return whether `other` is a repeat of this failure, and at the same sample of the batch."""

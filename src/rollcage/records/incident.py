@@ -35,6 +35,14 @@ class Thread(msgspec.Struct, frozen=True, kw_only=True):
     stack: list[Frame] = []
 
 
+class Deadlock(msgspec.Struct, frozen=True, kw_only=True):
+    """Describes a process that was proven unable to wake, and the lock or the signal of a thread that it waited for."""
+
+    threads: int
+    library: str | None = None
+    holder: str | None = None
+
+
 class Evidence(msgspec.Struct, frozen=True, kw_only=True):
     """Holds what could be observed in the failed process itself, such as its stacks and its memory use."""
 
@@ -51,6 +59,7 @@ class Evidence(msgspec.Struct, frozen=True, kw_only=True):
     cpu_lacks: str | None = None
     sender: str | None = None
     blocked_on: str | None = None
+    deadlock: Deadlock | None = None
     threads: list[Thread] = []
     cpu: int | None = None
     resources: dict[str, int] = {}

@@ -10,7 +10,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from rollcage.records.incident import Frame, Incident
+from rollcage.records.incident import Deadlock, Frame, Incident
 from rollcage.records.verdict import verdict_lines, verdict_title
 from rollcage.records.words import counted, printable, samples
 
@@ -34,6 +34,8 @@ def manner(incident: Incident) -> str:
     """Say how the process failed, as in "crashed (SIGSEGV)"."""
     if incident.kind == "exception":
         return f"raised {incident.message.partition(':')[0]}"
+    if incident.deadlock is not None:
+        return "deadlocked"
     if incident.signal:
         return f"{verb(incident.kind)} ({incident.signal})"
     if incident.exit_code is not None:
@@ -115,15 +117,18 @@ def file_name(path: str | None) -> str:
     return os.path.basename(path or "")
 
 
+def short_path(file: str) -> str:
+    """Return the name of the user's own file, or the path of an installed one from its package on."""
+    if file.startswith(PACKAGE):
+        return "rollcage/" + file.removeprefix(PACKAGE)
+    if is_users(Frame("", file)):
+        return file_name(file)
+    return _INSTALLED.sub("", file) if file.startswith("/") else file
+
+
 def frame_line(frame: Frame) -> str:
     """Format a Python frame, as in "data.py:31 in __getitem__   frames = read(path)"."""
-    file = frame.file or "?"
-    if file.startswith(PACKAGE):
-        file = "rollcage/" + file.removeprefix(PACKAGE)
-    elif is_users(frame):
-        file = file_name(file)
-    elif file.startswith("/"):
-        file = _INSTALLED.sub("", file)
+    file = short_path(frame.file or "?")
     place = file if frame.line is None else f"{file}:{frame.line}"
     return printable(f"{place} in {frame.function}" + (f"   {frame.source}" if frame.source else ""))
 
@@ -154,6 +159,14 @@ def place_lines(incident: Incident) -> list[str]:
     return [native, *(line.replace("in    ", "from  ", 1) if line[:2] == "in" else line for line in lines[-1:])]
 
 
+def deadlock_text(deadlock: Deadlock) -> str:
+    """Say why the process could not wake, and who had its lock."""
+    who = "Its only thread was" if deadlock.threads == 1 else f"All its {deadlock.threads} threads were"
+    where = f" in {short_path(deadlock.library)}" if deadlock.library else ""
+    held = f" At the fork, that lock was held by the training process's {deadlock.holder}." if deadlock.holder else ""
+    return printable(f"{who} waiting{where} for another thread, with no time limit, so nothing could wake it.{held}")
+
+
 def gdb_command(incident: Incident) -> str:
     core = "*".join(shlex.quote(part) if part else "" for part in (incident.core or "").split("*"))
     return f"gdb {shlex.quote(incident.executable or 'python')} {core}"
@@ -167,6 +180,8 @@ def describe(incident: Incident, stored: bool = True) -> str:
     if incident.fault_address:
         lines.append(printable(f"at    address {incident.fault_address}, {incident.fault_region}"))
     lines += [f"said  {printable(line.strip()[:300])}" for line in said]
+    if incident.deadlock:
+        lines.append(deadlock_text(incident.deadlock))
     if incident.difference:
         lines.append(printable(incident.difference))
     if incident.core:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 CHOICES: dict[str, tuple[str | None, ...]] = {
     "on_bad_sample": ("auto", "replace", "skip", "raise"),
     "on_broken_stream": ("raise", "restart"),
-    "start_method": (None, "fork", "spawn", "forkserver"),
+    "start_method": (None, "auto", "fork", "spawn", "forkserver"),
     "investigate": ("auto", "always", "never"),
 }
 EXCEPTION_FIELDS = ("skip_exceptions", "retry_exceptions")
@@ -32,17 +32,20 @@ class Policy:
             at least 5 and at most 1,000.
         max_retries: How many deaths one batch may survive when no sample is blamed for them.
         hang_timeout: Seconds that a worker may spend on one sample, or None for no limit. "auto" ends
-            it after 2 minutes without CPU or I/O activity, or 10 minutes with.
+            it after 2 minutes without CPU or I/O activity, or 10 minutes with. Unless this is None, a worker that
+            provably cannot wake is ended within seconds.
         skip_exceptions: Exception types for which a sample can be blamed, as for a crash.
         retry_exceptions: Exception types that may pass, such as a timeout. The sample is tried again with the
             pauses of `max_retries`. If it still raises, it is left out only if `skip_exceptions` has the type too.
         on_broken_stream: For an iterable dataset that cannot be resumed exactly, "raise", or "restart"
             to take a fresh iterator and accept repeats.
-        start_method: Overrides `multiprocessing_context`.
+        start_method: Overrides `multiprocessing_context`. "auto" starts workers as torch would, and as new
+            interpreters once trials have proven that forks fail and those do not.
         investigate: When to look for the cause by trials. "auto" does before raising, and when a crash for
             which no sample is blamed comes a third time. "always" does for each distinct stack. "never" does not.
         on_incident: Called in the training process with each Incident.
-        max_worker_memory: Private bytes past which a worker is replaced between two batches.
+        max_worker_memory: Private bytes past which a worker is replaced between two batches, or None for no
+            limit. "auto" replaces the workers that have grown most when the job nears a limit on its memory.
         quarantine: A file of samples to treat as bad without loading them, as `rollcage scan --out` writes it;
             or, for one loader, a list of indices.
     """
@@ -66,15 +69,16 @@ class Policy:
     on_broken_stream: Literal["raise", "restart"] = field(
         default="raise", metadata={"help": "For an iterable dataset that cannot be resumed exactly."}
     )
-    start_method: Literal["fork", "spawn", "forkserver"] | None = field(
-        default=None, metadata={"help": "How to start workers, whatever the loader says."}
+    start_method: Literal["auto", "fork", "spawn", "forkserver"] | None = field(
+        default=None, metadata={"help": "How to start workers. Auto: afresh, once forks are proven to fail."}
     )
     investigate: Literal["auto", "always", "never"] = field(
         default="auto", metadata={"help": "When to look for the cause. Auto: before stopping, and at a third crash."}
     )
     on_incident: Callable[[Incident], object] | None = None
-    max_worker_memory: int | None = field(
-        default=None, metadata={"help": "Replace a worker that grows past this, such as 2G.", "metavar": "SIZE"}
+    max_worker_memory: int | Literal["auto"] | None = field(
+        default="auto",
+        metadata={"help": "Replace a worker past this size. Auto: near the job's limit.", "metavar": "SIZE|auto|none"},
     )
     quarantine: str | os.PathLike[str] | Sequence[int] | None = field(
         default=None, metadata={"help": "Samples to treat as bad without loading them.", "metavar": "FILE"}
@@ -105,8 +109,9 @@ class Policy:
         )
         self._require(
             "max_worker_memory",
-            self.max_worker_memory is None or (_is_count(self.max_worker_memory) and self.max_worker_memory > 0),
-            "a whole number of bytes above 0, such as 2 << 30 (on the command line also 2G or 500M), or None",
+            self.max_worker_memory in ("auto", None)
+            or (_is_count(self.max_worker_memory) and self.max_worker_memory != 0),
+            "'auto', a whole number of bytes above 0, such as 2 << 30 (on the command line also 2G or 500M), or None",
         )
         if isinstance(listed := self.quarantine, str | os.PathLike):
             # The path is made absolute now, because the job may change its directory. It keeps its type, because

@@ -13,7 +13,16 @@ from rollcage.records import words
 from rollcage.records.failure import Failure, suggests_heap_damage
 from rollcage.records.protocol import Resume
 from rollcage.records.verdict import Verdict
-from rollcage.recovery import exception_rules, leaving_out, map_rules, rechecks, record_rules, retries, stream_rules
+from rollcage.recovery import (
+    exception_rules,
+    fork_rules,
+    leaving_out,
+    map_rules,
+    rechecks,
+    record_rules,
+    retries,
+    stream_rules,
+)
 from rollcage.recovery.decisions import Action, Decision, Publish, Revise, Rule, Warn
 from rollcage.recovery.events import (
     Closing,
@@ -32,7 +41,7 @@ from rollcage.recovery.events import (
     StartFailed,
 )
 from rollcage.recovery.facts import Facts
-from rollcage.recovery.history import MapHistory
+from rollcage.recovery.history import MapHistory, StreamHistory
 from rollcage.recovery.questions import NoAnswer, Question
 
 _NEVER_BOOTED = (
@@ -48,7 +57,7 @@ def decide(facts: Facts) -> Question | Decision:
         return facts.decision(Rule.NOT_YET, Action.WAIT)
     match event:
         case OverMemory():
-            return _after_growth(facts)
+            return _after_growth(facts, event)
         case Died():
             return _after_death(facts, event)
         case Raised():
@@ -92,12 +101,13 @@ def _must_wait(facts: Facts) -> bool:
     return not facts.worker.is_needed_next and (may_be_shutdown or facts.loader.has_failing_worker)
 
 
-def _after_growth(facts: Facts) -> Decision:
-    limit = words.size(facts.policy.max_worker_memory or 0)
+def _after_growth(facts: Facts, event: OverMemory) -> Decision:
     text = (
-        f"worker {facts.worker.id} has grown past {limit} (Policy.max_worker_memory), and is replaced between two "
-        "batches. Further ones are replaced in silence."
+        f"worker {facts.worker.id} {event.reason}. It is replaced between two batches (Policy.max_worker_memory), and "
+        "further ones are replaced in silence. To find what grows: rollcage check FILE.py:NAME"
     )
+    if isinstance(history := facts.worker.history, StreamHistory):  # A standby copy has grown nearly as much.
+        facts = facts.with_history(replace(history, standbys=()))
     facts = facts.with_restart_state(plans=(), from_saved_state=False)
     return facts.decision(Rule.OVER_MEMORY, Action.RESTART, Warn(text, topic="over memory"))
 
@@ -117,13 +127,18 @@ def _after_death(facts: Facts, event: Died) -> Question | Decision:
         return _completed(
             facts, replace(step, attempts=replace(step.attempts, last_death=None)), failure, _notice_of(step).verdict
         )
-    needs_no_cause = step.rule in (Rule.NEVER_BOOTED, Rule.LOCK_LOST, Rule.UNRECOVERABLE) or (
+    needs_no_cause = step.rule in (Rule.NEVER_BOOTED, Rule.START_AFRESH, Rule.LOCK_LOST, Rule.UNRECOVERABLE) or (
         step.rule is not Rule.BAD_SAMPLE and retries.may_be_own_doing(facts, failure)
     )
     verdict = None if needs_no_cause else facts.answers.verdict
     if isinstance(verdict, NoAnswer):
         return retries.investigation(facts.with_attempts(blame=step.attempts.blame), _notice_of(step))
-    return _completed(facts, replace(step, attempts=replace(step.attempts, last_death=failure)), failure, verdict)
+    if verdict is not None and (other := fork_rules.instead_of(step, facts, failure, verdict)) is not None:
+        if not isinstance(other, Decision):
+            return other
+        step, verdict = other, replace(verdict, culprits=[])
+    last_death = None if step.rule is Rule.START_AFRESH else failure
+    return _completed(facts, replace(step, attempts=replace(step.attempts, last_death=last_death)), failure, verdict)
 
 
 def _first_matching_rule(facts: Facts, failure: Failure) -> Question | Decision:
@@ -133,6 +148,8 @@ def _first_matching_rule(facts: Facts, failure: Failure) -> Question | Decision:
     # Once a batch has come, in any epoch, the script and the dataset's class are known to be in order.
     if failure.booting and failure.kind == "exit" and not (facts.loader.batches or facts.loader.has_made_a_batch):
         return facts.decision(Rule.NEVER_BOOTED, Action.STOP, Publish("raised", _NEVER_BOOTED))
+    if facts.worker.is_outdated_fork:
+        return fork_rules.after_outdated_fork(facts)
     if failure.awaits_shared_lock and facts.loader.has_had_a_death:
         return retries.after_wait_for_lock(facts)
     if isinstance(history := facts.worker.history, MapHistory):

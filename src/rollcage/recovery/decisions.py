@@ -26,6 +26,8 @@ class Rule(enum.Enum):
     DRILL = enum.auto()
     NO_TASK = enum.auto()
     NEVER_BOOTED = enum.auto()
+    START_AFRESH = enum.auto()
+    FORK_DEADLOCK = enum.auto()
     LOCK_LOST = enum.auto()
     PASSED = enum.auto()
     RETRY_EXCEPTION = enum.auto()

@@ -66,7 +66,10 @@ class OpeningRepeated(Struct, frozen=True):
 
 
 class OverMemory(Struct, frozen=True):
-    """A worker's process is past `Policy.max_worker_memory`, and waits to be replaced."""
+    """A worker's process has grown more than `Policy.max_worker_memory` allows, and waits to be replaced."""
+
+    reason: str = ""
+    """This completes a sentence that begins with the worker, as in "has grown past 2 GiB"."""
 
 
 class Sending(Struct, frozen=True):

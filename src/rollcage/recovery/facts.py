@@ -39,6 +39,8 @@ class WorkerFacts(Struct, frozen=True, kw_only=True):
     """Whether it has the oldest task that the training loop has not taken."""
     holds_cuda_batches: bool = False
     """Whether the training loop has yet to take batches that last only as long as the worker's process."""
+    is_outdated_fork: bool = False
+    """Whether its process was forked, and the loader has since changed to new interpreters."""
     has_made_a_batch: bool = False
     made: int = 0
     """How many batches its present process has made."""

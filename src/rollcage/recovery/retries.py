@@ -29,7 +29,7 @@ _TEMPLATE_LOST = (
     "as it was when this iterator was made.",
     "Look for an out-of-memory kill or a clean-up script, and resume from a checkpoint.",
 )
-_NEW_TEMPLATE = (
+NEW_TEMPLATE = (
     "No worker had delivered a batch, so the next is forked afresh from the training process. It sees any "
     "change made to the dataset since iter(loader)."
 )
@@ -129,7 +129,7 @@ def after_failed_start(facts: Facts, error: str | None) -> RenewTemplate | Decis
         if isinstance(is_renewed := _renew_template(facts), RenewTemplate):
             return is_renewed
         if is_renewed:
-            return facts.decision(Rule.TEMPLATE_LOST, Action.RESTART, Revise("retried", [_NEW_TEMPLATE]))
+            return facts.decision(Rule.TEMPLATE_LOST, Action.RESTART, Revise("retried", [NEW_TEMPLATE]))
         return facts.decision(Rule.TEMPLATE_LOST, Action.STOP, Revise("raised", _TEMPLATE_LOST))
     facts = facts.with_attempts(count=(count := facts.task.attempts.count + 1))
     if count > facts.policy.max_retries:
@@ -170,7 +170,7 @@ def _retry(facts: Facts, failure: Failure, found: Sequence[str], name: str | Non
     if failure.kind == "hang" and count > 1:
         if isinstance(is_renewed := _renew_template(facts), RenewTemplate):
             return is_renewed
-        lines += [_NEW_TEMPLATE] * is_renewed
+        lines += [NEW_TEMPLATE] * is_renewed
     notice = Publish("retried", [*lines, retry_text("A new worker redoes the batch", count, facts)], sample_name=name)
     return facts.decision(Rule.RETRY, Action.RESTART, notice, pause=pause_before(count))
 

@@ -53,11 +53,12 @@ def search_for(
     group: FailureGroup,
     earlier: Sequence[Incident],
     unexplained_crashes: int,
+    is_urgent: bool = False,
 ) -> Search:
     """Say how a death gets its verdict.
 
     `investigate` is the policy's. `group` and `unexplained_crashes` count this death already, and `earlier` are the
-    group's deaths before it.
+    group's deaths before it. If `is_urgent`, the first death of a group gets a search.
     """
     if investigate == "never":
         return Search.NONE
@@ -70,4 +71,4 @@ def search_for(
     # Damage to the heap comes out in another place each time, so crashes are also counted over all groups.
     recurs = group.deaths >= _RECURRING or (incident.kind == "crash" and unexplained_crashes == _RECURRING)
     is_due = investigate == "always" or incident.action == "raised" or (recurs and not has_blamed_sample)
-    return Search.RUN if is_due else Search.NONE
+    return Search.RUN if is_due or (is_urgent and verdict is None) else Search.NONE

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 
 import msgspec
 
-from rollcage.capture import evidence, handler
+from rollcage.capture import evidence, fork_threads, handler
+from rollcage.capture.deadlock import Proof
+from rollcage.capture.fork_threads import ThreadAtFork
 from rollcage.capture.report import Report
 from rollcage.capture.resources import MemoryHistory
-from rollcage.records import words
+from rollcage.records import log, words
 from rollcage.records.failure import Failure
+from rollcage.records.incident import Deadlock
 from rollcage.records.streams import RecordPlace
 from rollcage.supervisor.launcher import UNKNOWN_STATUS
 from rollcage.worker.record_marks import ONLY_A_NAME
@@ -47,6 +51,19 @@ def with_evidence(failure: Failure, written: Report, memory: MemoryHistory, bloc
     return dataclasses.replace(
         failure, message=message if said in message else f"{message}\n{said}".strip(), evidence=found
     )
+
+
+def with_deadlock(failure: Failure, proof: Proof, threads_at_fork: Sequence[ThreadAtFork]) -> Failure:
+    """Return the hang as a deadlock, with the library of the lock and the thread that held it, where those are known."""
+    seen, holder = failure.evidence, None
+    with log.guarded("find the thread that held a lock"):
+        if threads_at_fork and (proof.owner is not None or seen.library is None):
+            holder = fork_threads.holder_of(threads_at_fork, proof.owner, seen.python_stack)
+    # A lock of Python's belongs to the module that takes it.
+    modules = [frame.file for frame in seen.python_stack if not (frame.file or "").endswith("/threading.py")]
+    library = seen.library or proof.library or next(reversed(modules), None)
+    deadlock = Deadlock(threads=proof.threads, library=library, holder=holder)
+    return dataclasses.replace(failure, evidence=msgspec.structs.replace(seen, deadlock=deadlock))
 
 
 def with_record(failure: Failure, place: RecordPlace | None) -> Failure:

@@ -10,7 +10,9 @@ import contextlib
 import threading
 import time
 
+from rollcage.capture.fork_threads import ThreadAtFork
 from rollcage.records.protocol import Descriptors, WorkerConfig
+from rollcage.supervisor.immortal import Marking
 from rollcage.supervisor.launcher import ProcessIdentity, TemplateLost, TemplateReplaced, retry_start
 from rollcage.supervisor.template import Template
 
@@ -20,21 +22,29 @@ SPARE_AFTER_SECONDS = 2.0
 class ForkLauncher:
     """Implements `Launcher` by asking a template to fork."""
 
-    def __init__(self, config: WorkerConfig) -> None:
+    def __init__(self, config: WorkerConfig, marking: Marking | None) -> None:
+        self.starts_afresh = False
+        """If this is true, each fork turns into a new interpreter."""
         self._lock = threading.RLock()
-        self._templates = [retry_start(lambda: Template.take(config))]
+        self._templates = [retry_start(lambda: Template.take(config, marking))]
         """The first template is the one in use, and the second is the spare."""
         self._former: list[Template] = []
         """These templates are no longer used. They stay open, because closing one would kill its workers."""
         self._parents: dict[int, Template] = {}
         self._spare_due = time.monotonic() + SPARE_AFTER_SECONDS
 
+    @property
+    def threads_at_fork(self) -> list[ThreadAtFork]:
+        """The threads that the training process had when the present template was forked."""
+        return next((template.threads_at_fork for template in list(self._templates)), [])
+
     def launch(self, descriptors: Descriptors, identity: ProcessIdentity) -> int:
         with self._lock:
             if not self._templates:
                 raise TemplateLost
             try:
-                self._parents[pid := self._templates[0].launch(descriptors, identity)] = self._templates[0]
+                pid = self._templates[0].launch(descriptors, identity, self.starts_afresh)
+                self._parents[pid] = self._templates[0]
             except TemplateLost:
                 self._former.append(self._templates.pop(0))
                 raise TemplateReplaced from None

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal
 
 _NEVER = float("inf")
 LOST_LOCK_SECONDS = 20.0
+_DEADLOCK_SECONDS = 0.7
 _IDLE_SHARE = 0.02
 """A process that uses less of a core than this is only waking up to wait again."""
 
@@ -23,6 +26,8 @@ class HangLimits:
     """After this long, the worker is killed even if it is active."""
     lost_lock: float = _NEVER
     """After waiting this long for a lock that a dead process seems to hold, the worker is killed, also as it starts."""
+    deadlock: float = _NEVER
+    """After this long without any of its threads running, a worker that provably cannot wake is killed."""
     in_init: bool = False
     """This says whether `quiet` and `busy` also apply while a worker starts."""
 
@@ -34,14 +39,15 @@ class HangLimits:
         """
         if hang_timeout is None:
             return cls()
+        limits = functools.partial(cls, deadlock=_DEADLOCK_SECONDS)
         if not isinstance(hang_timeout, str):
-            return cls(quiet=hang_timeout, busy=hang_timeout, lost_lock=LOST_LOCK_SECONDS, in_init=True)
+            return limits(quiet=hang_timeout, busy=hang_timeout, lost_lock=LOST_LOCK_SECONDS, in_init=True)
         # The hang, its trials and the replacement each get a third of the time. A busy hang needs one more trial.
         share = _NEVER if deadline is None else deadline / 3
         warn, lost_lock = min(60, share / 2), min(LOST_LOCK_SECONDS, share)
         if iterable:  # A stream may be meant to wait for data, and it may not be resumable.
-            return cls(warn=warn, lost_lock=lost_lock)
-        return cls(warn=warn, quiet=min(120, share), busy=min(600, share * 3 / 4), lost_lock=lost_lock)
+            return limits(warn=warn, lost_lock=lost_lock)
+        return limits(warn=warn, quiet=min(120, share), busy=min(600, share * 3 / 4), lost_lock=lost_lock)
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,8 @@ class HangClock:
         self._quiet = 0.0
         self._baseline: Activity | None = None
         self._warned = False
+        self._standstill: Hashable | None = None
+        self._still = 0.0
 
     @property
     def is_quiet(self) -> bool:
@@ -69,8 +77,14 @@ class HangClock:
 
     def reset(self) -> None:
         self.seconds = self._quiet = 0.0
-        self._baseline = None
+        self._baseline = self._standstill = None
         self._warned = False
+
+    def is_deadlocked(self, seconds: float, standstill: Hashable | None) -> bool:
+        """Add a reading of the worker's threads, which is None if any can wake. Return whether it has lasted."""
+        is_same = standstill is not None and standstill == self._standstill
+        self._standstill, self._still = standstill, self._still + seconds if is_same else 0.0
+        return self._still >= self.limits.deadlock
 
     def advance(self, seconds: float, activity: Activity, in_init: bool) -> Literal["warn", "kill"] | None:
         """Add `seconds` that the worker spent at the same place without being suspended, and return what is due."""

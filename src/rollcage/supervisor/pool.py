@@ -17,14 +17,17 @@ import weakref
 from typing import Any, Protocol
 
 from rollcage import _stdlib, _torch
+from rollcage.capture.fork_threads import ThreadAtFork
 from rollcage.records import log
 from rollcage.records.incident import Frame
 from rollcage.records.protocol import Resume, Start, Trial, WorkerConfig
 from rollcage.supervisor.deaths import Deaths
 from rollcage.supervisor.fork_launcher import ForkLauncher
 from rollcage.supervisor.hangs import HangLimits
+from rollcage.supervisor.immortal import Marking
 from rollcage.supervisor.launcher import Launcher, ProcessIdentity, TemplateReplaced, poll_intervals, retry_start
 from rollcage.supervisor.lost_locks import LostLocks
+from rollcage.supervisor.memory_watch import MemoryWatch
 from rollcage.supervisor.process import SNAPSHOT_THREAD, WorkerProcess
 from rollcage.supervisor.spares import Spares
 from rollcage.supervisor.spawn_launcher import SpawnLauncher
@@ -34,21 +37,10 @@ from rollcage.supervisor.trial_forks import TrialForks
 from rollcage.transport import forks
 from rollcage.transport.channel import socket_pair
 
-NATIVE = "native"
-"""This stands for the name of a thread that Python did not start."""
 GRACE_SECONDS = 5.0
 """Workers get this long to finish their current sample when they are stopped, as in torch."""
 _IDLE_SECONDS = 0.05
 _BEYOND_ALL_RANKS = 100_000
-
-
-def _other_threads() -> list[str]:
-    """Return the names of the threads that a fork from this thread would lack, apart from rollcage's."""
-    known = {thread.native_id: thread.name for thread in threading.enumerate()}
-    others: set[int] = set()
-    with contextlib.suppress(OSError):
-        others = set(map(int, os.listdir("/proc/self/task"))) - {threading.get_native_id()}
-    return [name for number in sorted(others) if not (name := known.get(number, NATIVE)).startswith("rollcage")]
 
 
 class Observer(Protocol):
@@ -68,7 +60,13 @@ class Pool:
     """Starts workers and trials, watches them from a thread, and ends them all when it is closed."""
 
     def __init__(
-        self, config: WorkerConfig, context: Any, by_value: bool, limits: HangLimits, snapshotted: list[int]
+        self,
+        config: WorkerConfig,
+        context: Any,
+        by_value: bool,
+        limits: HangLimits,
+        snapshotted: list[int],
+        marking: Marking | None = None,
     ) -> None:
         """Start the launcher and the watcher thread.
 
@@ -88,14 +86,14 @@ class Pool:
         self._closing = False
         self._deaths = Deaths()
         self._lost_locks = LostLocks(self._deaths)
+        self._memory = MemoryWatch() if config.max_memory == "auto" else None
         self._relay_shell = RelayShell()
         self.standbys = Standbys()
-        self.threads_at_fork = _other_threads() if self.forks else []
         self.trial_forks: TrialForks | None = None
         """Under spawn and forkserver, this makes the trials of a map-style dataset quick."""
         self._launcher: Launcher
         if self.forks:
-            self._launcher = ForkLauncher(config)
+            self._launcher = ForkLauncher(config, marking)
         else:
             spawner = SpawnLauncher(config, context, by_value)
             # A bad sample takes two processes, one to confirm it and one to replace its worker.
@@ -114,6 +112,11 @@ class Pool:
         """Start a new watcher thread. From Python 3.13 on, a thread that has failed to start cannot be tried again."""
         self._thread = threading.Thread(target=self._watch, name="rollcage-watch", daemon=True)
         self._thread.start()
+
+    @property
+    def threads_at_fork(self) -> list[ThreadAtFork]:
+        """The threads of the process that the workers are forks of, first the one that made the fork."""
+        return self._launcher.threads_at_fork if self.forks and isinstance(self._launcher, ForkLauncher) else []
 
     def report_to(self, observer: Observer) -> None:
         self._observer = weakref.ref(observer)
@@ -138,9 +141,8 @@ class Pool:
         worker = None
         while worker is None:
             with contextlib.suppress(TemplateReplaced):
-                worker = WorkerProcess(
-                    launcher, self._identities[worker_id], start, limits, self._snapshotted, self._deaths
-                )
+                identity, threads = self._identities[worker_id], self.threads_at_fork
+                worker = WorkerProcess(launcher, identity, start, limits, self._snapshotted, self._deaths, threads)
         self._workers = [*(other for other in self._workers if not other.closed), worker]
         self.wake_watcher()
         # This is done once for all the first workers. The watcher thread does it for later ones.
@@ -174,6 +176,11 @@ class Pool:
         assert isinstance(self._launcher, ForkLauncher)
         self._launcher.renew(config)
 
+    def start_afresh(self) -> None:
+        """Have every later worker and trial start as a new interpreter, with the dataset that the template has."""
+        assert isinstance(self._launcher, ForkLauncher)
+        self.start_method, self.forks, self._launcher.starts_afresh = "spawn", False, True
+
     def wake_watcher(self) -> None:
         """Have the thread look again at which descriptors to watch."""
         with contextlib.suppress(OSError):
@@ -191,6 +198,8 @@ class Pool:
                     self._launcher.maintain()
                     self.standbys.maintain()
                     self._hold_stderr()
+                if self._memory is not None and now >= self._memory.due:
+                    self._memory.check(self._workers)
 
     def _serve_descriptors(self) -> None:
         """Wait for up to one tick, passing on standard error and sending the messages that are queued."""
@@ -204,7 +213,8 @@ class Pool:
                     poller.register(descriptor := worker.channel.fileno(), select.POLLOUT)
                     owners[descriptor] = worker.channel.flush
         poller.register(self._wake_reader, select.POLLIN)
-        for descriptor, _ in poller.poll(self._tick * 1000):
+        seconds = self._tick if self._memory is None else min(self._tick, self._memory.due - time.monotonic())
+        for descriptor, _ in poller.poll(max(0.001, seconds) * 1000):
             if descriptor in owners:
                 owners[descriptor]()
             elif not self._closing:

@@ -15,11 +15,12 @@ import pickle
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import psutil
 
-from rollcage.capture import blocking, evidence, handler, inspector, report
+from rollcage.capture import blocking, deadlock, evidence, handler, inspector, report
+from rollcage.capture.fork_threads import ThreadAtFork
 from rollcage.capture.report import Report
 from rollcage.capture.resources import MemoryHistory
 from rollcage.capture.stderr_tail import StderrTail
@@ -60,18 +61,25 @@ class WorkerProcess:
         limits: HangLimits,
         snapshotted: list[int],
         deaths: Deaths,
+        threads_at_fork: Sequence[ThreadAtFork] = (),
     ) -> None:
+        self._threads_at_fork = threads_at_fork
+        self.is_fork = bool(threads_at_fork)
+        """This says whether the process has the memory of the training process."""
         self._snapshotted = snapshotted
         self._deaths = deaths
         self.worker_id = start.worker_id
         self.is_trial = isinstance(start.job, Trial)
         self._tries_records = isinstance(start.job, Trial) and bool(start.job.records)
+        self._is_guarded = isinstance(start.job, Trial) and start.job.guard is not None
         self.failure: Failure | None = None
         """This says how the process ended. It is None while it runs, and if it was asked to stop."""
         self.failed_at = 0.0
         self.closed = False
         self.has_moved = True
         """This says whether the process had gone on to another step when it was last checked."""
+        self.task_seconds = 0.0
+        """This says for about how long the process has been working on its present task."""
         self.clock = HangClock(limits)
         self._launcher = launcher
         self._lock = threading.RLock()
@@ -205,6 +213,8 @@ class WorkerProcess:
     def _check_progress(self, seconds: float, awaited: bool, may_read_stack: bool) -> None:
         self._tell_known()
         place = self._status_page.fields()
+        is_in_same_task = bool(self._place) and place[SERIAL] == self._place[SERIAL] and INIT < place[STAGE] < BLOCKED
+        self.task_seconds = self.task_seconds + seconds if is_in_same_task else 0.0
         moved, self._place = place != self._place, place
         self.has_moved = moved
         resting = not moved and place[STAGE] in (IDLE, BLOCKED) and not awaited
@@ -217,7 +227,7 @@ class WorkerProcess:
         if 0 < self._rested < _RESTING_SECONDS:
             return
         self._rested = 0.0
-        self._memory.sample(self.pid, resting)
+        self._memory.sample(self.pid, resting, self._status_page.has_made_a_batch())
         status = None if moved else self._status()
         if status == psutil.STATUS_ZOMBIE and self._has_ended():
             self._record_failure()
@@ -228,11 +238,29 @@ class WorkerProcess:
         elif status not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
             due = self.clock.advance(seconds, self._activity(), in_init=place[STAGE] == INIT)
             self._warning_due |= due == "warn" and not self.is_trial
-            if due == "kill":
+            if due == "kill" or self._is_deadlocked(seconds):
                 self._on_own_thread(self._end_hang)
             elif self._warning_due and may_read_stack:
                 self._warning_due = False
                 self._on_own_thread(self._read_slow_stack)
+
+    def _is_deadlocked(self, seconds: float) -> bool:
+        if not self.clock.is_deadlocked(seconds, deadlock.standstill(self.pid)):
+            return False
+        if self._has_children():  # Listing those is slow, so it is done only when the other conditions have held.
+            return self.clock.is_deadlocked(seconds, None)
+        return True
+
+    def _has_children(self) -> bool:
+        """Return whether the worker has started a process, which may wake it by a signal."""
+        for process in self._with_descendants()[1:]:
+            with contextlib.suppress(psutil.Error):
+                if process.name() != standby.NAME and process.status() != psutil.STATUS_ZOMBIE:
+                    return True
+        return False
+
+    def _proof_of_deadlock(self) -> deadlock.Proof | None:
+        return None if self._has_children() else deadlock.proof(self.pid)
 
     def _on_own_thread(self, action: Callable[[], None]) -> None:
         """Run the action under the lock, unless the worker has moved on or ended by then."""
@@ -309,6 +337,7 @@ class WorkerProcess:
         """Collect the evidence of a hang, and kill the process."""
         # Hang up first, so that nothing made after our signal has interrupted the worker can be taken for a batch.
         self.channel.hang_up()
+        proof = self._proof_of_deadlock()
         awaits_lock = blocking.shared_lock_awaited(self.pid) is not None
         where = dataclasses.replace(
             self.current_step(), was_active=not self.clock.is_quiet, awaits_shared_lock=awaits_lock
@@ -326,7 +355,7 @@ class WorkerProcess:
                 inspector.inspect_worker("hung", self.pid, self._status_page.file.fileno())
         finally:
             self.kill()
-            self._record_failure(hang=where)
+            self._record_failure(where, proof)
 
     def _note_snapshot(self, signature: int | None) -> None:
         if signature and signature not in self._snapshotted:
@@ -390,6 +419,19 @@ class WorkerProcess:
             self._status_page.withdraw(last)
             return True
 
+    def growth(self) -> int:
+        """Measure how many bytes the process has gained since its first batch."""
+        return self._memory.growth(self.pid)
+
+    def ask_to_make_room(self, growth: int) -> None:
+        """Have the worker ask for a replacement after its present batch, unless it is being ended already."""
+        if self._lock.acquire(timeout=0.1):
+            try:
+                if self.is_live:
+                    self._status_page.ask_to_make_room(growth)
+            finally:
+                self._lock.release()
+
     def holds_id(self, worker_id: int) -> bool:
         """Return whether this is the loader's worker with that id, and may yet make a batch."""
         return self.worker_id == worker_id and not self.is_trial and self.is_live
@@ -412,14 +454,14 @@ class WorkerProcess:
             booting=self._status_page.is_booting(),
         )
 
-    def _record_failure(self, hang: Failure | None = None) -> None:
+    def _record_failure(self, hang: Failure | None = None, proof: deadlock.Proof | None = None) -> None:
         """Set `failure` from all that the ended process has left."""
         self.stderr_tail.drain()
         failure = dataclasses.replace(hang or self.current_step(), message=self.stderr_tail.text())
         if hang is None:
             failure = failures.with_manner(failure, self._exit_code, self._status_page, self.replies.garbled)
         self.failed_at = time.monotonic()
-        if not self.is_trial:
+        if not self.is_trial or self._is_guarded:
             with log.guarded("read a worker's crash report"):
                 written = Report(self._status_page.dump())
                 if "snapshot" in written:
@@ -431,6 +473,8 @@ class WorkerProcess:
         elif self._tries_records:
             place = record_marks.read(self._status_page.file.fileno(), None, failure.stage == "fetch")
             failure = dataclasses.replace(failure, record=place)
+        if proof is not None:
+            failure = failures.with_deadlock(failure, proof, () if self.is_trial else self._threads_at_fork)
         self._deaths.add(None if self.is_trial else self.worker_id, failure)
         self.failure = failure
         self.channel.hang_up()  # This wakes the thread that waits for a reply.

@@ -21,12 +21,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from rollcage import _stdlib
+from rollcage.capture import fork_threads
+from rollcage.capture.fork_threads import ThreadAtFork
 from rollcage.machine.processes import ExitWatch, rename
 from rollcage.records.protocol import Descriptors, Start, Trial, WorkerConfig
+from rollcage.supervisor.immortal import Marking
 from rollcage.supervisor.launcher import UNKNOWN_STATUS, ProcessIdentity, TemplateLost, poll_intervals
 from rollcage.transport import forks
 from rollcage.transport.channel import Channel, Closed, socket_pair
-from rollcage.worker import inherited_files, serve
+from rollcage.worker import inherited_files, new_interpreter, serve
 from rollcage.worker.fetch import reachable_from
 
 _ANSWER_SECONDS = 60
@@ -40,16 +43,21 @@ class Template:
     """Sends requests from the training process to one template."""
 
     @classmethod
-    def take(cls, config: WorkerConfig) -> Template:
-        """Fork a template from this process as it is now."""
+    def take(cls, config: WorkerConfig, marking: Marking | None = None) -> Template:
+        """Fork a template from this process as it is now. It applies the marking before it forks a worker."""
         if multiprocessing.current_process().daemon:
             raise AssertionError("daemonic processes are not allowed to have children; use num_workers=0 here")
         config = dataclasses.replace(config, reachable=reachable_from(config))
-        return cls.started(lambda end: _fork(config, end))
+        threads: list[ThreadAtFork] = []
+        template = cls.started(lambda end: _fork(config, marking, threads, end))
+        template.threads_at_fork = threads
+        return template
 
     def copy(self) -> Template:
         """Return another template, which does not depend on this one. Raises OSError or TemplateLost."""
-        return self.started(lambda end: self._ask(_COPY, (end.fileno(),)))
+        template = self.started(lambda end: self._ask(_COPY, (end.fileno(),)))
+        template.threads_at_fork = self.threads_at_fork
+        return template
 
     @classmethod
     def started(cls, start: Callable[[socket.socket], int]) -> Template:
@@ -62,6 +70,7 @@ class Template:
         return template
 
     def __init__(self, end: socket.socket, pid: int) -> None:
+        self.threads_at_fork: list[ThreadAtFork] = []
         self._channel = forks.not_inherited(Channel(end))
         self._channel.limit_waits(1)
         self._lock = threading.RLock()
@@ -92,8 +101,8 @@ class Template:
                         return answer
             raise TemplateLost
 
-    def launch(self, descriptors: Descriptors, identity: ProcessIdentity) -> int:
-        pid: int = self._ask(identity, descriptors)
+    def launch(self, descriptors: Descriptors, identity: ProcessIdentity, afresh: bool = False) -> int:
+        pid: int = self._ask((identity, afresh), descriptors)
         return pid
 
     def exit_code(self, pid: int) -> int | None:
@@ -148,7 +157,8 @@ def _without_stray_pipes() -> Iterator[None]:
         raise
 
 
-def _fork(config: WorkerConfig, end: socket.socket) -> int:
+def _fork(config: WorkerConfig, marking: Marking | None, threads: list[ThreadAtFork], end: socket.socket) -> int:
+    """Fork a template, and add to `threads` those that this process has at that moment."""
     for stream in (sys.stdout, sys.stderr):  # Otherwise every worker would print what is buffered again.
         with contextlib.suppress(AttributeError, ValueError, OSError):
             stream.flush()
@@ -159,11 +169,12 @@ def _fork(config: WorkerConfig, end: socket.socket) -> int:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     gc.disable()
     try:
+        threads += fork_threads.threads_now()
         pid = os.fork()
         if not pid:
             # A child that collected the parent's dead CUDA events or pinned tensors would abort.
             gc.freeze()
-            _Server(config, parent, mask, collecting, positions).run(end)
+            _Server(config, parent, mask, collecting, positions).run(end, marking)
         return pid
     finally:
         if collecting:
@@ -199,9 +210,11 @@ class _Server:
         self._children: dict[int, Any] = {}
         self._copy: int | None = None
 
-    def run(self, end: socket.socket) -> NoReturn:
+    def run(self, end: socket.socket, marking: Marking | None = None) -> NoReturn:
         try:
             self._name = rename(_NAME)
+            if marking is not None:
+                marking.apply()
             self._ignored_children = signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN
             if self._ignored_children:  # The kernel would discard the workers' exit statuses.
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -229,8 +242,8 @@ class _Server:
                 continue
             answer: int | OSError | None
             try:
-                if isinstance(request := pickle.loads(message), ProcessIdentity):
-                    answer = self._launch(request, channel)
+                if isinstance(request := pickle.loads(message), tuple):
+                    answer = self._launch(channel, *request)
                 elif request == _COPY:
                     with channel.files.popleft() as file:
                         if not (answer := self._fork_copy()):
@@ -256,11 +269,11 @@ class _Server:
         if self._copy is not None and os.waitpid(self._copy, os.WNOHANG)[0]:
             self._copy = None
 
-    def _launch(self, identity: ProcessIdentity, channel: Channel) -> int:
+    def _launch(self, channel: Channel, identity: ProcessIdentity, afresh: bool) -> int:
         with contextlib.ExitStack() as stack:
             files = [stack.enter_context(channel.files.popleft()) for _ in Descriptors._fields]
             descriptors = Descriptors(*(file.fileno() for file in files))
-            child = identity.process(multiprocessing.get_context("fork"), self._run_worker, (descriptors,))
+            child = identity.process(multiprocessing.get_context("fork"), self._run_worker, (descriptors, afresh))
             with _without_stray_pipes():
                 child.start()
         self._launched += 1
@@ -268,7 +281,7 @@ class _Server:
         self._children[pid] = child
         return pid
 
-    def _run_worker(self, descriptors: Descriptors) -> None:
+    def _run_worker(self, descriptors: Descriptors, afresh: bool) -> None:
         """Undo the template's changes to this new fork, and run a worker in it."""
         rename(self._name)
         multiprocessing.set_start_method(self.start_method, force=True)
@@ -276,6 +289,11 @@ class _Server:
             signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         if self._collecting:
             gc.enable()
+        if afresh:
+            os.dup2(descriptors.stderr, 2)
+            inherited_files.make_private(self._positions)
+            signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+            new_interpreter.exec_new(self._config, None, descriptors, "configured")
 
         def get_config(start: Start) -> WorkerConfig:  # This is called once the worker has its own signal handlers.
             # A stream's first workers may divide a file among themselves by sharing its position.

@@ -27,7 +27,7 @@ from rollcage.transport import digests, encoding
 from rollcage.transport.arena import Arena
 from rollcage.transport.channel import Channel, Closed
 from rollcage.transport.memory import map_in_place_of
-from rollcage.worker import error_reply, exceptions, file_watch, new_generators, parent_death, status_page
+from rollcage.worker import error_reply, exceptions, file_watch, memory_limit, new_generators, parent_death, status_page
 from rollcage.worker.fetch import Exhausted, Fetcher, PositionRepeated
 from rollcage.worker.listed_exceptions import ListedExceptions
 from rollcage.worker.memory_limit import MemoryLimit
@@ -113,6 +113,7 @@ class TaskServer:
         self._init_error: bytes | None = None
         self._save_due = self._seconds = 0.0
         self._limit: MemoryLimit | None = None
+        self._growth: str | None = None
         self._standbys: StandbyMaker | None = None
 
     def run(self) -> Descriptors | None:
@@ -166,8 +167,8 @@ class TaskServer:
     def _resume(self, resume: Resume) -> None:
         """Set the worker up, and bring it to its predecessor's state. Raises Diverged."""
         fetcher, config = self._fetcher, self._config
-        # Pages that a copy shares would not count towards a limit on memory.
-        if config.iterable and config.max_memory is None and config.checker is None and not config.unrecoverable:
+        has_fixed_limit = isinstance(config.max_memory, int)  # Pages that a copy shares would not count towards it.
+        if config.iterable and not has_fixed_limit and config.checker is None and not config.unrecoverable:
             self._standbys = StandbyMaker(self._replies.send_standby, self._let_go)
         fetcher.on_first_sample = None
         try:
@@ -208,7 +209,8 @@ class TaskServer:
         # The generators go back to this state after a sample has raised. The training process learns it with the first
         # reply.
         state = self._random_state()
-        self._limit = self._memory_limit()
+        warn = functools.partial(self._replies.send, protocol.NOTE, 0)
+        self._limit = memory_limit.limit_for(self._config, status, self._fetcher.stateful, warn)
         self._report_state(protocol.READY)
         while True:
             status[STAGE] = IDLE
@@ -244,7 +246,7 @@ class TaskServer:
                     state = self._reported
                     ignoring = protocol.EPOCH if answer == protocol.END else None
                     if answer == protocol.OVER_MEMORY:
-                        self._replies.send(answer, body=True)
+                        self._replies.send(answer, body=events.OverMemory(self._growth or ""))
                         ignoring = answer  # No message is of that kind, so all are ignored from now on.
                     elif self._standbys is not None and answer == protocol.END:
                         self._standbys.end_all()
@@ -252,17 +254,6 @@ class TaskServer:
                         status[STAGE] = IDLE
                         if descriptors := self._standbys.after_batch(self._seconds, batches_to_check_of(payload)):
                             return descriptors
-
-    def _memory_limit(self) -> MemoryLimit | None:
-        """Return the limit to check after each batch, or None if there is none or a new worker would not help."""
-        if self._config.max_memory is None:
-            return None
-        limit = MemoryLimit(self._config.max_memory)
-        # A replacement would be just as large, or would grow as large again during its replay.
-        if limit.is_exceeded() or (self._config.iterable and not self._fetcher.stateful):
-            self._replies.send(protocol.OVER_MEMORY, body=False)
-            return None
-        return limit
 
     def _begin_epoch(self, serial: int, shared_seed: int | None) -> None:
         saved = self._save(with_iterator=False)
@@ -318,10 +309,10 @@ class TaskServer:
         seconds = self._seconds = time.perf_counter() - began
         self._save_due -= seconds
         saved: bytes | None = None
-        over_memory = self._limit is not None and kind == protocol.BATCH and self._limit.is_exceeded()
+        self._growth = self._limit.check(seconds) if self._limit is not None and kind == protocol.BATCH else None
         if not fetcher.stateful:
             saved = None if self._config.iterable else b""
-        elif over_memory or (kind == protocol.BATCH and self._save_due <= 0):
+        elif self._growth or (kind == protocol.BATCH and self._save_due <= 0):
             # No state is saved after an error, because that finishes a generator, which the state would not show.
             saved = self._save()
         if new_generators.made:
@@ -334,7 +325,7 @@ class TaskServer:
             self._replies.send(protocol.FOUND, body=fetcher.steps.blamed.popleft())
         self._report_state(kind)
         self._replies.send(kind, serial, body, self._random_changes(), saved, digests.reported(fetcher.digest), seconds)
-        return protocol.OVER_MEMORY if over_memory and saved is not None else kind
+        return protocol.OVER_MEMORY if self._growth and saved is not None else kind
 
     def _answer_to(
         self, error: Exception, serial: int, task: bytes, before: RandomState, order: int

@@ -20,6 +20,8 @@ from rollcage.transport.memory import PAGE, Mapping, memory_file
 # in that task, the number of steps that it has replayed, and a count of the loads that it repeats. The training process
 # writes STOP and the two limits of withdrawn tasks, and the crash handler writes CRASHING.
 STAGE, SERIAL, POSITION, REPLAYED, STOP, WITHDRAWN, CRASHING, _WITHDRAWN_AGAIN, TRIES = range(9)
+# The worker sets MADE after its first batch. The training process writes GROWTH to have it replaced.
+MADE, GROWTH, _GROWTH_AGAIN = range(9, 12)
 _KNOWN_OFFSET, MOST_KNOWN = 256, 64  # capture/handler.c repeats these numbers and the offset of CRASHING.
 # The rest of the page belongs to `record_marks`.
 # These are the values of STAGE. A new page is all zeros, which reads as BOOT.
@@ -65,6 +67,11 @@ def is_withdrawn(status: memoryview, serial: int) -> bool:
     return serial <= status[WITHDRAWN] == status[_WITHDRAWN_AGAIN] ^ _CHECK_MASK
 
 
+def is_asked_to_make_room(status: memoryview) -> bool:
+    """Return whether the training process wants this worker replaced, because it has grown by `GROWTH` bytes."""
+    return 0 < status[GROWTH] == status[_GROWTH_AGAIN] ^ _CHECK_MASK
+
+
 class StatusPage:
     """Gives the training process access to a page. It goes through the descriptor, so there is nothing to unmap."""
 
@@ -85,8 +92,19 @@ class StatusPage:
 
     def withdraw(self, serial: int) -> None:
         """Have the worker pass over the tasks up to this one that it has not begun."""
-        for field, value in [(_WITHDRAWN_AGAIN, serial ^ _CHECK_MASK), (WITHDRAWN, serial)]:
-            os.pwrite(self.file.fileno(), struct.pack("q", value), field * 8)
+        self._write_twice(WITHDRAWN, _WITHDRAWN_AGAIN, serial)
+
+    def has_made_a_batch(self) -> bool:
+        """Return whether the worker has made a batch. It says so only under `max_worker_memory="auto"`."""
+        return any(os.pread(self.file.fileno(), 8, MADE * 8))
+
+    def ask_to_make_room(self, growth: int) -> None:
+        """Have the worker ask for a replacement after its present batch."""
+        self._write_twice(GROWTH, _GROWTH_AGAIN, growth)
+
+    def _write_twice(self, field: int, again: int, value: int) -> None:
+        for index, written in [(again, value ^ _CHECK_MASK), (field, value)]:
+            os.pwrite(self.file.fileno(), struct.pack("q", written), index * 8)
 
     def list_known(self, signatures: Sequence[int]) -> None:
         """Tell the crash handler which crashes need no further snapshot.

@@ -1,7 +1,7 @@
 """Tests whether something that the training process did before the fork is broken in its forks.
 
 The test compares forked workers with a clean interpreter, which is started by exec and inherits nothing. That lays its
-heap out differently, which may hide damage, so it has to pass under glibc's heap checks too. It also gets far more work
+heap out differently, which may hide damage, so it has to pass with guard pages too. It also gets far more work
 than the fork needed to fail, or a failure that comes by chance could miss it.
 """
 
@@ -12,23 +12,26 @@ import os
 import re
 from collections.abc import Iterator
 
+from rollcage.capture.fork_threads import NATIVE
 from rollcage.dataset import pickling
 from rollcage.diagnose import experiments, stream_order
 from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.experiments import ENOUGH_FAILURES, REPEATS
 from rollcage.diagnose.runner import TrialRunner, Untested
+from rollcage.machine import cgroups
 from rollcage.records import words
+from rollcage.records.damage import Guard
 from rollcage.records.descriptions import NOT_MAPPED
 from rollcage.records.protocol import StartMode, TaskRun, Trial, WorkerConfig
 from rollcage.records.verdict import Verdict
-from rollcage.supervisor.pool import NATIVE
 from rollcage.supervisor.trials import Outcome
 
 NAME, RANK = "fork-hazard", 90
 
 _FORK_UNSAFE = re.compile(r"lib(g|i)?omp|openblas|libcuda\.|grpc|hdf5|opencv|cv2|tokenizers|jvm|decord|arrow|polars")
+_WAITS = re.compile("lock|sem_|cond_|futex")
 _CLEAN = "the same batches and more, in a clean interpreter"
-_CHECKED = "the same, under glibc's heap checks"
+_CHECKED = "the same, with guard pages"
 _LEAST_FAILURES = 6
 _ORDER_CHECKS = 4
 
@@ -58,9 +61,7 @@ def _every_time(runner: TrialRunner, start_mode: StartMode, forks: list[Outcome]
     context, task_runs = runner.context, experiments.history(runner)
     tasks = experiments.count_tasks(task_runs)
     try:
-        for run in range(REPEATS):
-            more = {"rounds_until": max(10 * tasks, 200 // context.batch_size), "most_seconds": runner.share(12)}
-            outcome = runner.one(_CLEAN, trial := runner.trial(task_runs, start_mode="clean", **({} if run else more)))
+        for run, (trial, outcome) in enumerate(_when_clean(runner, task_runs)):
             if outcome.failure is not None:
                 return _fails_clean(runner, outcome)
             if outcome.begun < (min(tasks, forks[0].begun) if context.iterable else tasks):
@@ -78,6 +79,18 @@ def _every_time(runner: TrialRunner, start_mode: StartMode, forks: list[Outcome]
     if start_mode == "after-use":
         evidence.append("They do so only if the process that they are forked from has loaded a sample.")
     return _checked(runner, task_runs, evidence, proven=True)
+
+
+def _when_clean(runner: TrialRunner, task_runs: list[TaskRun]) -> Iterator[tuple[Trial, Outcome]]:
+    """Give the work to clean interpreters, and to the first of them much more of it."""
+    context, trial = runner.context, runner.trial(task_runs, start_mode="clean")
+    rounds = max(10 * experiments.count_tasks(task_runs), 200 // context.batch_size)
+    longer = dataclasses.replace(trial, rounds_until=rounds, most_seconds=runner.share(12))
+    if context.failure.is_deadlock:  # It does not depend on the load, and the job is at a standstill meanwhile.
+        trials = [longer, *[trial] * (min(REPEATS, max(2, cgroups.usable_cores())) - 1)]
+        yield from zip(trials, runner.run(_CLEAN, trials), strict=True)
+    else:
+        yield from ((one, runner.one(_CLEAN, one)) for one in (longer, *[trial] * (REPEATS - 1)))
 
 
 def _require_steady_order(runner: TrialRunner, forks: list[Outcome], trial: Trial, clean: Outcome) -> None:
@@ -146,7 +159,7 @@ def _fails_clean(runner: TrialRunner, outcome: Outcome) -> str:
 
 
 def _checked(runner: TrialRunner, task_runs: list[TaskRun], evidence: list[str], proven: bool) -> Verdict | str:
-    """Give the verdict, unless a clean interpreter fails with the job's settings or under the heap checks."""
+    """Give the verdict, unless a clean interpreter fails with the job's settings or with guard pages."""
     if lost := ", ".join(sorted(runner.lost_settings)[:5]):
         changed = f"the same, with {lost} set as in the training process"
         outcome = runner.one(changed, runner.trial(task_runs, start_mode="configured", most_seconds=runner.share(6)))
@@ -156,14 +169,17 @@ def _checked(runner: TrialRunner, task_runs: list[TaskRun], evidence: list[str],
         evidence.append(
             f"Spawned workers would lack what the job has set: {lost}. If they need it, use worker_init_fn."
         )
+    if runner.context.failure.is_deadlock:  # Damage to the heap does not make every fork wait at one place.
+        return _verdict(runner, evidence, proven, spawn_works=True)
     try:
-        outcome = runner.one(_CHECKED, runner.trial(task_runs, start_mode="checked", most_seconds=runner.share(6)))
+        trial = runner.trial(task_runs, start_mode="clean", guard=Guard(), most_seconds=runner.share(6))
+        outcome = runner.one(_CHECKED, trial)
     except Untested as why:
         return _verdict(
             runner, [*evidence, f"Damage to the heap is not ruled out: {why}."], proven=False, spawn_works=True
         )
     if outcome.failure is not None:
-        return "a clean interpreter passes, but not under glibc's heap checks, which points to damaged memory."
+        return "a clean interpreter passes, but not with guard pages, which points to damaged memory."
     return _verdict(runner, evidence, proven, spawn_works=True)
 
 
@@ -180,6 +196,11 @@ def _mappings_of_fork(runner: TrialRunner) -> list[tuple[int, int, str]]:
     return list(answers[0])
 
 
+def _other_threads(runner: TrialRunner) -> list[str]:
+    """Return the names of the threads that the forks lack."""
+    return [thread.name for thread in runner.pool.threads_at_fork[1:]]
+
+
 def _signs(runner: TrialRunner) -> list[str]:
     """Return the evidence for this cause that can be had without a clean interpreter."""
     context, incident = runner.context, runner.context.incident
@@ -190,8 +211,8 @@ def _signs(runner: TrialRunner) -> list[str]:
         )
         if ours and not theirs:
             return ["It died on memory that the training process has, and that its forks do not inherit."]
-    threads = [name for name in runner.pool.threads_at_fork if name not in (NATIVE, "MainThread", "tqdm_monitor")]
-    waits = any(re.search(r"lock|sem_|cond_|futex", frame.function) for frame in incident.native_stack[-6:])
+    threads = [name for name in _other_threads(runner) if name not in (NATIVE, "MainThread", "tqdm_monitor")]
+    waits = incident.deadlock or any(_WAITS.search(frame.function) for frame in incident.native_stack[-6:])
     if (
         incident.kind == "hang"
         and waits
@@ -203,7 +224,7 @@ def _signs(runner: TrialRunner) -> list[str]:
 
 def _present_at_fork(runner: TrialRunner) -> list[str]:
     """Describe the threads, and the libraries known to break in forks, that were present at the fork."""
-    threads, own = runner.pool.threads_at_fork, {frame.module for frame in runner.context.incident.native_stack}
+    threads, own = _other_threads(runner), {frame.module for frame in runner.context.incident.native_stack}
     names = [name for name in threads if name != NATIVE][:8]
     if native := threads.count(NATIVE):
         names.append(words.counted(native, "native thread"))
@@ -220,12 +241,16 @@ def _present_at_fork(runner: TrialRunner) -> list[str]:
     ]
 
 
-def _verdict(runner: TrialRunner, evidence: list[str], proven: bool, spawn_works: bool) -> Verdict:
-    context = runner.context
+def how_to_start_afresh(context: FailureContext, spawn_works: bool) -> str:
     unguarded = context.target is None and pickling.lacks_guard()
     steps = ["put the script's work under `if __name__ == '__main__':`"] * unguarded
     steps += ["open what does not pickle in worker_init_fn"] * (not spawn_works)
     steps.append(context.option("start_method", "spawn"))
+    return f"Start the workers afresh: {'; then '.join(steps)}."
+
+
+def _verdict(runner: TrialRunner, evidence: list[str], proven: bool, spawn_works: bool) -> Verdict:
+    context = runner.context
     used = context.library or f"Something that {context.line} uses"
     return Verdict(
         cause=NAME,
@@ -233,7 +258,7 @@ def _verdict(runner: TrialRunner, evidence: list[str], proven: bool, spawn_works
         confidence="proven" if proven else "likely",
         summary=f"{used} has state in the training process that does not survive a fork.",
         evidence=[*evidence, *_present_at_fork(runner)],
-        fix=f"Start the workers afresh: {'; then '.join(steps)}. Or keep the training process from using "
+        fix=f"{how_to_start_afresh(context, spawn_works)} Or keep the training process from using "
         f"{context.library or 'it'} before the workers start.",
         fix_confirmed=spawn_works,
     )
