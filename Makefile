@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := pyproject.toml setup.py src/rollcage/capture/handler.c
+SOURCES := pyproject.toml setup.py $(wildcard src/rollcage/capture/*.c)
 # These snapshot forks of pytest, which takes too long once it has imported every test and shares its cores.
 ALONE := tests/capture/test_workers.py
 # These libraries need torchvision, and Mosaic needs an old NumPy and transformers, so they get another environment.

@@ -78,6 +78,7 @@ def test_one_wheel_has_all_that_is_needed_for_every_python(built):
     sources = [path for path in (ROOT / "src" / "rollcage").rglob("*") if path.is_file()]
     wanted = {str(path.relative_to(ROOT / "src")) for path in sources if path.suffix not in (".c", ".pyc", ".so")}
     wanted |= {"rollcage.pth", "rollcage/py.typed", "rollcage/capture/_handler.abi3.so"}
+    wanted |= {"rollcage/capture/_guard_pages.abi3.so"}
     assert {name for name in names if ".dist-info/" not in name} == wanted
     assert (metadata["License-Expression"], metadata["Requires-Python"]) == ("MIT", ">=3.10")
     assert any(name.endswith("/licenses/LICENSE") for name in names)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import functools
 import itertools
 import json
 import mmap
@@ -18,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 import rollcage
@@ -26,12 +28,21 @@ CASES = {}
 BACKEND = "python"
 
 
-def case(cause, culprits=(), needs=None):
+def case(cause, culprits=(), needs=None, library=None, says=None):
+    """A verdict must name that `library` and no other, and have the text `says` in its summary."""
+
     def register(build):
         CASES[build.__name__] = {"build": build, "cause": cause, "culprits": list(culprits), "needs": needs}
+        CASES[build.__name__] |= {"library": library, "says": says}
         return build
 
     return register
+
+
+def names_the_right_code(name, verdict):
+    truth = CASES[name]
+    library = verdict["library"] and Path(verdict["library"]).name
+    return library == truth["library"] and (truth["says"] or "") in verdict["summary"]
 
 
 class Native(Dataset):
@@ -152,13 +163,53 @@ def read_never_returns(work):
     return Calls(read_from, work / "clip")
 
 
-@case("memory")
+@case("memory", says="kept in dataset.arguments[0], which cases.py:")
 def cache_grows_to_a_supervisors_limit(work):
     limit_private_memory(300)
     return Calls(lambda index, cache: cache.append(np.ones(4 << 20, np.uint8)), [])
 
 
-@case("memory")
+class Remembering(Dataset):
+    """It keeps every tensor in a dict, beside a list that grows harmlessly and a native cache with a bound."""
+
+    def __init__(self, work):
+        self.tensors, self.seen, self.native = {}, [], Native(work, "keep_recent")
+
+    def __len__(self):
+        return 1024
+
+    def __getitem__(self, index):
+        self.seen.append(str(self.native[index]))
+        tensor = torch.ones(1 << 18)
+        self.tensors[index] = tensor
+        return index
+
+
+@case("memory", says="kept in dataset.tensors, which cases.py:")
+def dict_of_tensors_beside_innocent_growth(work):
+    limit_private_memory(300)
+    return Remembering(work)
+
+
+@functools.cache
+def tokens_of(index):
+    return [f"token {index} {at}" for at in range(10_000)]
+
+
+@case("memory", says="kept in the cache of tokens_of, which cases.py:")
+def cached_function_keeps_small_objects(work):
+    limit_private_memory(200)
+    return Calls(lambda index: len(tokens_of(index)), size=4096)
+
+
+@case("memory", library="libfaults.so")
+def library_never_unmaps_its_frames(work):
+    limit_private_memory(300)
+    native = Native(work, "leak_mapping")
+    return Calls(lambda index, seen: seen.append(str(native[index])), [], size=1024)
+
+
+@case("memory", library="libfaults.so")
 def native_leak_meets_the_address_limit(work):
     limit = psutil.Process().memory_info().vms + (500 << 20)
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
@@ -257,7 +308,7 @@ def decoder_fails_on_a_pair_in_one_batch(work):
     return Native(work, "after_damaged", [41, 45])
 
 
-@case("delayed-corruption", [41])
+@case("delayed-corruption", [41], library="libfaults.so", says="wrote past the end")
 def heap_overrun_found_by_free(work):
     return Native(work, "overrun", [41])
 
@@ -270,6 +321,26 @@ def buffer_released_while_still_listed(work):
 @case("delayed-corruption", [57])
 def function_pointer_overwritten(work):
     return Native(work, "clobber_table", [57])
+
+
+@case("delayed-corruption", [41], library="libfaults.so", says="wrote past the end")
+def overrun_whose_crash_comes_at_random(work):
+    return Native(work, "overrun_into_neighbour", [41], size=2048)
+
+
+@case("delayed-corruption", [41], library="libfaults.so", says="used a freed block")
+def block_is_read_after_an_earlier_sample_freed_it(work):
+    return Native(work, "read_after_free", [41])
+
+
+@case("delayed-corruption", [41], library="libfaults.so", says="used a freed block")
+def write_after_free_breaks_the_allocators_list(work):
+    return Native(work, "write_after_free", [41])
+
+
+@case("delayed-corruption", library="libfaults.so", says="wrote past the end")
+def heap_overrun_in_a_stream(work):
+    return Divided(Native(work, "overrun", [41]))
 
 
 def used(dataset):
@@ -386,6 +457,16 @@ def one_sample_in_100_by_entropy(work):
 def random_crop(index):
     if random.random() < 0.01:
         segfault()
+
+
+def overrun_and_chance(index, overrunning, by_chance):
+    overrunning[index], by_chance[index]
+
+
+@case("flaky")
+def crashes_by_chance_beside_an_unrelated_overrun(work):
+    natives = Native(work, "overrun_of_spare_block", [0, 8]), Native(work, "by_chance")
+    return Calls(overrun_and_chance, *natives, size=4096)
 
 
 @case("flaky")
@@ -506,13 +587,25 @@ def main(name, work):
         on_bad_sample="replace",
         max_retries=0,
         hang_timeout=2,
+        max_worker_memory=None,  # Otherwise a worker that grows would be replaced before it failed.
         on_incident=lambda incident: verdicts.append(incident.verdict),
     )
     with contextlib.suppress(rollcage.WorkerError):
         for _ in rollcage.DataLoader(dataset, 8, num_workers=2, policy=policy, **options):
             if verdicts:
                 break
-    fields = ("cause", "culprits", "confidence", "summary", "evidence", "fix", "fix_confirmed", "script")
+    fields = (
+        "cause",
+        "culprits",
+        "confidence",
+        "summary",
+        "evidence",
+        "fix",
+        "fix_confirmed",
+        "script",
+        "library",
+        "stack",
+    )
     print(json.dumps({name: getattr(verdicts[0], name) for name in fields}))
 
 

@@ -49,6 +49,19 @@ void leak_heap(int index, int damaged) {
     memset(frame, 1, 4 << 20);
 }
 
+/* It never unmaps the frames that it has decoded. */
+void leak_mapping(int index, int damaged) {
+    memset(mmap(NULL, 2 << 20, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 1, 2 << 20);
+}
+
+/* It keeps its latest frames, and frees each in time. */
+void keep_recent(int index, int damaged) {
+    static char *ring[12];
+    static int slot;
+    free(ring[slot = (slot + 1) % 12]);
+    memset(ring[slot] = malloc(2 << 20), 1, 2 << 20);
+}
+
 #ifdef __x86_64__
 // FMA4 would not do here: the first Zen CPUs run it, although they do not list it.
 void xop(int index, int damaged) { __asm__(".byte 0x8f, 0xe8, 0x78, 0xc2, 0xc0, 0x01"); }
@@ -85,6 +98,54 @@ void free_early(int index, int damaged) {
     if (ring[slot = (slot + 1) % 12]) munmap(ring[slot] + *ring[slot], 4096);
     ring[slot] = mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (damaged) mprotect(ring[slot], 4096, PROT_NONE);
+}
+
+/* It writes over the block that lies next to its own, and so crashes only where the heap has put that one. */
+void overrun_into_neighbour(int index, int damaged) {
+    static char *row;
+    static int **next;
+    static int value;
+    if (!row) row = malloc(4096), next = malloc(4096), *next = &value;
+    memset(row, 0x41, damaged ? 4096 + 64 : 4096);
+    if (one_in(40)) value = **next;
+}
+
+static struct frame { long header[4]; int *pixels; } *last_frame;
+static void drop_frame(void) { free(last_frame); }
+
+void read_after_free(int index, int damaged) {
+    static int pixel, calls;
+    if (!last_frame) last_frame = calloc(1, 2000), last_frame->pixels = &pixel;
+    if (damaged) drop_frame(), memset(malloc(2000), 0x41, 2000);
+    if (++calls % 10 == 0 && !damaged) pixel = *last_frame->pixels;
+}
+
+void write_after_free(int index, int damaged) {
+    long *counts = malloc(700), *totals = malloc(700);
+    free(totals), free(counts);
+    if (damaged) counts[0] = 0x4141414141414141;
+}
+
+/* So large a block has a mapping of its own, with room to spare in its last page. */
+void overrun_of_spare_block(int index, int damaged) {
+    static char *block;
+    if (!block) block = malloc(64 << 20);
+    if (damaged) block[(64 << 20) + 100] = 1;
+}
+
+/* These two abort with glibc's words for a damaged heap, whatever the heap's layout is. */
+static void abort_as_glibc(void) { fputs("corrupted double-linked list\n", stderr), abort(); }
+
+void overrun_then_abort(int index, int damaged) {
+    overrun_of_spare_block(index, damaged);
+    if (damaged) abort_as_glibc();
+}
+
+void overrun_then_abort_once(int index, int damaged) {
+    char mark[4096];
+    overrun_of_spare_block(index, damaged);
+    snprintf(mark, sizeof mark, "%s.aborted", getenv("ROLLCAGE_DIR"));
+    if (index == 50 && open(mark, O_CREAT | O_EXCL, 0600) >= 0) abort_as_glibc();
 }
 
 void harmless_overrun(int index, int damaged) { free(memset(malloc(20), 1, damaged ? 21 : 20)); }

@@ -56,6 +56,8 @@ struct {
     char context[8192];
     char keys[1 << 20];    /* This has a line for each recent batch. The last is being loaded. */
     char random[12288];    /* These are the generators' states when that batch began. */
+    /* If guard pages are on, this adds what they know about the crash to the report. */
+    void (*explain)(char *address, void (*field)(const char *, uint64_t));
 } rollcage_settings;
 #define S rollcage_settings
 
@@ -230,6 +232,10 @@ static uint64_t write_report(int number, siginfo_t *info, ucontext_t *context, i
     field("signature", signature |= 1);
     section("frames");
     for (int i = 0; i < depth; i++) field(interrupted[i] ? "at" : "after", frames[i]);
+    if (crashing && S.explain) {
+        section("damage");
+        ATTEMPT(S.explain(number == SIGSEGV && info->si_code > 0 ? info->si_addr : NULL, field));
+    }
     if (crashing) note_sender(info);
     if (number == SIGILL && info->si_code > 0) {
         section("instruction");

@@ -50,6 +50,7 @@ class _Settings(ctypes.Structure):
         ("context", ctypes.c_char * 8192),
         ("keys", ctypes.c_char * (1 << 20)),
         ("random", ctypes.c_char * 12288),
+        ("explain", ctypes.c_void_p),
     )
 
 
@@ -134,6 +135,13 @@ def arm_worker(status_page: int, parent: int, is_trial: bool) -> None:
             _library.rollcage_note_sender_of(int(number))
     arm()
     cover_new_threads()
+
+
+def report_in_trial(status_page: int) -> None:
+    """Make a trial write a crash report after all. It has both stacks, but there is no snapshot and no core."""
+    _configure(report=status_page)
+    settings.inspector, settings.core_folder = (ctypes.c_char_p * 8)(), b""
+    arm()
 
 
 def leave_no_core() -> None:

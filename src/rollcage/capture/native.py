@@ -11,13 +11,18 @@ from collections.abc import Sequence
 
 from rollcage.capture import symbols
 from rollcage.capture.report import Report
+from rollcage.records import damage, messages
 from rollcage.records.descriptions import NOT_MAPPED, NULL_POINTER, STACK_OVERFLOW, FaultRegion
 from rollcage.records.incident import Frame
 
-_RUNTIME = re.compile(r"(libc|libm|libdl|librt|libpthread|libstdc\+\+|libc\+\+(abi)?|libgcc_s|ld|_handler)[.-]|\[vdso")
+_RUNTIME = re.compile(
+    r"(libc|libm|libdl|librt|libpthread|libstdc\+\+|libc\+\+(abi)?|libgcc_s|ld|_handler|_guard_pages)[.-]|\[vdso"
+)
 _INTERPRETER = re.compile(r"(lib)?python(\d|$)")
 _MOST_FRAMES = 96
 _LONGEST_CYCLE = 16
+_DAMAGE_KINDS = dict(enumerate((damage.OVERRUN, damage.UNDERRUN, damage.USE_AFTER_FREE, damage.DOUBLE_FREE), 1))
+"""guard_pages.c has the same numbers."""
 
 
 def is_interpreter(frame: Frame) -> bool:
@@ -29,7 +34,7 @@ def runs_python(frame: Frame) -> bool:
     return frame.function.startswith("_PyEval_EvalFrameDefault")
 
 
-def _is_runtime(frame: Frame) -> bool:
+def is_runtime(frame: Frame) -> bool:
     """Return whether the frame belongs to the interpreter, the C or C++ runtime, or our own handler."""
     return is_interpreter(frame) or _RUNTIME.match(os.path.basename(frame.module or "")) is not None
 
@@ -47,8 +52,13 @@ def stack_of(report: Report, lines: dict[int, tuple[str, str, int]]) -> tuple[li
     frames = _named(report, raw, lines)
     # A faulthandler that was enabled after us gets the signal first, and raises it again from its handler.
     inner = next((number for number, (by_signal, _) in enumerate(raw) if by_signal and number), 0)
-    relayed = 0 < inner <= 6 and all(map(_is_runtime, frames[:inner])) and "sender" in report.numbers
+    relayed = 0 < inner <= 6 and all(map(is_runtime, frames[:inner])) and "sender" in report.numbers
     return _folded(frames[inner:] if relayed else frames)[:_MOST_FRAMES][::-1], relayed
+
+
+def callers(report: Report, addresses: Sequence[int]) -> list[Frame]:
+    """Return a Frame for each return address, by the report's memory map."""
+    return _named(report, [(False, address) for address in addresses], {})
 
 
 def _named(report: Report, raw: Sequence[tuple[bool, int]], lines: dict[int, tuple[str, str, int]]) -> list[Frame]:
@@ -94,19 +104,49 @@ def _folded(frames: list[Frame]) -> list[Frame]:
 def frame_at_fault(stack: Sequence[Frame]) -> Frame | None:
     """Return the innermost frame outside the runtime and the interpreter. The search stops at Python code."""
     own = itertools.takewhile(lambda frame: not runs_python(frame), reversed(stack))
-    return next((frame for frame in own if frame.module and not _is_runtime(frame)), None)
+    return next((frame for frame in own if frame.module and not is_runtime(frame)), None)
+
+
+def function_and_library(frame: Frame) -> str:
+    """Return words such as "expand() in libmasks.so", or only the library if the function has no known name."""
+    library = os.path.basename(frame.module or "")
+    return library if frame.function.startswith("+") else f"{messages.short_function(frame.function)}() in {library}"
 
 
 def fault_address(report: Report, relayed: bool) -> int | None:
     """Return the address whose use caused the crash, if it is known."""
     numbers = report.numbers
+    if (damaged := report.numbers_in("damage").get("address")) is not None:
+        return damaged
     if relayed and numbers.get("signal") in (signal.SIGSEGV, signal.SIGBUS):
         return numbers.get("last_fault")
     # With SI_KERNEL the CPU gave no address, as for a pointer that is not canonical, and the field is 0.
     return numbers.get("address") if numbers.get("code") != 0x80 else None
 
 
+def _damage_in(report: Report) -> damage.Damage | None:
+    """Return the damage for which guard pages have stopped the process, if they have."""
+    numbers = report.numbers_in("damage")
+    if "caller" not in numbers or (kind := _DAMAGE_KINDS.get(numbers.get("kind", 0))) is None:
+        return None
+    start, size, reach = numbers.get("start", 0), numbers.get("size", 0), numbers.get("reach")
+    # Python rounds a small block up to a multiple of 16 bytes, and glibc to 8 bytes more than such a multiple.
+    usable = (size + 15) // 16 * 16 if numbers.get("of_python") else max(24, (size + 7) // 16 * 16 + 8)
+    by = frame_at_fault(callers(report, [numbers["caller"]]))
+    return damage.Damage(
+        kind,
+        size,
+        numbers.get("address", 0) - start,
+        is_noticed_later=reach is not None,
+        may_be_earlier=not numbers.get("in_this_step") and (reach is not None or kind != damage.OVERRUN),
+        is_in_padding=kind == damage.OVERRUN and reach is not None and reach - start <= usable and reach % 16 != 0,
+        by=function_and_library(by) if by else None,
+    )
+
+
 def describe_address(report: Report, address: int) -> FaultRegion:
+    if (found := _damage_in(report)) is not None:
+        return FaultRegion(found.text())
     region = report.region_at(address)
     forbidden = region is None or region.permissions.startswith("---")
     if address < 1 << 16:

@@ -27,6 +27,7 @@ _FLAGS = [option for option in policy_flags.options() if option.name in ("hang_t
 @click.option("--limit", type=int, metavar="N", help="Only the first N samples, as of an endless stream.")
 @click.option("--out", metavar="FILE", help="Write the bad samples as a quarantine file.")
 @click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster; `local` starts a private one.")
+@click.option("--guard", is_flag=True, help="Also list samples that write out of bounds without crashing.")
 @click.option("--restart", is_flag=True, help="Begin anew, though an earlier scan is unfinished.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def scan(target: str, as_json: bool, hang_timeout: Any, start_method: Any, **options: Any) -> None:

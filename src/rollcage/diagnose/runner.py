@@ -111,6 +111,8 @@ class TrialRunner:
             raise Untested(f"no trial could be started: {error}") from None
         for trial, outcome in zip(trials, outcomes, strict=True):
             self.lost_settings.update(outcome.lost_settings)
+            if outcome.set_up_errors and trial.start_mode == "usual":
+                raise Untested(outcome.set_up_errors[0])
             if outcome.set_up_errors:
                 raise Untested(f"a clean interpreter could not be used, as {outcome.set_up_errors[0]}")
             if outcome.failure and outcome.failure.booting and trial.call is None:

@@ -8,10 +8,11 @@ times faster than classes.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from rollcage.records.damage import Guard
 from rollcage.records.streams import RecordCopy, RecordPlace, StreamLog
 
 PrivateStates = dict[str, "bytes | TaskRun | str | None"]
@@ -75,12 +76,16 @@ class WorkerConfig:
     dataset is map-style. Otherwise only a stream's is taken, now and then."""
     reachable: Reachable | None = None
     """Under fork the search runs once, in the training process, because in a worker it would copy the shared pages."""
-    max_memory: int | None = None
+    max_memory: int | Literal["auto"] | None = None
     state_request: Any = None
     """A library's loader that keeps checkpoints of its own sets this to a `StateRequest`."""
     checker: Callable[[Any, memoryview], Callable[[Any], bytes]] | None = None
     """A scan sets this. It is called with the worker's fetcher and status page, and returns the function that
     answers each task in place of making a batch."""
+    guard: Guard | None = None
+    """A scan with guard pages sets this, so that its trials have them too."""
+    reports_opening: bool = False
+    """If this is true, a stream's worker sends checksums of its first records, by which duplicates are noticed."""
 
 
 class Descriptors(NamedTuple):
@@ -154,11 +159,10 @@ class TaskRun(NamedTuple):
     """This is the time that the whole run took."""
 
 
-StartMode = Literal["usual", "after-use", "used", "clean", "configured", "checked"]
+StartMode = Literal["usual", "after-use", "used", "clean", "configured"]
 """This says how a trial's process starts. With "usual" it starts as the pool's workers do. With "after-use" it is
 forked from such a process after that has loaded a sample, and "used" is the same without that fork. With "clean" it is
-a new interpreter. "configured" is a new interpreter that is given the settings in the user's modules, and "checked" is
-one with glibc's heap checks on."""
+a new interpreter. "configured" is a new interpreter that is given the settings in the user's modules."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,6 +183,8 @@ class Trial:
     as_main: bool = False
     """If this is true, `get_worker_info()` returns None, as it does without workers."""
     start_mode: StartMode = "usual"
+    guard: Guard | None = None
+    """If this is set, the trial has guard pages, and its crash comes with the evidence that a worker's would."""
     shares_files: bool = False
     """If this is true, inherited files keep the position that they share with other forks, as in torch's workers."""
     rounds_until: int = 0
@@ -203,6 +209,9 @@ class Trial:
     log: StreamLog = field(default_factory=StreamLog)
     call: Callable[[WorkerConfig], object] | None = None
     """If this is set, the trial loads nothing. It calls this function with the dataset as a worker is given it."""
+    watcher: Callable[[WorkerConfig], Iterator[object]] | None = None
+    """If this is set, the iterator that it returns is advanced before each task, and the trial ends when that does.
+    Anything but None that it yields is an answer, and lets no task be done."""
 
     @classmethod
     def of(cls, task: bytes, times: int = 1, **options: Any) -> Trial:
@@ -253,7 +262,7 @@ RAISED = 14
 DIVERGED = 15
 """A replay gave other data. The body is the event that this amounts to."""
 OVER_MEMORY = 16
-"""The worker is past its memory limit, and waits to be replaced."""
+"""The worker has grown too much, and waits to be replaced. The body is the event that this amounts to."""
 NOTE = 17
 """From a trial, this carries the name of one of its outcome's lists, and an entry for that list. From a worker, it
 carries a sentence that says why the worker may not continue exactly as its predecessor would have, or a

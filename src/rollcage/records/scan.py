@@ -120,6 +120,7 @@ class Scan(PartialScan, kw_only=True):
     total: int | None
     """This is the number of samples to scan. It is None for a stream without a limit."""
     seconds: float = 0.0
+    guard: bool = False
 
     def missing(self) -> list[range]:
         """Return the ranges of positions that have not been scanned yet."""

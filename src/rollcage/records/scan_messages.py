@@ -65,7 +65,8 @@ def summary(scan: Scan) -> str:
     of = f" of {scan.total:,}" if scan.missing() and scan.total is not None else ""
     found = counted(len(scan.findings), "bad sample") if scan.findings else "no bad sample"
     stopped = f" {scan.stopped}" if scan.stopped else ""
-    return printable(f"{scan.dataset}: scanned {scan.scanned:,}{of} in {scan.seconds:,.1f} s, {found}.{stopped}")
+    scanned = f"{scan.scanned:,}{of}{' with guard pages' * scan.guard}"
+    return printable(f"{scan.dataset}: scanned {scanned} in {scan.seconds:,.1f} s, {found}.{stopped}")
 
 
 def result(scan: Scan) -> ScanResult:

@@ -34,6 +34,8 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     warning: str | None = None
     script: str | None = None
     same_as: str | None = None
+    library: str | None = None
+    stack: list[str] = []
 
     def __str__(self) -> str:
         return "\n".join(verdict_lines(self))
@@ -64,6 +66,7 @@ def verdict_rows(verdict: Verdict) -> list[tuple[str, str]]:
     sections = {
         "cause": [f"{verdict_title(verdict)}: {verdict.summary}"],
         "seen": verdict.evidence,
+        "stack": verdict.stack,
         "tried": [f"{row.failures:{digits}} of {row.runs:{digits}} failed: {row.changed}" for row in verdict.trials],
         "note": [verdict.warning] if verdict.warning else [],
         "fix": [verdict.fix, *([fix_status(verdict)] if verdict.confidence else [])],

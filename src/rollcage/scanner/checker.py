@@ -7,20 +7,22 @@ between loads of samples that are known to be good. Any other failure is left to
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import pickle
 import time
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
-from rollcage.capture import handler, stacks
+from rollcage.capture import guard_pages, handler, stacks
 from rollcage.dataset import sample_names
 from rollcage.dataset.parts import sample_reader
+from rollcage.records.damage import Guard
 from rollcage.records.failure import Failure
 from rollcage.records.keys import identity, plain
 from rollcage.records.scan import MOST_EXAMPLES, MOST_STRUCTURES, SLOWEST, Group, PartialScan, SampleWarning
@@ -80,10 +82,15 @@ class SampleChecker:
         batched: bool,
         grouped: bool,
         uniform: bool,
+        guard: Guard | None,
         fetcher: Fetcher,
         status: memoryview,
     ) -> None:
         self._grouped, self._uniform = grouped, uniform
+        self._is_guarded = guard is not None
+        if guard is not None:
+            with contextlib.suppress(guard_pages.Unavailable):  # The scan's first trial reports that, and ends it.
+                guard_pages.switch_on(guard)
         self._control_sample: tuple[Any, Any] | None = None
         """This has the control's key and its loaded sample."""
         self._collate_fn, self._batch_size, self._batched = collate_fn, batch_size, batched
@@ -104,6 +111,7 @@ class SampleChecker:
         self._read = sample_reader(dataset) or (lambda key: dataset.__getitems__([key])[0])
         if not self._batched or (self._collate_fn is None and _has_own_getitem(dataset)):
             self._read = functools.partial(operator.getitem, dataset)
+        self._read = self._guarded(self._read)
         reached, step = task.span.start, self._batch_size if self._collate_fn is not None else len(task.span)
         try:
             for start in task.span[::step]:
@@ -115,12 +123,23 @@ class SampleChecker:
         except _TaskFailed as unfinished:
             self._reply.unfinished = unfinished.args
             reached = unfinished.args[0].start if self._collate_fn is None else reached
+        self._check_all_blocks()
         part.done = [(task.span.start, reached)]
         self._reply.raised = [(position, failure) for position, failure in self._reply.raised if position < reached]
         for structure, group in self._structures.items():
             part.structures.setdefault(structures.in_words(structure)[:500], Group()).add(group)
         self._reply.seconds = time.perf_counter() - began
         return pickle.dumps(self._reply)
+
+    def _guarded(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """With guard pages, have the function check the blocks that it has allocated before it returns."""
+        return guard_pages.checking(function, all_blocks=False) if self._is_guarded else function
+
+    def _check_all_blocks(self) -> None:
+        """With guard pages, check the older blocks too. That takes too long to be done for each sample."""
+        if self._is_guarded:
+            self._status[POSITION] = -1
+            guard_pages.checker(all_blocks=True)()
 
     def _key(self, position: int) -> Any:
         span, keys = self._task.span, self._task.keys
@@ -156,6 +175,10 @@ class SampleChecker:
             while notes and len(samples) < self._batch_size and self._task.keys is not None:
                 samples.append(self._attempt(batch, FETCH, self._read, self._key(notes[0][0])))
         if keep and (in_bulk or samples):
+            if len(batch) == len(
+                self._task.span
+            ):  # A task that is sent again is one batch. This tells its stages apart.
+                self._check_all_blocks()
             try:
                 self._attempt(batch, COLLATE, self._collate_fn, samples if self._batched else samples[0])
             except _TaskFailed:
@@ -182,7 +205,7 @@ class SampleChecker:
         """Call the function, and turn an exception into _TaskFailed for these positions."""
         self._status[STAGE], self._status[POSITION] = stage, -1
         try:
-            return function(argument)
+            return self._guarded(function)(argument)
         except Exception as error:
             raise _TaskFailed(batch, stacks.failure_of(error, "fetch" if stage == FETCH else "collate", None)) from None
 
@@ -228,11 +251,11 @@ class SampleChecker:
 
         Items that an earlier worker has checked are skipped.
         """
-        status = self._status
+        status, next_item = self._status, self._guarded(Fetcher.next_item)
         try:
             while True:
                 status[REPLAYED] = position - self._streamed
-                sample = self._fetcher.next_item()
+                sample = next_item(self._fetcher)
                 self._streamed += 1
                 if self._streamed > position:
                     return [sample]

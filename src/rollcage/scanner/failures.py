@@ -11,16 +11,18 @@ from typing import Any
 
 import msgspec
 
-from rollcage.capture import stream_hints
+from rollcage.capture import guard_pages, stream_hints
 from rollcage.dataset import labels, samplers
+from rollcage.diagnose import damage_reports
 from rollcage.diagnose.sample_trials import SampleTrials
 from rollcage.records import messages, words
+from rollcage.records.damage import OVERRUN, USE_AFTER_FREE, Damage, Guard
 from rollcage.records.descriptions import A_SCAN, LoaderDescription
 from rollcage.records.exception_types import sounds_transient
 from rollcage.records.failure import Failure
 from rollcage.records.incident import Incident
 from rollcage.records.keys import identity, plain
-from rollcage.records.protocol import UNCHANGED, Checkpoint, Trial
+from rollcage.records.protocol import UNCHANGED, Checkpoint, Trial, WorkerConfig
 from rollcage.records.quarantine import key_cell
 from rollcage.records.scan import FailedSample, Group, PartialScan, SampleWarning
 from rollcage.records.streams import PARTLY_DELIVERED, BadRecord
@@ -34,6 +36,8 @@ from rollcage.supervisor.pool import Pool
 from rollcage.supervisor.trials import run_trials
 from rollcage.transport.tasks import TaskPickler
 
+QUICK = Guard(is_quick=True)
+"""A scan uses guard pages with these settings."""
 _PROBES, _PROBES_OF_A_HANG = 16, 3
 _MOST_DEATHS = 6
 """After this many deaths at one position that no trial confirmed, the scan reports it and goes on."""
@@ -43,11 +47,30 @@ _COMPARISON_SAMPLES = 5
 _FITS_NO_BATCH = "It fails in a batch with samples that load together."
 _INCIDENTS_PER_ERROR = 3
 _CANNOT_GO_ON = "A stream cannot be read past an item that fails, unless rollcage.samples() marks its record."
+_NO_GUARD = "--guard cannot be used: {}. A scan without it still finds the samples that crash."
 _LOADS_AGAIN = "It loaded at the end of the scan, so it is no longer blamed. Its storage may have had an outage."
 
 
 class CannotScan(RuntimeError):
     """The scan cannot go on, and no single sample is at fault. The message says what to do."""
+
+
+def require_guard_pages() -> None:
+    """Raise CannotScan if guard pages cannot be used on this machine."""
+    try:
+        guard_pages.require()
+    except guard_pages.Unavailable as why:
+        raise CannotScan(_NO_GUARD.format(why)) from None
+
+
+def _try_guard_pages(_: WorkerConfig) -> None:
+    guard_pages.switch_on(QUICK)
+
+
+def _cause(incident: Incident) -> str:
+    """Say how and where a sample failed. Samples that fail in the same way get the same text."""
+    damage = Damage.of(incident)
+    return messages.cause(incident) if damage is None else damage_reports.in_brief(damage, incident)
 
 
 class Outage(Exception):
@@ -79,6 +102,7 @@ class FailureClassifier:
         """A worker may confirm so many exceptions in a row by itself."""
         self._raised_at: set[int] = set()
         self._plan, self._pool = plan, pool
+        self._guard = QUICK if plan.guard else None
         self._pickler = TaskPickler()
         self.records = StreamRecords(pool, plan.batched)
         self._deaths: Counter[int] = Counter()
@@ -142,10 +166,12 @@ class FailureClassifier:
     def find_controls(self) -> None:
         """Find up to two samples that load, from all over the dataset. Raises CannotScan if there is none."""
         plan, failures = self._plan, list[Failure]()
+        if plan.guard and (errors := run_trials(self._pool, [Trial(call=_try_guard_pages)], None)[0].set_up_errors):
+            raise CannotScan(_NO_GUARD.format(errors[0]))
         if plan.keys is None:
             return
         for key in self._spread():
-            trial = self._trial([key] * plan.batch_size, collate=plan.collate_fn is not None)
+            trial = self._trial([key] * plan.batch_size, collate=plan.collate_fn is not None, guard=self._guard)
             if (failure := run_trials(self._pool, [trial], None)[0].failure) is None:
                 self.controls.append(key)
             else:
@@ -159,10 +185,13 @@ class FailureClassifier:
 
     def set_up_fault(self, failure: Failure, which: str) -> str:
         """Return the message for a scan that stops because the samples described by `which` all failed."""
-        incident = failure.incident()
-        lines = [f"the set-up is at fault, not the data: {which} failed. The first {messages.cause(incident)}"]
+        incident = (failure := self._at_the_write(failure, self._spread()[:1])).incident()
+        lines = [f"the set-up is at fault, not the data: {which} failed. The first {_cause(incident)}"]
         lines += messages.place_lines(incident) + [f"said  {line}" for line in failure.message.splitlines()[-2:]]
-        if failure.stage == "init" and self._plan.start_method != "fork":
+        if (damage := Damage.of(incident)) is not None:
+            seen = damage_reports.in_full(damage, incident)
+            lines.append(f"{seen} The bug is in that code, whatever the sample: repair it, or scan without --guard.")
+        elif failure.stage == "init" and self._plan.start_method != "fork":
             lines.append(
                 f'With {self._plan.start_method}, a script must call scan() under `if __name__ == "__main__":`.'
             )
@@ -171,6 +200,17 @@ class FailureClassifier:
         else:
             lines.append("If building the dataset used that library, try --start-method spawn, or ask `rollcage why`.")
         return "\n  ".join(map(words.printable, lines))
+
+    def _at_the_write(self, failure: Failure, keys: Keys) -> Failure:
+        """If guard pages have noticed an overrun only afterwards, load the samples again to stop the write itself."""
+
+        def run_again(size: int) -> Failure | None:
+            if self._plan.keys is None:
+                return None
+            trial = self._trial(keys, collate=failure.stage != "fetch", guard=QUICK._replace(exact_size=size))
+            return run_trials(self._pool, [trial], None)[0].failure
+
+        return damage_reports.at_the_write(failure, run_again)
 
     def raised(self, position: int, failure: Failure) -> ScanUpdate:
         """Return the update for an exception that the worker has confirmed."""
@@ -300,8 +340,9 @@ class FailureClassifier:
                 f"Workers failed here {_MOST_DEATHS} times, but no trial confirmed it. `rollcage why` finds the cause."
             )
             return self._give_up_on(span, failure, text, alone=False)
+        failure = damage_reports.at_the_write(failure, lambda _: None)
         incident = self._incident(failure, span, "retried", text, sample_name=name)
-        detail = f"{messages.cause(incident)}; `rollcage why` can look into incident {incident.id}"
+        detail = f"{_cause(incident)}; `rollcage why` can look into incident {incident.id}"
         warning = SampleWarning(span.start, plain(self._plan.key_at(span.start)), name, detail)
         return ScanUpdate(PartialScan(unsteady=Group(1, [warning])), [incident])
 
@@ -327,8 +368,13 @@ class FailureClassifier:
     ) -> ScanUpdate:
         """Return the update that reports a bad sample. Only one that fails `alone` gets a quarantine entry."""
         key = self._plan.key_at(position)
+        failure = self._at_the_write(failure, [key])
+        kind, message = failure.kind, failure.message[-500:]
+        if (damage := damage_reports.damage_in(failure)) is not None:
+            kind, message = USE_AFTER_FREE if damage.is_freed else OVERRUN, damage.text()
+            text = f"{damage_reports.in_full(damage, failure.evidence)} {text}"
         incident = self._incident(failure, range(position, position + 1), "skipped", text, sample_name=name)
-        cause = messages.cause(incident) + ("" if alone else ", but not alone")
+        cause = _cause(incident) + ("" if alone else ", but not alone")
         is_stream, entry = self._plan.keys is None, None
         if alone and (quarantine_key or not is_stream):
             entry = list(labels.entry_for(self._plan.dataset, quarantine_key if is_stream else key, name, cause))
@@ -341,9 +387,9 @@ class FailureClassifier:
             key=plain(key),
             position=position,
             name=name,
-            kind=failure.kind,
+            kind=kind,
             cause=cause,
-            message=failure.message[-500:],
+            message=message,
             alone=alone,
             companions=companions or [],
             incident=incident.id if stored else None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import multiprocessing
@@ -11,11 +12,12 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from rollcage.diagnose.damage_reports import damage_in
 from rollcage.records import log, protocol
 from rollcage.records.failure import Failure
 from rollcage.records.protocol import Reply, Resume, WorkerConfig
 from rollcage.scanner.checker import SampleChecker, ScanReply, ScanTask
-from rollcage.scanner.failures import CannotScan, FailureClassifier, Outage, ScanUpdate
+from rollcage.scanner.failures import QUICK, CannotScan, FailureClassifier, Outage, ScanUpdate
 from rollcage.scanner.plan import Plan
 from rollcage.supervisor.hangs import HangLimits
 from rollcage.supervisor.launcher import TemplateLost
@@ -45,6 +47,7 @@ class LocalScan:
     def __init__(self, plan: Plan, workers: int, snapshotted: list[int] | None = None) -> None:
         self._plan = plan
         self._workers = [_ScanWorker(number) for number in range(1 if plan.keys is None else workers)]
+        guard = QUICK if plan.guard else None
         config = WorkerConfig(
             dataset=plan.dataset,
             collate_fn=plan.collate_fn or len,
@@ -55,8 +58,9 @@ class LocalScan:
             skip_exceptions=(Exception,) if plan.keys is None else (),
             record_pauses=_PAUSES[:2],
             checker=functools.partial(
-                SampleChecker, plan.collate_fn, plan.batch_size, plan.batched, plan.grouped, plan.uniform
+                SampleChecker, plan.collate_fn, plan.batch_size, plan.batched, plan.grouped, plan.uniform, guard
             ),
+            guard=guard,
         )
         limits = HangLimits.of(plan.hang_timeout, iterable=False, deadline=None)
         context = multiprocessing.get_context(plan.start_method)
@@ -145,6 +149,8 @@ class LocalScan:
             self._close_process(worker)
             return
         serial, span = worker.tasks[0]
+        if (damage := damage_in(failure)) and damage.is_noticed_later and damage.may_be_earlier:
+            failure = dataclasses.replace(failure, position=None)
         if failure.serial != serial or failure.is_outside_tasks:
             yield from self._replace(worker, None, failure)
         elif failure.position is not None:

@@ -40,6 +40,7 @@ class Plan:
     """This is true if any two samples may meet in `default_collate`, so that all must have one shape."""
     hang_timeout: float | str | None = "auto"
     start_method: str = "fork"
+    guard: bool = False
 
     def key_at(self, position: int) -> Any:
         return position if self.keys is None else self.keys[position]
@@ -60,10 +61,12 @@ class Plan:
         collation = getattr(self.collate_fn, "__qualname__", type(self.collate_fn).__name__)
         # Some samples are included, as a Subset that is drawn anew has other samples at the same positions.
         fields = labels.label(self.dataset), self.total, marks, collation, self.batch_size
-        return f"{type(self.dataset).__name__}-{zlib.crc32(ascii(fields).encode()):08x}"
+        return f"{type(self.dataset).__name__}-{zlib.crc32(ascii(fields).encode()):08x}" + "-guard" * self.guard
 
 
-def plan_for(data: Any, limit: int | None, hang_timeout: float | str | None, start_method: str | None) -> Plan:
+def plan_for(
+    data: Any, limit: int | None, hang_timeout: float | str | None, start_method: str | None, guard: bool = False
+) -> Plan:
     loader = data if isinstance(data, DataLoader) else None
     dataset, options = data if loader is None else loader.dataset, dict[str, Any]()
     if loader is not None:
@@ -90,6 +93,7 @@ def plan_for(data: Any, limit: int | None, hang_timeout: float | str | None, sta
         total=total,
         hang_timeout=hang_timeout,
         start_method=start_method or "fork",
+        guard=guard,
         **options,
     )
 

@@ -31,7 +31,7 @@ class ScanProgress:
 
     def __init__(self, plan: Plan, restart: bool) -> None:
         now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
-        self.scan = Scan(dataset=labels.described(plan.dataset), time=now, total=plan.total)
+        self.scan = Scan(dataset=labels.described(plan.dataset), time=now, total=plan.total, guard=plan.guard)
         self._store = Store(default_directory())
         self._path = self._store.directory / scan.FOLDER / f"{plan.identity()}.json"
         self._held = contextlib.ExitStack()

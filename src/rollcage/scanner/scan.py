@@ -33,6 +33,7 @@ def scan(
     hang_timeout: float | Literal["auto"] | None = "auto",
     start_method: Literal["fork", "spawn", "forkserver"] | None = None,
     restart: bool = False,
+    guard: bool = False,
 ) -> ScanResult:
     """Load every sample in isolated workers, and report those that crash, hang or raise.
 
@@ -48,12 +49,13 @@ def scan(
         hang_timeout: As in Policy.
         start_method: As in Policy.
         restart: Begin anew, though an earlier scan is unfinished.
+        guard: Also report the samples that make native code write out of bounds without crashing.
 
     Raises:
         ValueError: The target or an argument cannot be used.
-        RuntimeError: Every sample fails, or the workers cannot be run.
+        RuntimeError: Every sample fails, the workers cannot be run, or `guard` cannot be used here.
     """
-    options = {"hang_timeout": hang_timeout, "start_method": start_method, "restart": restart}
+    options = {"hang_timeout": hang_timeout, "start_method": start_method, "restart": restart, "guard": guard}
     found = run(target, workers=workers, limit=limit, out=out, ray=ray, on_progress=LogLines(), **options)  # type: ignore[arg-type]
     return scan_messages.result(found)
 
@@ -98,6 +100,7 @@ def run(
     hang_timeout: Any,
     start_method: Any,
     restart: bool,
+    guard: bool,
     on_progress: Callable[[Scan], None],
 ) -> Scan:
     """Run a scan with the arguments of `scan`, and call `on_progress` several times a second."""
@@ -105,13 +108,17 @@ def run(
         raise TargetError("scan needs Linux.")
     from rollcage.dataset import random_state
     from rollcage.scanner import cluster
+    from rollcage.scanner.failures import require_guard_pages
     from rollcage.scanner.local import LocalScan
     from rollcage.scanner.plan import plan_for
     from rollcage.scanner.progress import ScanProgress
 
     _check(workers, limit, out, hang_timeout, start_method)
+    if guard and ray is None:  # Building the dataset may take long, so this is checked first.
+        require_guard_pages()
+    options = limit, hang_timeout, start_method, bool(guard)
     with random_state.kept():
-        plan = plan_for(resolve(target), limit, hang_timeout, start_method)
+        plan = plan_for(resolve(target), *options)
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(contextlib.closing(ScanProgress(plan, restart)))
         if ray is None:
@@ -119,9 +126,7 @@ def run(
             local_scan.classifier.records.continue_from(progress.scan)
             updates = local_scan.run(progress.scan.missing())
         else:
-            updates = cluster.run(
-                plan, progress.scan.missing(), ray, workers, target, (limit, hang_timeout, start_method)
-            )
+            updates = cluster.run(plan, progress.scan.missing(), ray, workers, target, options)
         for update in stack.enter_context(contextlib.closing(updates)):  # type: ignore[type-var]
             with _uninterrupted():
                 progress.add(update)

@@ -50,7 +50,7 @@ class Outcome:
     checksums: list[list[int] | None] = field(default_factory=list)
     """With `Trial.checksums`, this has a list for each of the first tasks, and None where a stream has ended."""
     answers: list[Any] = field(default_factory=list)
-    """This has what `Trial.call` returned."""
+    """This has what `Trial.call` returned, or what `Trial.watcher` yielded."""
     set_up_errors: list[str] = field(default_factory=list)
     """These say why the trial could not be set up as asked, so that it tried nothing."""
 

@@ -10,11 +10,12 @@ import os
 import pickle
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 from rollcage import _torch
-from rollcage.capture import handler, resources
+from rollcage.capture import guard_pages, handler, resources
 from rollcage.dataset import pickling, sample_names
 from rollcage.records import protocol
 from rollcage.records.protocol import UNCHANGED, Descriptors, ResourceUse, Start, Trial, WorkerConfig
@@ -26,7 +27,7 @@ from rollcage.worker import exceptions, new_interpreter, status_page
 from rollcage.worker.fetch import Exhausted, Fetcher
 from rollcage.worker.record_trials import RecordFeeder
 from rollcage.worker.replies import ReplyWriter
-from rollcage.worker.status_page import FETCH, INIT, SERIAL, STAGE, STOP, Stopped, show_progress
+from rollcage.worker.status_page import COLLATE, FETCH, INIT, SERIAL, STAGE, STOP, Stopped, show_progress
 
 _PR_SET_PDEATHSIG = 1
 _MOST_CHECKSUMS = 100_000
@@ -43,6 +44,7 @@ class TrialRun:
     status: memoryview
     replies: ReplyWriter
     _checksums_sent: int = 0
+    _check_blocks: Callable[[], object] | None = None
 
     def run(self, start: Start, descriptors: Descriptors) -> None:
         # On Ctrl-C the training process sets STOP, which ends the trial between two samples.
@@ -53,19 +55,27 @@ class TrialRun:
                 os.set_inheritable(descriptors.channel, True)  # The call may start another program by exec.
                 os.set_inheritable(descriptors.parent_pipe, True)
                 self._note("answers", trial.call(self.config))
-            elif trial.start_mode in ("clean", "configured", "checked"):
+            elif trial.start_mode in ("clean", "configured"):
                 start = dataclasses.replace(start, job=dataclasses.replace(trial, start_mode="usual"))
                 new_interpreter.exec_new(self.config, start, descriptors, trial.start_mode)
             else:
+                self._start_guarding(descriptors)
                 status_page.end_boot(descriptors.status_page)
                 self._feed_records() if trial.records else self._load_all()
-        except pickling.NotPortable as error:
+        except (pickling.NotPortable, guard_pages.Unavailable) as error:
             self._note("set_up_errors", str(error))
         except Exception as error:
             failure = self.fetcher.failure_of(error)
             if trial.records:
                 failure = self.fetcher.steps.with_record(failure)
         self.replies.send(protocol.LOADED, 1, failure)
+
+    def _start_guarding(self, descriptors: Descriptors) -> None:
+        if (guard := self.trial.guard or self.config.guard) is not None:
+            guard_pages.switch_on(guard)
+            self._check_blocks = guard_pages.checker(all_blocks=True)
+        if self.trial.guard is not None:
+            handler.report_in_trial(descriptors.status_page)
 
     def _note(self, name: str, entry: object) -> None:
         """Add an entry to the list of that name in the trial's Outcome."""
@@ -95,6 +105,8 @@ class TrialRun:
         fetcher.initialise(trial.worker_id, trial.workers)
         # This is done again, as the dataset's modules or worker_init_fn may have raised the limit.
         handler.leave_no_core()
+        if self._check_blocks is not None and fetcher.read is not None:
+            fetcher.read = guard_pages.checking(fetcher.read, all_blocks=True)
         if trial.as_main:
             _torch.forget_worker_info()
         for key in trial.about:
@@ -113,7 +125,7 @@ class TrialRun:
                 fetcher.restore(trial.checkpoint)
             fetcher.redraw(trial.redraw)
             deadline, held = time.monotonic() + trial.most_seconds, self._held()
-            for number, task in enumerate(self._tasks(), 1):
+            for number, (_, task) in enumerate(zip(self._turns(), self._tasks(), strict=False), 1):
                 self.status[SERIAL] = number
                 try:
                     self._load(pickle.loads(task))
@@ -132,6 +144,14 @@ class TrialRun:
                 if self._held() - held > trial.most_growth or time.monotonic() > deadline:
                     return
 
+    def _turns(self) -> Iterator[None]:
+        """Yield before each task that the trial's watcher lets be done, and pass on its answers."""
+        for answer in itertools.repeat(None) if self.trial.watcher is None else self.trial.watcher(self.config):
+            if answer is None:
+                yield None
+            else:
+                self._note("answers", answer)
+
     def _tasks(self) -> Iterator[bytes]:
         def in_turn() -> Iterator[bytes]:
             for round_number in itertools.count():
@@ -148,13 +168,19 @@ class TrialRun:
         return itertools.islice(in_turn(), trial.rounds_until or None)
 
     def _load(self, task: object) -> None:
+        fetch: Callable[[Any], Any] = self.fetcher.fetch
+        if self._check_blocks is not None:
+            fetch = guard_pages.checking(fetch, all_blocks=True)
         if self.trial.collate:
             # The digest reads the batch's memory, as sending would.
-            self._note_checksums([self.fetcher.load(task).digest(0, whole=True)])
+            self._note_checksums([self.fetcher.load(task, fetch).digest(0, whole=True)])
             self.arena.finish_batch()
+            if self._check_blocks is not None:
+                self.status[STAGE] = COLLATE
+                self._check_blocks()
             return
         try:
-            samples = self.fetcher.fetch(task)
+            samples = fetch(task)
         except StopIteration:
             if self.config.iterable:
                 raise Exhausted from None

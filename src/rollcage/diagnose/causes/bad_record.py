@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import msgspec
 
-from rollcage.diagnose import experiments, stream_order
+from rollcage.diagnose import experiments, guard_trials, stream_order
 from rollcage.diagnose.context import FailureContext
+from rollcage.diagnose.damage_reports import damage_in
 from rollcage.diagnose.runner import TrialRunner, Untested
 from rollcage.records import messages
 from rollcage.records.failure import suggests_heap_damage
@@ -56,14 +57,19 @@ def _exclude_other_causes(runner: TrialRunner, tasks: int) -> Verdict | str:
         return f"{fails}, but another worker does not get much further."
     if tasks > 1 and stream_order.is_fixed([replays[0], other]):
         return f"{fails}, but another worker reads the same records."
-    for start_mode, changed in [("configured", "in a clean interpreter"), ("checked", "under glibc's heap checks")]:
-        if start_mode == "checked" and runner.lost_settings:  # That interpreter would run without those settings.
-            continue
-        outcome = runner.one(f"the same, {changed}", runner.trial(context.task_runs, start_mode=start_mode))
-        if not experiments.is_steady(runner, [*replays, outcome]):
-            return f"{fails}, but not in the same way {changed}."
-        if outcome.failure and suggests_heap_damage(outcome.failure.message):
-            return f"{fails}, but with a damaged heap, which an earlier record may have left."
+    clean = runner.one("the same, in a clean interpreter", runner.trial(context.task_runs, start_mode="configured"))
+    if not experiments.is_steady(runner, [*replays, clean]):
+        return f"{fails}, but not in the same way in a clean interpreter."
+    if clean.failure and suggests_heap_damage(clean.failure.message):
+        return f"{fails}, but with a damaged heap, which an earlier record may have left."
+    guarding = guard_trials.settings(runner, clean.seconds)
+    guarded = runner.one("the same, with guard pages", runner.trial(context.task_runs, **guarding))
+    if (damage := damage_in(guarded.failure)) and (
+        damage.is_noticed_later or damage.may_be_earlier or guarded.place != clean.place
+    ):
+        return f"{fails}, but guard pages find damage that an earlier record may have done."
+    if damage is None and not experiments.is_steady(runner, [*replays, guarded]):
+        return f"{fails}, but not in the same way with guard pages."
     evidence = [
         "A replay fails at that item every time, also with other random draws and in a clean interpreter.",
         "Another worker reads twice as many items. The record was not tried alone.",

@@ -7,14 +7,15 @@ import math
 
 import msgspec
 
-from rollcage.diagnose import experiments, reproduction
+from rollcage.diagnose import experiments, guard_trials, reproduction
 from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.runner import TrialRunner, Untested
 from rollcage.records import words
+from rollcage.records.descriptions import NULL_POINTER
 from rollcage.records.exception_types import sounds_transient
 from rollcage.records.incident import Incident
 from rollcage.records.keys import identity, plain
-from rollcage.records.verdict import Verdict
+from rollcage.records.verdict import TrialCount, Verdict
 from rollcage.recovery.blame import BlameResult, Keys
 from rollcage.supervisor.trials import Outcome
 
@@ -81,7 +82,28 @@ def examine(runner: TrialRunner) -> Verdict | str:
         fix_confirmed=confirmed,
         script=script,
     )
-    return _worded(context, verdict)
+    verdict = _worded(context, verdict)
+    with runner.if_possible():
+        if (access := _bad_access(runner, failing)) is not None:
+            summary = f"{verdict.summary} Before that, {access.clause}."
+            return access.added_to(msgspec.structs.replace(verdict, summary=summary))
+    return verdict
+
+
+def _bad_access(runner: TrialRunner, keys: Keys) -> guard_trials.BadAccess | None:
+    """Return the overrun or use after free that these samples make and others do not, if the crash may come of one."""
+    context = runner.context
+    is_wild = context.incident.signal == "SIGSEGV" and context.incident.fault_region != NULL_POINTER.text()
+    if not is_wild and not guard_trials.died_of_heap_damage(context):
+        return None
+    guarding = guard_trials.settings(runner)
+    trial = runner.loading(keys, **guarding)
+    access = guard_trials.bad_access(runner, trial, runner.one(None, trial))
+    if access is None or access.damage.is_in_padding or not (others := context.keys_besides(keys)[: len(keys)]):
+        return None
+    control = runner.one("other samples, with guard pages", runner.loading(others, **guarding))
+    runner.count(TrialCount(f"{words.samples(keys)}, with guard pages", 1, 1))
+    return access if control.failure is None else None
 
 
 def _without_suspect(incident: Incident) -> Incident:
@@ -122,7 +144,7 @@ def _only_slow(context: FailureContext, outcome: Outcome) -> Verdict:
 
 def restate(context: FailureContext, verdict: Verdict) -> Verdict:
     """Adapt an earlier verdict to this incident's own culprit."""
-    return _worded(context, context.with_own_trials(verdict))
+    return _worded(context, msgspec.structs.replace(context.with_own_trials(verdict), library=None, stack=[]))
 
 
 def _worded(context: FailureContext, verdict: Verdict) -> Verdict:

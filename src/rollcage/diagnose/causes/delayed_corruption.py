@@ -1,216 +1,247 @@
-"""Tests whether an earlier sample damaged the worker's memory, so that the crash came later.
+"""Tests whether earlier work damaged the worker's memory, so that the crash came later.
 
-Whether damage causes a crash depends on the layout of the heap. If a fresh worker does not crash, glibc's heap checks
-are tried, because they notice an overrun as soon as its own block is freed.
+If a replay always crashes, exchanging samples finds the one that it needs, and guard pages then add the write itself.
+But whether damage causes a crash depends on the layout of the heap, so a replay may well pass. Guard pages then find
+the damage all the same, and it remains to show that this is what the job died of.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import math
-import re
+import time
 
-from rollcage.diagnose import experiments, shrinking
+from rollcage.diagnose import culprit_search, experiments, guard_trials
 from rollcage.diagnose.context import FailureContext
-from rollcage.diagnose.experiments import REPEATS
+from rollcage.diagnose.culprit_search import Culprits, FailingTasks
+from rollcage.diagnose.damage_reports import damage_in
+from rollcage.diagnose.experiments import ENOUGH_FAILURES, REPEATS
+from rollcage.diagnose.guard_trials import BadAccess, died_of_heap_damage
 from rollcage.diagnose.runner import TrialRunner, Untested
 from rollcage.records import messages, words
-from rollcage.records.failure import suggests_heap_damage
+from rollcage.records.damage import Damage
+from rollcage.records.descriptions import NULL_POINTER
 from rollcage.records.keys import identity
-from rollcage.records.protocol import StartMode, TaskRun
+from rollcage.records.protocol import StartMode, Trial
 from rollcage.records.verdict import Verdict
 from rollcage.recovery.blame import Keys
 from rollcage.supervisor.trials import Outcome
 
 NAME, RANK = "delayed-corruption", 80
 
-_MOST_NEEDED = 3
-_MOST_CULPRITS = 3
-_ALLOCATOR = re.compile(r"malloc|realloc|calloc|unlink_chunk|(^|_|c)free$")
-_EXCHANGED = "the same, with some samples exchanged for others"
-_CHECKED = "the same batches, under glibc's heap checks"
+_MOST_SEARCHES = 4
+_MOST_COMPARISONS = 10 * ENOUGH_FAILURES
+_GUARDED = "the same batches, with guard pages"
+_UNSTEADY = "its batches do not fail the same way each time"
 
 
 def suggests(context: FailureContext) -> bool:
-    return context.failure.kind in ("crash", "exit") and not context.iterable and not context.from_outside
-
-
-@dataclasses.dataclass
-class _FailingTasks:
-    """Holds a sequence of batches that fails, and runs it with some samples exchanged for harmless ones."""
-
-    runner: TrialRunner
-    task_runs: list[TaskRun]
-    start_mode: StartMode
-
-    def __post_init__(self) -> None:
-        self.batches = [self.runner.context.keys(task_run.tasks[0]) for task_run in self.task_runs]
-        self.keys = [key for batch in self.batches for key in batch]
-        self.filler: Keys = []
-
-    def run(self, changed: str, kept: set[int] | None = None, redraw: int = 0) -> Outcome:
-        """Run the batches. If `kept` is given, the samples at all other positions are exchanged."""
-        task_runs, start = [], 0
-        for task_run, batch in zip(self.task_runs, self.batches, strict=True):
-            if kept is not None:
-                keys = [
-                    key if at in kept else self.filler[at % len(self.filler)] for at, key in enumerate(batch, start)
-                ]
-                task_run = task_run._replace(tasks=(self.runner.context.task_of(keys),))
-            task_runs.append(task_run)
-            start += len(batch)
-        return self.runner.one(changed, self.runner.trial(task_runs, start_mode=self.start_mode, redraw=redraw))
-
-    def shows_failure(self, outcome: Outcome) -> bool:
-        """Return whether the trial failed in the way that is being looked for."""
-        if self.start_mode == "checked":
-            return outcome.failure is not None and suggests_heap_damage(outcome.failure.message)
-        return self.runner.repeats(outcome)
-
-    def fails(self, kept: set[int]) -> bool:
-        return self.shows_failure(self.run(_EXCHANGED, kept))
-
-    def position_of(self, outcome: Outcome) -> int | None:
-        """Return the position, in the whole sequence, of the sample that the trial failed on."""
-        if outcome.failure is None or outcome.failure.position is None:
-            return None
-        return sum(map(len, self.batches[: outcome.begun - 1])) + outcome.failure.position
-
-    def affected_position(self, outcome: Outcome) -> int | None:
-        """Return the position of the sample that only ran into the damage, if that is known.
-
-        The heap checks may stop at the very sample that does the damage, well before the one that the job failed on.
-        """
-        place = self.position_of(outcome)
-        in_flight = place is not None and identity(self.keys[place]) in map(identity, self.runner.context.in_flight)
-        return place if in_flight or self.start_mode != "checked" else None
-
-    def finds_filler(self) -> bool:
-        """Look for harmless samples to exchange others for, and return whether there are any."""
-        spares = self.runner.context.keys_besides(self.keys)
-        for filler in filter(None, [spares, spares[-1:], self.keys[:1], self.keys[-1:]]):
-            self.filler = filler
-            if self.run("as many other samples", set()).failure is None:
-                return True
-        return False
+    return context.failure.kind in ("crash", "exit") and not context.from_outside
 
 
 def examine(runner: TrialRunner) -> Verdict | str:
+    context, ruled_out = runner.context, _UNSTEADY
     blame_result = experiments.blame_in_flight(runner)
     if blame_result.everything_fails or blame_result.alone:
         return "single samples fail too."
     task_runs, replays = experiments.history(runner), experiments.replay(runner)
-    if experiments.is_steady(runner, replays):
-        found = _shrink(*_shortened(_FailingTasks(runner, task_runs, runner.start_mode), replays[0]))
-        if isinstance(found, Verdict) or not suggests_heap_damage(runner.context.incident.message):
-            return found
-    checked = _FailingTasks(runner, task_runs, "checked")
+    if context.iterable:
+        ruled_out = "a stream's records cannot be exchanged for others"
+    elif experiments.is_steady(runner, replays):
+        if isinstance(found := culprit_search.find(FailingTasks(runner, task_runs), replays[0]), Culprits):
+            return _from_replays(runner, found)
+        ruled_out = found.removesuffix(".")
     try:
-        outcome = checked.run(_CHECKED)
-    except Untested:
-        if runner.interrupted or suggests_heap_damage(runner.context.incident.message):
+        trial, outcome = _look_for_damage(runner)
+    except Untested as why:
+        if runner.interrupted or died_of_heap_damage(context):
             raise
-        return "its batches do not fail the same way each time."
-    if checked.shows_failure(outcome):
-        if not _died_in_allocator(runner.context) and not any(map(runner.repeats, replays)):
-            place = checked.position_of(outcome)
-            at = "" if place is None else f" at {words.samples([checked.keys[place]])}"
-            return f"glibc's heap checks do find an overrun{at}, but nothing ties it to this failure."
-        return _shrink(*_shortened(checked, outcome))
-    if (seconds := sum(task_run.seconds for task_run in runner.context.task_runs)) and len(task_runs) < len(
-        runner.context.recent(math.inf)
-    ):
-        raise Untested(
-            f"only the latest batches fit in the budget; all would with {runner.context.command(20 * seconds)}"
+        return f"{ruled_out}. Guard pages were not tried: {why}."
+    if (access := guard_trials.bad_access(runner, trial, outcome)) is not None:
+        return (
+            _without_culprits(runner, access, outcome)
+            if context.iterable
+            else _from_guard_pages(runner, trial, outcome)
         )
-    return "its batches do not fail the same way each time, and glibc's heap checks find nothing."
+    is_cut_short = outcome.failure is None and outcome.begun < experiments.count_tasks(task_runs)
+    is_partial = ruled_out == _UNSTEADY and len(task_runs) < len(context.recent(math.inf))
+    seconds = sum(task_run.seconds for task_run in context.task_runs)
+    if seconds and (is_partial or (is_cut_short and died_of_heap_damage(context))):
+        raise Untested(f"only some of the batches fit in the budget; all would with {context.command(20 * seconds)}")
+    return f"{ruled_out}, and guard pages find nothing{f' in {outcome.begun:,} batches' * is_cut_short}."
 
 
-def _died_in_allocator(context: FailureContext) -> bool:
-    inside = any(_ALLOCATOR.search(frame.function) for frame in context.incident.native_stack[-4:])
-    return inside or suggests_heap_damage(context.incident.message)
+def _look_for_damage(runner: TrialRunner, start_mode: StartMode | None = None) -> tuple[Trial, Outcome]:
+    """Replay the history with guard pages. Raises Untested."""
+    task_runs = experiments.history(runner)
+    # The history of a map-style dataset has lost its times in being split.
+    seconds = max(outcome.seconds for outcome in experiments.replay(runner))
+    guarding = guard_trials.settings(runner, seconds, start_mode)
+    trial = runner.trial(task_runs, most_seconds=runner.share(5), **guarding)
+    outcome = runner.one(_GUARDED + ", in a clean interpreter" * (start_mode is not None), trial)
+    if trial.start_mode == "usual" and damage_in(outcome.failure) is None and died_of_heap_damage(runner.context):
+        return _look_for_damage(runner, "configured")  # The block may be one that the training process had allocated.
+    return trial, outcome
 
 
-def _shortened(failing: _FailingTasks, outcome: Outcome) -> tuple[_FailingTasks, Outcome]:
-    """Return a short end of the history that still fails, or else all of it.
-
-    Every further step replays the history, and damage mostly has its effect soon.
-    """
-    length = 16
-    while length * 2 < outcome.begun:
-        shorter = _FailingTasks(
-            failing.runner, failing.task_runs[outcome.begun - length : outcome.begun], failing.start_mode
-        )
-        if shorter.shows_failure(again := shorter.run("only the last of those batches")):
-            return shorter, again
-        length *= 8
-    return failing, outcome
+def _guarding(trial: Trial) -> dict[str, object]:
+    return {"guard": trial.guard, "start_mode": trial.start_mode, "hang_seconds": trial.hang_seconds}
 
 
-def _shrink(failing: _FailingTasks, failed: Outcome) -> Verdict | str:
-    """Find the earlier samples that the failure needs, and confirm them with other random draws."""
-    if not failing.finds_filler():
-        return "it fails whichever samples come before."
-    keys, cleared = failing.keys, set(range(len(failing.keys)))
-    # Each pair has the positions that a failure needs, and those of them that come before it.
-    sets: list[tuple[list[int], list[int]]] = []
-    while failed.failure is not None:
-        needed = shrinking.needed(sorted(cleared), failing.fails, _MOST_NEEDED) if len(sets) < _MOST_CULPRITS else None
-        if needed is None:
-            return "no few samples account for it."
-        if not (earlier := [at for at in needed if at != failing.affected_position(failed)]):
-            return f"only {words.samples([keys[needed[0]]])} matters, on which it fails after any others."
-        sets.append((needed, earlier))
-        blamed = {identity(keys[at]) for at in earlier}
-        cleared -= {at for at, key in enumerate(keys) if identity(key) in blamed}
-        failed = failing.run(_EXCHANGED, cleared)
-    culprits = list({identity(keys[at]): keys[at] for _, earlier in sets for at in earlier}.values())
-    for needed, earlier in sets:
-        outcomes = []
-        for _ in range(REPEATS):
-            redraw, samples = next(failing.runner.redraws), words.samples([keys[at] for at in earlier])
-            outcomes.append(failing.run(f"other samples, with {samples} put back", set(needed), redraw))
-            control = failing.run(f"the same batches without {words.samples(culprits)}", cleared, redraw)
-            if control.failure or not failing.shows_failure(outcomes[-1]) or outcomes[-1].place != outcomes[0].place:
-                return "no earlier sample accounts for it every time."
-    # The cause is not proven if the failure also takes one particular later sample, as either could be at fault.
-    return _verdict(
-        failing, culprits, min(earlier[0] for _, earlier in sets), all(len(needed) == 1 for needed, _ in sets)
-    )
-
-
-def _verdict(failing: _FailingTasks, culprits: Keys, first: int, proven: bool) -> Verdict:
-    runner, context, incident = failing.runner, failing.runner.context, failing.runner.context.incident
-    samples = words.samples(culprits)
-    proven = proven and (failing.start_mode != "checked" or _died_in_allocator(context))
+def _from_replays(runner: TrialRunner, found: Culprits) -> Verdict:
+    """Return the verdict for samples without which a replay does not crash."""
     evidence = ["The worker's batches fail again with it, whatever the other samples are, and load without it."]
+    access = None
+    try:
+        access = _access_of(runner, found)
+    except Untested as why:
+        evidence.append(f"The write itself was not looked for: {why}.")
+    return _verdict(runner, found.keys, access, evidence, proven=found.suffice, fix_confirmed=True)
+
+
+def _access_of(runner: TrialRunner, found: Culprits) -> BadAccess | None:
+    """Return the harmful access that guard pages find with the culprits and not without them. Raises Untested."""
+    modes: list[StartMode | None] = [None, "configured"] if died_of_heap_damage(runner.context) else [None]
+    for start_mode in modes:
+        guarded = dataclasses.replace(found.failing, guarding=guard_trials.settings(runner, start_mode=start_mode))
+        outcome = guarded.run(f"other samples, with {words.samples(found.keys)} put back", found.needed)
+        if (access := guard_trials.bad_access(runner, guarded.trial(found.needed), outcome)) is not None:
+            is_theirs = guarded.run("as many other samples", set()).failure is None
+            return access if is_theirs and not access.damage.is_in_padding else None
+    return None
+
+
+def _from_guard_pages(runner: TrialRunner, trial: Trial, outcome: Outcome) -> Verdict | str:
+    """Find the samples that guard pages stop, one after another, and decide whether the job died of them."""
+    rest = FailingTasks(runner, experiments.history(runner), _guarding(trial))
+    finds: list[tuple[Culprits, BadAccess]] = []
+    while rest.shows_failure(outcome) and len(finds) < _MOST_SEARCHES:
+        if isinstance(found := culprit_search.find(rest, outcome), str):
+            break
+        alone = found.failing.trial(found.needed)
+        if (access := guard_trials.bad_access(runner, alone, runner.one(None, alone))) is None:
+            break
+        finds.append((found, access))
+        rest = dataclasses.replace(rest, filler=found.failing.filler).exchanging(found.keys)
+        outcome = runner.one("the same batches without those found so far, with guard pages", rest.trial())
+    is_from_a_scan = Damage.of(runner.context.incident) is not None
+    harmful = [(found, access) for found, access in finds if is_from_a_scan or not access.damage.is_in_padding]
+    if not harmful:
+        if (access := guard_trials.bad_access(runner, rest.trial(), outcome)) is not None:
+            return _without_culprits(runner, access, outcome)
+        if not finds:
+            return "guard pages found damage once, and not again."
+        return _not_tied(finds[0][1], f"at {words.samples(finds[0][0].keys)}")
+    culprits, access = [key for found, _ in harmful for key in found.keys], harmful[0][1]
+    evidence = ["That happens with it every time, whatever the other samples are, and not without it."]
+    is_tied, is_whole = _is_tied(runner.context, access), not rest.shows_failure(outcome)
+    if not is_whole:
+        if not is_tied:
+            return _not_tied(access, f"at {words.samples(culprits)} and others")
+        evidence.append("Other samples do damage too. `rollcage scan --guard` lists those that overrun.")
+        return _verdict(runner, culprits, access, evidence, proven=False, fix_confirmed=False)
+    if (crashes := _crashes_only_with_culprits(runner, rest, is_tied)) is None:
+        return f"{_found(access, f'at {words.samples(culprits)}')}, but the crash comes without that too."
+    if not is_tied and not crashes:
+        # An exit or a null pointer is far more often a mistake of its own than the effect of damage.
+        if runner.context.failure.kind != "crash" or runner.context.fault_region == NULL_POINTER:
+            return _not_tied(access, f"at {words.samples(culprits)}")
+        evidence.append("No trial repeated the crash itself, which depends on what lies beside the block.")
+    proven = all(found.suffice for found, _ in harmful) and (is_tied or crashes >= ENOUGH_FAILURES)
+    return _verdict(runner, culprits, access, evidence, proven=proven, fix_confirmed=True)
+
+
+def _is_tied(context: FailureContext, access: BadAccess) -> bool:
+    """Return whether the job died of a damaged heap, or in the very function that makes this access."""
+    places = [(one.library, one.library_function) for one in (context.incident, access.evidence)]
+    is_same_function = places[0] == places[1] and context.library is not None and access.damage.is_freed
+    return died_of_heap_damage(context) or is_same_function
+
+
+def _crashes_only_with_culprits(runner: TrialRunner, rest: FailingTasks, is_tied: bool) -> int | None:
+    """Count the crashes of the history without guard pages. Return None if it crashes without its culprits too."""
+    whole, without = FailingTasks(runner, experiments.history(runner)), dataclasses.replace(rest, guarding={})
+    crashes, deadline = 0, time.monotonic() + runner.share(8)
+    for run in range(1 if is_tied else _MOST_COMPARISONS):
+        redraw = run and next(runner.redraws)
+        if without.run("the same batches without the culprits", redraw=redraw).failure is not None:
+            return None
+        if not is_tied:
+            crashes += whole.run("the same batches with the culprits", redraw=redraw).failure is not None
+        if crashes >= ENOUGH_FAILURES or time.monotonic() > deadline or (not crashes and run >= 4 * REPEATS):
+            break
+    return crashes
+
+
+def _found(access: BadAccess, where: str) -> str:
+    return f"guard pages do find that {access.clause}, {where}"
+
+
+def _not_tied(access: BadAccess, where: str) -> str:
+    return f"{_found(access, where)}, but nothing ties that to this failure."
+
+
+def _without_culprits(runner: TrialRunner, access: BadAccess, outcome: Outcome) -> Verdict | str:
+    """Decide on damage in a stream, or on damage that no particular sample accounts for."""
+    context, where = runner.context, "with no particular sample"
+    if context.iterable:
+        item = "batch" if access.damage.is_noticed_later or access.place[1] is None else "item"
+        number = access.place[0] - 1 if item == "batch" else context.item_at(access.place)
+        where = f"on the way to {item} {number:,} of the stream of {messages.who(context.incident)}, counted from 0"
+    if access.damage.is_in_padding or not _is_tied(context, access):
+        return _not_tied(access, where)
+    with runner.if_possible():
+        if context.start_method == "fork" and not runner.context.iterable:
+            _, clean = _look_for_damage(runner, "configured")
+            if clean.failure is None and clean.begun >= outcome.begun:
+                return f"{_found(access, where)}, but only in a forked worker."
+    verdict = Verdict(
+        cause=NAME,
+        culprits=[],
+        confidence="likely",
+        summary=f"The process's memory was damaged before the crash: {access.clause}.",
+        evidence=[f"That happened {where}."],
+        fix=f"To repair it, {access.repair}, or try another version.",
+        warning="Any batch that a worker delivered may be affected.",
+    )
+    return access.added_to(verdict)
+
+
+def _verdict(
+    runner: TrialRunner,
+    culprits: Keys,
+    access: BadAccess | None,
+    evidence: list[str],
+    proven: bool,
+    fix_confirmed: bool,
+) -> Verdict:
+    samples = words.samples(culprits)
     with runner.if_possible():
         if names := "; ".join(filter(None, experiments.names_of(runner, culprits))):
             samples += f" ({names})"
-        checked = _FailingTasks(runner, failing.task_runs, "checked")
-        if failing.start_mode == "checked" or checked.shows_failure(checked.run(_CHECKED)):
-            evidence.append("glibc's heap checks find a damaged block.")
-    starts = [sum(map(len, failing.batches[:count])) for count in range(1, len(failing.batches))]
-    since = sum(start > first for start in starts) + len(experiments.history(runner)) - _end_of(failing)
-    at = "" if incident.batch is None else f" before batch {incident.batch} of epoch {incident.epoch}"
-    delivered = (
-        f"The last {'batch' if since == 1 else f'{since:,} batches'} that {messages.who(incident)} delivered{at}"
-    )
-    return Verdict(
+    later = " The crash came later, in other work." * (Damage.of(runner.context.incident) is None)
+    how = f": {access.clause}" if access else ""
+    repair = access.repair if access else "have the native code that loads it check its bounds"
+    verdict = Verdict(
         cause=NAME,
         culprits=culprits,
         confidence="proven" if proven else "likely",
-        summary=f"Loading {samples} damaged the process's memory, and the crash came later, in other work.",
+        summary=f"Loading {samples} damaged the process's memory{how}.{later}",
         evidence=evidence,
-        fix=f"Repair or remove {samples}, and have the native code that loads it check its bounds.",
-        fix_confirmed=True,
-        warning=f"{delivered} may be affected, as may any made after this sample in other epochs."
-        if since
-        else "Batches already delivered after this sample in other epochs may be affected.",
+        fix=f"Repair or remove {samples}, and {repair}.",
+        fix_confirmed=fix_confirmed,
+        warning=_affected_batches(runner, culprits),
     )
+    return access.added_to(verdict) if access else verdict
 
 
-def _end_of(failing: _FailingTasks) -> int:
-    """Return how many task runs of the whole history lie before the end of this part of it."""
-    whole = experiments.history(failing.runner)
-    return 1 + max(at for at, task_run in enumerate(whole) if task_run == failing.task_runs[-1])
+def _affected_batches(runner: TrialRunner, culprits: Keys) -> str:
+    """Return a sentence on the batches that the worker delivered from the first culprit's on."""
+    context, incident, blamed = runner.context, runner.context.incident, set(map(identity, culprits))
+    batches = [context.keys(task_run.tasks[0]) for task_run in experiments.history(runner)]
+    first = next(at for at, keys in enumerate(batches) if blamed.intersection(map(identity, keys)))
+    if not (since := len(batches) - 1 - first):
+        return "Batches already delivered after this sample in other epochs may be affected."
+    at = "" if incident.batch is None else f" before batch {incident.batch} of epoch {incident.epoch}"
+    last = f"The last {'batch' if since == 1 else f'{since:,} batches'} that {messages.who(incident)} delivered{at}"
+    return f"{last} may be affected, as may any made after this sample in other epochs."

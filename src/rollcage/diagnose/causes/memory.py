@@ -8,10 +8,14 @@ when it is refused memory. There the proof is that the worker had less room left
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 
-from rollcage.diagnose import experiments, mapping_limits
+import msgspec
+
+from rollcage.diagnose import experiments, leaks, mapping_limits
 from rollcage.diagnose.context import FailureContext
+from rollcage.diagnose.leak_watcher import Leak
 from rollcage.diagnose.runner import TrialRunner, Untested
 from rollcage.records import words
 from rollcage.records.descriptions import Sender
@@ -113,11 +117,12 @@ def examine(runner: TrialRunner) -> Verdict | str:
 
 def _growing(runner: TrialRunner, growth: _Growth, grown: int, certain: bool, evidence: list[str]) -> Verdict:
     """Return the verdict for a worker that grows with every sample."""
-    context = runner.context
+    context, leak = runner.context, Leak()
     if growth.leaked >= growth.copied:
+        leak = _what_leaks(runner, grown, counts_mapped=False)
         summary = f"Each worker keeps about {words.size(growth.leaked)} more for every sample: a leak or a cache."
         evidence.append("In a trial its resident size grew, which copying pages from the parent would not do.")
-        cure = "Bound or drop what the dataset keeps from one sample to the next"
+        cure = leaks.cure(leak) or "Bound or drop what the dataset keeps from one sample to the next"
     else:
         summary = f"Each worker copies about {words.size(growth.copied)} of the dataset for every sample: copy-on-read."
         evidence.append(
@@ -128,7 +133,7 @@ def _growing(runner: TrialRunner, growth: _Growth, grown: int, certain: bool, ev
     confirmed = False
     with runner.if_possible():
         confirmed = bool(context.workers) and not context.iterable and _limit_helps(runner, mebibytes * _MIB)
-    return Verdict(
+    verdict = Verdict(
         cause=NAME,
         culprits=[],
         confidence="proven" if certain else "likely",
@@ -136,6 +141,26 @@ def _growing(runner: TrialRunner, growth: _Growth, grown: int, certain: bool, ev
         evidence=evidence,
         fix=f"{cure}. {_replace_in_time(context, mebibytes)}" if context.workers else f"{cure}.",
         fix_confirmed=confirmed,
+    )
+    return _naming(leak, verdict)
+
+
+def _what_leaks(runner: TrialRunner, grown: int, counts_mapped: bool) -> Leak:
+    """Look for what leaks, in a trial that grows to half of what the worker did at most."""
+    with runner.if_possible():
+        trial, most_growth = runner.trial(runner.context.task_runs), min(grown, runner.most_growth) / 2
+        return leaks.find(functools.partial(runner.one, None), trial, most_growth, runner.share(8), counts_mapped)
+    return Leak()
+
+
+def _naming(leak: Leak, verdict: Verdict) -> Verdict:
+    """Return the verdict with what is known about the leak."""
+    return msgspec.structs.replace(
+        verdict,
+        summary=" ".join(filter(None, [verdict.summary, leaks.summary(leak)])),
+        evidence=[*verdict.evidence, *leaks.evidence(leak)],
+        library=leaks.library(leak),
+        stack=leaks.stack(leak),
     )
 
 
@@ -149,12 +174,15 @@ def _at_limit(runner: TrialRunner, reached: mapping_limits.Reached, evidence: li
         f"{words.size(reached.needed)}.",
         f"In a trial its {limit.what} grew by {words.size(reached.slope)} for each sample.",
     ]
-    fix = f"Free or bound what {context.line} keeps after each sample; a higher `{limit.command}` only gains time."
+    # The line that was refused memory need not be the one that keeps it, so only a trial may name one.
+    leak = _what_leaks(runner, reached.grown, counts_mapped=True)
+    cure = leaks.cure(leak) or "Free or bound what the dataset keeps after each sample"
+    fix = f"{cure}. A higher `{limit.command}` only gains time."
     # `max_worker_memory` counts the memory that was touched, which may be a small part of what is mapped.
     mebibytes = int(_measure(runner).leaked * reached.grown / reached.slope) // 2 // _MIB // 16 * 16
     if mebibytes >= 32 and context.workers:
         fix += f" {_replace_in_time(context, mebibytes)}"
-    return Verdict(
+    verdict = Verdict(
         cause=NAME,
         culprits=[],
         confidence="proven",
@@ -163,6 +191,7 @@ def _at_limit(runner: TrialRunner, reached: mapping_limits.Reached, evidence: li
         evidence=evidence,
         fix=fix,
     )
+    return _naming(leak, verdict)
 
 
 def _replace_in_time(context: FailureContext, mebibytes: int) -> str:

@@ -1,0 +1,131 @@
+"""Naming what leaks, and above all naming nothing that does not."""
+
+import collections
+import contextlib
+import multiprocessing
+import pickle
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from rollcage.diagnose import leaks
+from rollcage.records.protocol import TaskRun, Trial, WorkerConfig
+from rollcage.supervisor.hangs import HangLimits
+from rollcage.supervisor.pool import Pool
+from rollcage.supervisor.trials import run_trials
+from tests.marks import thorough
+from tests.quality.cases import Calls, Native
+from tests.quality.suite import build_faults
+
+pytestmark = pytest.mark.processes
+MIB = 1 << 20
+KEPT = []
+
+
+def leak_of(dataset):
+    iterable = not hasattr(dataset, "__getitem__")
+    config = WorkerConfig(
+        dataset=dataset, collate_fn=len, worker_init_fn=None, iterable=iterable, batched=True, num_workers=1
+    )
+    trial = Trial(task_runs=(TaskRun(tuple(pickle.dumps([2 * at, 2 * at + 1]) for at in range(40))),))
+    with contextlib.closing(Pool(config, multiprocessing.get_context("fork"), False, HangLimits(), [])) as pool:
+        return leaks.find(lambda watched: run_trials(pool, [watched], None)[0], trial, 200 * MIB, 60)
+
+
+def frame():
+    return np.ones(MIB, np.uint8)
+
+
+class InSlots:
+    def __init__(self):
+        self.slots, self.log = [None] * 80, []
+
+    def __getitem__(self, index):
+        self.log.append(f"loaded {index}")
+        loaded = frame()
+        self.slots[index] = loaded
+
+
+class ByClass:
+    def __init__(self):
+        self.by_class = collections.defaultdict(list)
+
+    def __getitem__(self, index):
+        self.by_class[index % 5].append(frame())
+
+
+class InAGlobal:
+    def __getitem__(self, index):
+        KEPT.append(bytes(frame()))
+
+
+class InAGenerator:
+    def __iter__(self):
+        earlier = collections.deque()
+        while True:
+            earlier.append(frame())
+            yield 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "container", "source"),
+    [
+        (InSlots, "dataset.slots", "self.slots[index] = loaded"),
+        (ByClass, "dataset.by_class[...]", "self.by_class[index % 5].append(frame())"),
+        thorough(InAGlobal, f"{__name__}.KEPT", "KEPT.append(bytes(frame()))"),
+        thorough(InAGenerator, "InAGenerator.__iter__().earlier", "earlier.append(frame())"),
+    ],
+)
+def test_the_container_and_the_line_that_adds_to_it_are_named(kind, container, source):
+    leak = leak_of(kind())
+    assert (leak.container, leak.line.source, leak.native_stack) == (container, source, [])
+
+
+def test_a_library_that_leaks_is_named_beside_a_list_that_grows_harmlessly(tmp_path):
+    build_faults(tmp_path)
+    native = Native(tmp_path, "leak_heap")
+    leak = leak_of(Calls(lambda index, log: log.append(f"loaded {native[index]}"), []))
+    assert (leak.container, leaks.library(leak)) == (None, str(tmp_path / "libfaults.so"))
+    assert leaks.stack(leak)[0] == "libfaults.so  leak_heap"
+
+
+class Linked:
+    """It keeps every image in a chain, which is no container."""
+
+    def __init__(self, make):
+        self.make, self.chain = make, None
+
+    def __getitem__(self, index):
+        self.chain = self.make(), self.chain
+
+
+def image():
+    return pytest.importorskip("PIL.Image").new("L", (1024, 1024), 1)
+
+
+@pytest.mark.parametrize("make", [image, thorough(lambda: torch.ones(MIB // 4))])
+def test_a_library_whose_objects_the_user_keeps_is_not_named(make):
+    make()
+    leak = leak_of(Linked(make))
+    assert (leak.container, leak.native_stack, leaks.library(leak)) == (None, [], None)
+    assert "what keeps it was not found" in leaks.summary(leak)
+
+
+def test_a_cache_with_a_bound_is_not_named_for_memory_that_something_else_fills(tmp_path):
+    build_faults(tmp_path)
+    native, table = Native(tmp_path, "keep_recent"), np.empty((80, MIB), np.uint8)
+
+    def load(index, recent):
+        recent.append(frame())
+        table[native[index]] = 1
+
+    assert leaks.summary(leak_of(Calls(load, collections.deque(maxlen=8)))) is None
+
+
+def test_without_memray_the_evidence_says_what_is_missing(tmp_path, monkeypatch):
+    build_faults(tmp_path)
+    monkeypatch.setitem(sys.modules, "memray", None)
+    leak = leak_of(Native(tmp_path, "leak_heap"))
+    assert leaks.summary(leak) is None and "pip install memray" in leaks.evidence(leak)[0]
