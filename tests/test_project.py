@@ -44,10 +44,11 @@ MAY_IMPORT = {
     "diagnose": BELOW_THE_LOADER,
     "loader": BELOW_THE_LOADER,
     "scanner": BELOW_THE_LOADER,
+    "checker": BELOW_THE_LOADER,
     "libraries": BELOW_THE_LOADER | {"loader"},
     "inject": {"machine", "capture", "loader"},
-    "cli": BELOW_THE_LOADER | {"loader", "scanner", "inject"},
-    "__init__": {"worker", "loader", "scanner", "inject"},
+    "cli": BELOW_THE_LOADER | {"loader", "scanner", "checker", "inject"},
+    "__init__": {"worker", "loader", "scanner", "checker", "inject"},
     "__main__": {"cli"},
 }
 """What each part of the package may import, besides itself and those in EVERYWHERE."""
@@ -121,13 +122,14 @@ SIGNATURES = {
     "StatefulDataLoader.load_state_dict": "(state_dict)",
     "Policy.__init__": "(*, on_bad_sample='auto', max_bad_samples='auto', max_retries=5, hang_timeout='auto', "
     "skip_exceptions=(), on_broken_stream='raise', start_method=None, investigate='auto', on_incident=None, "
-    "max_worker_memory=None, quarantine=None, retry_exceptions=())",
+    "max_worker_memory='auto', quarantine=None, retry_exceptions=())",
     "WorkerError.__init__": "(message='', incident=None)",
+    "check": "(target)",
     "incidents": "()",
     "install": "(policy=None)",
     "samples": "(iterable, key=None)",
     "scan": "(target, *, workers=None, limit=None, out=None, ray=None, hang_timeout='auto', start_method=None, "
-    "restart=False)",
+    "restart=False, guard=False)",
     "why": "(target, incident=None, *, budget=120.0)",
 }
 COMMANDS = {
@@ -136,7 +138,8 @@ COMMANDS = {
     "--watch-only --core --drill",
     "show": "[ID] --json --html= --locals --quarantine=",
     "why": "TARGET --incident= --budget= --json",
-    "scan": "TARGET --workers= --limit= --out= --hang-timeout= --start-method= --ray= --restart --json",
+    "scan": "TARGET --workers= --limit= --out= --hang-timeout= --start-method= --ray= --restart --guard --json",
+    "check": "TARGET --json",
     "doctor": "--stress= --json",
     "compare": "--bad= --good= --json",
 }
@@ -145,14 +148,17 @@ FIELDS = {
     "incident": "id version time job host profile pid rank worker loader epoch batch kind signal exit_code message "
     "stage samples sample_name difference bad_samples stand_ins quarantine action explanation verdict "
     "python_stack native_stack stack library library_function package fault_address fault_region fault_file "
-    "instruction cpu_lacks sender blocked_on threads cpu resources memory_history environment core executable missing",
+    "instruction cpu_lacks sender blocked_on threads cpu resources memory_history environment core executable missing "
+    "deadlock",
     "frame": "function file line module source locals",
     "thread": "id name holds_gil stack",
-    "verdict": "cause culprits confidence summary evidence trials fix fix_confirmed warning script same_as",
+    "verdict": "cause culprits confidence summary evidence trials fix fix_confirmed warning script same_as library stack",
     "trial": "changed failures runs",
     "scan": "version dataset scanned complete bad_samples findings warnings node_faults",
     "scan's finding": "key name kind cause message alone companions incident node",
     "scan's warning": "kind key name detail",
+    "check": "version dataset findings untested",
+    "check's finding": "kind message evidence fix",
     "profile": "format version time host findings not_checked stress cpu memory system limits counters environment "
     "packages libraries crashed_in",
     "profile's finding": "severity check seen fix source",
@@ -205,6 +211,7 @@ def test_the_fields_of_the_json_are_these(store, tmp_path):
     Store(store).save(incident(python_stack=[Frame("")], threads=[Thread()], verdict=verdict))
     (shown,) = printed("show")
     scan = printed("scan", f"{__name__}:one_unreadable", "--workers", 1)
+    check = printed("check", "tests.quality.silent_faults:sampler_with_a_fixed_seed")
     saved = ROOT / "tests" / "samples" / "profile-v1.json"
     profile = json.loads(read_profile(saved).encode())
     (tmp_path / "other.json").write_text(json.dumps(profile | {"system": {**profile["system"], "kernel": "other"}}))
@@ -218,6 +225,8 @@ def test_the_fields_of_the_json_are_these(store, tmp_path):
         "scan": scan,
         "scan's finding": scan["findings"][0],
         "scan's warning": scan["warnings"][0],
+        "check": check,
+        "check's finding": check["findings"][0],
         "profile": profile,
         "profile's finding": profile["findings"][0],
         "profile's library": next(iter(profile["libraries"].values())),

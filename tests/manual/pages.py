@@ -23,9 +23,9 @@ ADAPTED = {
     r"--stress 600": "--stress 1",
     r"=/incidents": "=incidents",
     r"/shared/rollcage": "shared",
-    r"(?m)^(rollcage scan .*)": r"\1 || test $? = 1",
+    r"(?m)^(rollcage (scan|check) .*)": r"\1 || test $? = 1",
 }
-"""Only these are changed in an example: an incident's id, a long wait, absolute folders, and a scan's status."""
+"""Only these are changed in an example: an incident's id, a long wait, absolute folders, and a finding's status."""
 
 
 class Block(NamedTuple):

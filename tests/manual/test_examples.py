@@ -45,6 +45,7 @@ SETTINGS = {
     ),
     "docs/api.md": Setting(),
     "docs/capture.md": Setting(),
+    "docs/check.md": Setting(),
     "docs/commands.md": Setting(prints=("Commands: ... rollcage, version",)),
     "docs/frameworks.md#Containers": Setting(after="ls incidents/incidents/*.json", prints=(TRAINED,)),
     "docs/doctor.md": Setting("rollcage doctor --json | tee node1.json > node2.json; ulimit -n 256"),

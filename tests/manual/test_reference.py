@@ -25,6 +25,7 @@ SECTIONS_OF_FIELDS = {
     "docs/formats.md#profiles": ["profile", "profile's finding", "profile's library"],
     "docs/why.md#the-verdict": ["verdict", "trial"],
     "docs/scan.md#the-result": ["scan", "scan's finding", "scan's warning"],
+    "docs/check.md#the-result": ["check", "check's finding"],
     "docs/commands.md#rollcage-compare": ["comparison", "difference"],
     "docs/api.md#dataloader": ["statistics"],
 }

@@ -444,7 +444,7 @@ def h5py_through_a_python_file():
 
 @faulty(OFFSET, names="rows.txt")
 def stream_reads_lines_of_an_inherited_file():
-    return loader(Stream(lambda self: share(self.file), file=Path(lines()).open()))  # noqa: SIM115
+    return loader(Stream(lambda self: share(self.file), file=Path(lines()).open()))
 
 
 @sound(OFFSET)
@@ -482,6 +482,7 @@ def h5py_opened_before_the_fork():
 
 @sound(OFFSET)
 def lmdb_opened_before_the_fork():
+    """In a fork it loses about 250 bytes for each transaction, which an epoch of this size makes harmless."""
     import lmdb
 
     with lmdb.open("rows.lmdb") as store, store.begin(write=True) as writing:

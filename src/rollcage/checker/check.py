@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -31,7 +32,7 @@ from rollcage.dataset import labels, samplers
 from rollcage.dataset.target import TargetError, is_built_by_resolving, resolve
 from rollcage.records.check import CheckResult, Finding
 
-_SECONDS = 48.0
+_SECONDS = 45.0
 """This leaves the command time to import torch, and to end within a minute."""
 _LEAST_SECONDS = 20.0
 """The experiments get this long, however long the target has taken to build."""
@@ -74,14 +75,16 @@ def check(target: Any) -> CheckResult:
     """
     if sys.platform != "linux":
         raise TargetError("check needs Linux.")
+    if multiprocessing.current_process().daemon:
+        raise CannotCheck("a daemonic process cannot start the processes of a check. Run `rollcage check` by itself.")
     pipeline.note_start_method()
     began, size = time.monotonic(), _world_size()
     with tempfile.TemporaryDirectory(prefix="rollcage-check-") as scratch:
         folder = Path(scratch)
         questions = Questions(folder)
         built, entries = _alone(target, began, questions, folder, size)
-        if built.seems_distributed or questions.has_asked("user") or questions.has_asked("library"):
-            is_meant = built.seems_distributed or questions.has_asked("user")
+        is_meant = built.seems_distributed or questions.has_asked("user")
+        if size != 1 and (is_meant or questions.has_asked("library")):
             entries += _with_ranks(target, built, folder, size or _DEFAULT_RANKS, is_meant)
     findings = {one.message: one for one in entries if isinstance(one, Finding)}
     untested = dict.fromkeys(one for one in entries if isinstance(one, str))
@@ -129,13 +132,14 @@ def _examine(
     target: Any, began: float, questions: Questions, store: Path, size: int | None, in_group: bool
 ) -> Iterator[Any]:
     """Run in a new process. Yields a `_Built` and then the results, or else an exception."""
-    is_rebuilt, in_real_group, start = is_built_by_resolving(target), _torch.in_process_group(), time.monotonic()
+    in_real_group, start = _torch.in_process_group(), time.monotonic()
     if in_group:
         process_group.join(store, 0, 1)
     elif not in_real_group:
         process_group.stay_alone(store, questions)
     questions.listen()
     try:
+        is_rebuilt = is_built_by_resolving(target)
         built = Pipeline.of(resolve(target))
         seconds, questions.counts_libraries = time.monotonic() - start, True
         deadline = max(began + _SECONDS, time.monotonic() + _LEAST_SECONDS)
@@ -150,25 +154,34 @@ def _examine(
         yield CannotCheck(f"building the target failed.\n{traceback.format_exc().rstrip()}")
         return
     file = script.of(target, built)
-    has_shares = any(hasattr(layer, "num_replicas") for layer in samplers.layers_of(built.index_sampler))
-    is_distributed = bool(size and size > 1) or has_shares or (file.starts_ranks and built.iterable)
-    why_no_ranks = None
+    is_asked = questions.has_asked("user") or questions.has_asked("library")
+    takes_rank = file.has_parameters or _has_shares(built)
+    is_distributed = size != 1 and bool(size or _has_shares(built) or (file.starts_ranks and built.iterable))
     if in_real_group:
-        why_no_ranks = "this process is in a process group already; run the check by itself"
-    elif built.has_own_iterator and not built.is_wrapped:
-        why_no_ranks = "the loader has an iterator of its own, which may divide the batches among them"
+        why_no_ranks: str | None = "this process is in a process group already; run the check by itself"
     elif not is_rebuilt and (is_distributed or not built.iterable):
         why_no_ranks = "the target is built already; give a function that builds it, so that each rank can call that"
-    elif not (questions.has_asked("user") or questions.has_asked("library")) and (has_shares or file.may_be_given_rank):
-        why_no_ranks = "the target never asks for its rank; have it read `torch.distributed.get_rank()` or RANK"
-    if size == 1:
-        is_distributed, why_no_ranks = False, ""
-    elif why_no_ranks is None and (is_distributed or questions.has_asked("user") or questions.has_asked("library")):
+    else:
+        why_no_ranks = _why_no_ranks(built, file, questions.has_asked("user") or (is_asked and not takes_rank))
+    if size != 1 and why_no_ranks is None and (is_distributed or is_asked):
         experiments.deadline -= _SHARE_OF_RANKS * experiments.seconds_left
     yield _Built(labels.described(built.dataset), deadline, seconds, is_distributed, why_no_ranks)
     for kind in _IN_ONE_PROCESS:
         yield from _results(kind.KIND, functools.partial(kind.examine, experiments))
     yield from _results(repeated_epoch.KIND, functools.partial(repeated_epoch.forgotten_set_epoch, built, file))
+
+
+def _has_shares(built: Pipeline) -> bool:
+    return any(hasattr(layer, "num_replicas") for layer in samplers.layers_of(built.index_sampler))
+
+
+def _why_no_ranks(built: Pipeline, file: script.Script, is_asked: bool) -> str | None:
+    """Say why simulated ranks could be unlike the job's real ones, if there is a reason."""
+    if built.has_own_iterator and not built.is_wrapped:
+        return "the loader has an iterator of its own, which may divide the batches among them"
+    if not is_asked and (_has_shares(built) or file.may_be_given_rank):
+        return "the target never asks for its rank; have it read `torch.distributed.get_rank()` or RANK"
+    return None
 
 
 def _with_ranks(target: Any, built: _Built, folder: Path, size: int, is_meant: bool) -> list[_Entry]:
@@ -185,7 +198,7 @@ def _with_ranks(target: Any, built: _Built, folder: Path, size: int, is_meant: b
         why = next((f"rank {number} {one.ending}" for number, one in enumerate(outcomes) if not one.values), None)
     if why is not None:
         kinds = ", ".join(kind.KIND for kind in _AMONG_RANKS)
-        return [f"{kinds}: ranks were not compared, because {why.rstrip('.')}."] * bool(is_meant and why)
+        return [f"{kinds}: ranks were not compared, because {why.rstrip('.')}."] * is_meant
     found: list[Rank] = [outcome.values[-1] for outcome in outcomes]
     if not is_meant and not _are_divided(found):
         return []

@@ -32,7 +32,7 @@ from rollcage.worker import fork_safety, inherited_files
 
 T = TypeVar("T")
 
-OUT_OF_TIME = "ran out of time"
+_OUT_OF_TIME = "was stuck or too slow"
 _PR_SET_PDEATHSIG = 1
 _DEFAULT_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP", "SIGTERM", "SIGCHLD")
 _LEAST_PATIENCE, _PATIENCE = 2.0, 5
@@ -46,7 +46,7 @@ class Outcome(Generic[T]):
     """Holds what one function yielded."""
 
     values: list[T] = dataclasses.field(default_factory=list)
-    ending: str | None = OUT_OF_TIME
+    ending: str | None = _OUT_OF_TIME
     """This is None if the function returned. Otherwise it continues a sentence, as in "crashed (SIGSEGV)"."""
 
 

@@ -29,6 +29,7 @@ class Container(NamedTuple):
 
     length: int
     may_be_bounded: bool
+    has_keys: bool = False
 
 
 def length_of(thing: Any) -> int | None:
@@ -50,7 +51,9 @@ def held_by(roots: Mapping[str, Any]) -> dict[str, Container]:
         if (length := length_of(thing)) is not None:
             outer, _, name = path.rpartition(".")
             is_limited = _has_own_limit(thing) or _has_limit(reachable.attributes_of(found.get(outer)), length)
-            containers[path] = Container(length, is_limited or name in removed)
+            containers[path] = Container(
+                length, is_limited or name in removed, type(thing) is _CACHED_FUNCTION or isinstance(thing, dict)
+            )
     for running in gc.get_objects():  # What this process has inherited is frozen, and is not among these.
         if type(running) is types.GeneratorType and (frame := running.gi_frame) is not None and not running.gi_running:
             for name, thing in (variables := dict(frame.f_locals)).items():

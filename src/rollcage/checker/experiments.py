@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from rollcage.checker import schedule, simulation, traces
@@ -34,6 +34,8 @@ class Experiments:
     def __init__(self, pipeline: Pipeline, deadline: float) -> None:
         self.pipeline, self.deadline = pipeline, deadline
         pipeline.epoch_holders, pipeline.file_positions  # noqa: B018  # They are looked up once, before any fork.
+        self.remembered: dict[Hashable, Any] = {}
+        """An experiment whose result several kinds of finding need keeps it here."""
         self.schedule = schedule.of(pipeline)
         self.base_seeds = [epoch.base_seed for epoch in self.schedule.epochs]
         self.workers = range(max(1, min(pipeline.workers, _MOST_WORKERS)))

@@ -17,7 +17,7 @@ from rollcage.checker.traces import Record, Trace
 
 _MOST_GENERATORS = 6
 _MOST_RECORDS = 2048
-_FEWEST_RECORDS = 4
+_FEWEST_RECORDS, _ENOUGH_RECORDS = 4, 16
 
 
 class Influence(NamedTuple):
@@ -37,8 +37,13 @@ class Influence(NamedTuple):
 def of(experiments: Experiments, trace: Trace, names: Collection[str]) -> dict[str, Influence]:
     """Return the influence of each of these generators that has any, in the worker of the trace. Raises Untested."""
     tried = [name for name in trace.states if name in names][:_MOST_GENERATORS]
-    if not tried:
-        return {}
+    if (key := (trace.worker, *tried)) not in experiments.remembered:
+        experiments.remembered[key] = _measure(experiments, trace, tried) if tried else {}
+    found: dict[str, Influence] = experiments.remembered[key]
+    return found
+
+
+def _measure(experiments: Experiments, trace: Trace, tried: list[str]) -> dict[str, Influence]:
     runs = [
         experiments.plan([trace.worker], states=trace.states, redrawn=name, most_records=_MOST_RECORDS)
         for name in [None, *tried]
@@ -49,6 +54,8 @@ def of(experiments: Experiments, trace: Trace, names: Collection[str]) -> dict[s
     if not traces.steady_fields(trace.records, control.records):
         raise Untested(f"the samples differ from run to run even with the same draws, which hides what {tried[0]} does")
     found = {name: _compare(trace, control, other) for name, other in zip(tried, others, strict=True)}
+    if not any(found.values()) and len(control.records) < _ENOUGH_RECORDS and not control.ended:
+        raise Untested(f"too few samples loaded in the time to show what {tried[0]} does")
     return {name: influence for name, influence in found.items() if influence is not None}
 
 

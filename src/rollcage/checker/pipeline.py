@@ -187,7 +187,7 @@ def _epoch_attribute(thing: Any) -> str | None:
     name = next((name for name in _EPOCH_ATTRIBUTES if type(attributes.get(name)) is int), None)
     if name is None or isinstance(thing, type) or not reachable.is_users_class(type(thing)):
         return None
-    return None if name in code_names.assigned_attributes(code_names.loading_code([type(thing)])) else name
+    return None if name in code_names.assigned_attributes(code_names.loading_code(type(thing))) else name
 
 
 def _takes_epoch(thing: Any) -> bool:

@@ -7,6 +7,7 @@ import itertools
 import math
 import random
 import resource
+from collections import deque
 from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from torch.utils.data import DistributedSampler
 from rollcage.capture import resources
 from rollcage.checker import children, seeding
 from rollcage.checker.pipeline import Pipeline
-from rollcage.dataset import samplers
+from rollcage.dataset import code_names, samplers
 
 _MOST_KEYS = 4096
 _LARGEST_SHUFFLED = 2_000_000
@@ -56,7 +57,9 @@ def of(pipeline: Pipeline) -> Schedule:
     seeds = children.run_all([lambda: _epochs(pipeline, False)], _SECONDS)[0]
     if len(seeds.values) < 2:
         raise RuntimeError(f"beginning an epoch {seeds.ending}")
-    return Schedule(seeds.values, None, f"the sampler {usual.ending}")
+    first, second = seeds.values
+    batches = usual.values[0].batches if usual.values else None
+    return Schedule([first._replace(batches=batches), second], None, f"the sampler {usual.ending}")
 
 
 def is_too_large_to_shuffle(pipeline: Pipeline) -> bool:
@@ -84,9 +87,13 @@ def _epochs(pipeline: Pipeline, runs_sampler: bool) -> Iterator[Epoch]:
         # torch's iterator draws the seed in this way, after `iter(sampler)` and before the first key.
         seed = int(torch.empty((), dtype=torch.int64).random_(generator=pipeline.loader.generator).item())
         yield Epoch(seed, None if tasks is None else _first_batches(tasks, pipeline.batched))
-        # A sampler may count its epochs as each one ends.
-        for _ in itertools.islice(tasks or (), _LARGEST_SHUFFLED // max(1, pipeline.loader.batch_size or 64) // 10):
-            pass
+        if tasks is not None and not number and _may_count_epochs(pipeline):
+            deque(tasks, 0)  # It may count them as each one ends.
+
+
+def _may_count_epochs(pipeline: Pipeline) -> bool:
+    kinds = map(type, samplers.layers_of(pipeline.index_sampler))
+    return any(code_names.assigned_attributes(code_names.loading_code(kind)) for kind in kinds)
 
 
 def _reseeded(pipeline: Pipeline) -> Iterator[Epoch]:

@@ -33,6 +33,8 @@ class Script:
     """This is true if the file sets up a process group, and leaves the loader to no framework."""
     has_training_loop: bool = False
     may_call_set_epoch: bool = False
+    has_parameters: bool = False
+    """This is true if the target is a function that the job may call with other arguments than its defaults."""
     may_be_given_rank: bool = True
     """This is true unless the job has no visible way to tell the target its rank, other than being asked for it."""
 
@@ -46,12 +48,14 @@ def of(given: Any, pipeline: Pipeline) -> Script:
     names = _names_in(file)
     others = list(filter(None, map(_users_file, list(sys.modules.values()))))
     has_framework = bool(names & _FRAMEWORKS)
+    has_parameters = type(maker) is types.FunctionType and bool(inspect.signature(maker).parameters)
     return Script(
         name=messages.file_name(file),
         starts_ranks=bool(names & _STARTS_RANKS) and not has_framework,
         has_training_loop="backward" in names and len(others) <= _MOST_MODULES,
         may_call_set_epoch=has_framework or any("set_epoch" in _names_in(one) for one in others[:_MOST_MODULES]),
-        may_be_given_rank=_may_be_given_rank(maker, pipeline),
+        has_parameters=has_parameters,
+        may_be_given_rank=has_parameters or _may_be_given_rank(maker, pipeline),
     )
 
 
@@ -75,8 +79,6 @@ def _names_in(file: str) -> set[str]:
 def _may_be_given_rank(maker: Any, pipeline: Pipeline) -> bool:
     names = [name for part in pipeline.objects.values() for name in reachable.attributes_of(part) if _is_users(part)]
     if type(maker) is types.FunctionType:
-        if inspect.signature(maker).parameters:
-            return True
         names += reachable.names_in(maker.__code__)
     codes = [part.__code__ for part in pipeline.objects.values() if type(part) is types.FunctionType]
     names += [name for code in codes if messages.is_users(Frame("", code.co_filename)) for name in code.co_names]

@@ -8,6 +8,7 @@ number of samples.
 
 from __future__ import annotations
 
+import enum
 import itertools
 import os
 import types
@@ -17,70 +18,39 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollcage.dataset import code_names, random_state, reachable
+from rollcage.dataset import random_state, reachable
+from rollcage.dataset.loading_code import LoadingCode
 
-_MOST_HOLDERS = 256
 _MOST_ITEMS = 16
 _DEEPEST = 3
 _ATOMS = (type(None), bool, int, str, bytes, range)
 _SHARED = ("multiprocessing", "ctypes", "mmap")
-_CHANGES_ITEMS = frozenset({"append", "extend", "add", "update", "setdefault", "pop", "popleft", "popitem", "clear"})
 
 
 class AttributeValues:
     """Holds the values that the attributes of these `reachable.objects` have now."""
 
     def __init__(self, found: Mapping[str, Any]) -> None:
-        holders = ((path, one) for path, one in found.items() if path.startswith(("dataset", "collate_fn")))
-        self._holders = dict(itertools.islice((pair for pair in holders if _is_holder(pair[1])), _MOST_HOLDERS))
-        self._functions = [one.__code__ for one in found.values() if type(one) is types.FunctionType and _is_free(one)]
+        self._code = LoadingCode(found)
         self._values = self._read()
 
     def _read(self) -> dict[tuple[str, str], object]:
         return {
             (path, name): _value(value, _DEEPEST)
-            for path, holder in self._holders.items()
+            for path, holder in self._code.parts.items()
             for name, value in list(reachable.attributes_of(holder).items())
+            if name in self._code.names and _package(holder) not in _SHARED
         }
 
     def changed(self) -> list[str]:
         """Return the paths, such as "dataset.epoch", of the attributes that loading reads and that now differ."""
         now = self._read()
         differing = [key for key, value in self._values.items() if key in now and _differs(value, now[key])]
-        if not differing:
-            return []
-        codes = [*code_names.loading_code(map(type, self._holders.values())), *self._functions]
-        read = {name for code in codes for name in reachable.names_in(code)} - code_names.assigned_attributes(codes)
-        filled = {name for code in codes for name in _subscripted(code)}
-        return [f"{path}.{name}" for path, name in differing if name in read - filled]
-
-
-def _is_holder(thing: object) -> bool:
-    is_code = isinstance(thing, type | types.FunctionType | types.ModuleType)
-    return not is_code and _package(thing) not in _SHARED and bool(reachable.attributes_of(thing))
-
-
-def _is_free(function: types.FunctionType) -> bool:
-    """Return whether this is a function outside any class, which loading may call with the dataset."""
-    return "." not in function.__qualname__.rpartition("<locals>.")[2]
+        return [f"{path}.{name}" for path, name in differing if name not in self._code.assigned]
 
 
 def _package(thing: object) -> str:
     return str(type(thing).__module__).partition(".")[0]
-
-
-def _subscripted(code: types.CodeType) -> set[str]:
-    """Return the attributes that this code may put items into, as in `self.cache[key] = x` or `self.seen.add(x)`."""
-    names, line = set(), list[str]()
-    for one in code_names.instructions(code):
-        if one.opname in ("STORE_SUBSCR", "DELETE_SUBSCR"):
-            names.update(line[-2:])
-        elif one.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            names.update(line[-1:] if one.argval in _CHANGES_ITEMS else ())
-            line.append(one.argval)
-        if one.opname.startswith(("STORE_", "POP_", "RETURN_")):
-            line.clear()
-    return names
 
 
 def _differs(before: object, now: object) -> bool:
@@ -109,10 +79,10 @@ def _value(thing: Any, depth: int) -> object:
         return thing.__code__
     if random_state.is_private(thing):
         return _Replaceable(thing, random_state.reader_of(thing)())
-    if depth >= _DEEPEST - 1 and callable(thing) and _is_holder(thing):  # It is a transform.
+    if depth >= _DEEPEST - 1 and callable(thing) and not issubclass(kind, type):  # It is a transform.
         settings = {name: one for name, one in reachable.attributes_of(thing).items() if _is_setting(name, one)}
         return _Replaceable(thing, (kind.__name__, _value(settings, depth)))
-    return kind.__name__
+    return thing if issubclass(kind, type | enum.Enum) else kind.__name__
 
 
 def _is_own_row(tensor: torch.Tensor) -> bool:

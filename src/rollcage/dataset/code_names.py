@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dis
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from rollcage.dataset import reachable
 
-LOADING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
+_LOADING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_CHANGES_ITEMS = frozenset({"append", "extend", "add", "update", "setdefault", "pop", "popleft", "popitem", "clear"})
 
 
 def methods_of(kind: type) -> dict[str, list[types.CodeType]]:
@@ -24,14 +26,13 @@ def methods_of(kind: type) -> dict[str, list[types.CodeType]]:
     return methods
 
 
-def loading_code(kinds: Iterable[type]) -> list[types.CodeType]:
-    """Return the methods of these classes that load or transform a sample, and those that they name in turn."""
-    classes = list(map(methods_of, dict.fromkeys(kinds)))
-    names, found = list(LOADING_METHODS), list[types.CodeType]()
+def loading_code(kind: type) -> list[types.CodeType]:
+    """Return the methods of the class that load or transform a sample, and those that they name in turn."""
+    methods, names, found = methods_of(kind), list(_LOADING_METHODS), list[types.CodeType]()
     for name in names:  # The list grows meanwhile.
-        for code in (code for methods in classes for code in methods.get(name, ())):
+        for code in methods.get(name, ()):
             found.append(code)
-            names += [one for one in dict.fromkeys(reachable.names_in(code)) if one not in names]
+            names += [one for one in dict.fromkeys(reachable.names_in(code)) if one in methods and one not in names]
     return found
 
 
@@ -45,3 +46,33 @@ def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 def assigned_attributes(codes: Iterable[types.CodeType]) -> set[str]:
     return {one.argval for code in codes for one in instructions(code) if one.opname == "STORE_ATTR"}
+
+
+def filled_attributes(codes: Iterable[types.CodeType]) -> set[str]:
+    """Return the attributes that this code may put items into, as in `self.cache[key] = x` or `self.seen.add(x)`."""
+    names, statement = set(), list[dis.Instruction]()
+    for one in (one for code in codes for one in instructions(code)):
+        if one.opname in ("STORE_SUBSCR", "DELETE_SUBSCR"):
+            names.update(_subscripted(statement))
+        elif one.opname in _LOADS and one.argval in _CHANGES_ITEMS:
+            names.update(_attributes_in(statement)[-1:])
+        statement.append(one)
+        if one.opname.startswith(("STORE_", "POP_TOP", "RETURN_")):
+            statement.clear()
+    return names
+
+
+def _attributes_in(statement: Sequence[dis.Instruction]) -> list[str]:
+    return [one.argval for one in statement if one.opname in _LOADS]
+
+
+def _subscripted(statement: Sequence[dis.Instruction]) -> list[str]:
+    """Return the attribute whose item these instructions are about to assign, or if that is unclear, all they load."""
+    end, pushed = len(statement), 0
+    while end and pushed < 1:  # This goes back over the code of the key, which leaves one value on the stack.
+        end -= 1
+        pushed += dis.stack_effect(statement[end].opcode, statement[end].arg, jump=False)
+    is_augmented = any(one.opname.startswith(("SWAP", "ROT_")) for one in statement[end:])
+    if end and not is_augmented and statement[end - 1].opname.startswith("LOAD_"):
+        return _attributes_in(statement[end - 1 : end])
+    return _attributes_in(statement)

@@ -50,6 +50,8 @@ class LoaderRecord:
     snapshotted: list[int] = field(default_factory=list)
     """The signatures of the crashes that need no further snapshot. The pool adds to it."""
     deaths: int = 0
+    was_watched: bool = False
+    """Whether its workers have been compared for the faults that give no error."""
     made_at: float = field(default_factory=time.monotonic)
 
     def describe(self, dataset: Any) -> str:
@@ -83,6 +85,9 @@ class LoaderRecord:
 
     def note_death(self) -> None:
         self.deaths += 1
+
+    def note_watched(self) -> None:
+        self.was_watched = True
 
     def count_restart(self) -> None:
         self.restarts += 1
@@ -137,6 +142,7 @@ class LoaderRecord:
             failure_groups={key: FailureGroup(*fields) for key, fields in state["groups"].items()},
             last_context=None,
             deaths=0,
+            was_watched=False,
             made_at=time.monotonic(),
         )
 

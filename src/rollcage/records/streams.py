@@ -102,3 +102,19 @@ class BadRecord(Struct, frozen=True, kw_only=True):
     """This is true if the stream has as many records without this one, so that no rank would be left waiting."""
     why_not_left_out: str | None = None
     """If later code goes by the records' positions, this says so and gives the remedy."""
+
+
+FEW_RECORDS, MANY_RECORDS = 16, 256
+"""A worker reports its `Opening` when it has taken each of these numbers of records."""
+
+
+class Opening(NamedTuple):
+    """Describes the first records that a worker has taken from its stream."""
+
+    checksums: tuple[int, ...]
+    is_whole: bool
+    """This is true if the stream has no more."""
+    is_last: bool
+    """This is true if no longer report will follow."""
+    has_drawn: bool
+    """This is true if the worker has used a global generator, so that it may have chosen its records by chance."""

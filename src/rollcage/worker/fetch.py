@@ -23,6 +23,7 @@ from rollcage.worker import exceptions
 from rollcage.worker.private_generators import PrivateGenerators
 from rollcage.worker.state_reports import StateReport, StateReporter
 from rollcage.worker.status_page import COLLATE, FETCH, INIT, POSITION, REPLAYED, SEND, STAGE, STOP, Stopped, stage_name
+from rollcage.worker.stream_opening import OpeningRecorder
 from rollcage.worker.stream_steps import StreamSteps
 
 _LARGEST_UNASKED_STATE = 64 << 20
@@ -79,6 +80,8 @@ class Fetcher:
         self.digest = 0
         self.on_first_sample: Callable[[int], None] | None = None
         """For a stream that has no state, this is called with the digest of the first sample of each epoch."""
+        self.opening: OpeningRecorder | None = None
+        """This is set while the first records of a stream are being recorded."""
         self._config = config
         self.status = status
         self._position, self._stop = status[POSITION:], status[STOP:]
@@ -98,7 +101,7 @@ class Fetcher:
         self.generators = PrivateGenerators(reachable_from(config))
         self.steps = StreamSteps(config, self.generators, status)
 
-    def initialise(self, worker_id: int, workers: int | None = None) -> None:
+    def initialise(self, worker_id: int, workers: int | None = None, records_opening: bool = False) -> None:
         """Seed this process and run `worker_init_fn`, as torch's workers do."""
         config = self._config
         self.status[STAGE] = INIT
@@ -106,6 +109,7 @@ class Fetcher:
         _torch.seed_worker(config.base_seed, worker_id)
         _torch.seed_datapipe(self.dataset, config.shared_seed)
         _torch.set_worker_info(worker_id, workers or config.num_workers, config.base_seed + worker_id, self.dataset)
+        self.opening = OpeningRecorder() if records_opening else None
         try:
             if config.worker_init_fn is not None:
                 config.worker_init_fn(worker_id)
@@ -319,6 +323,8 @@ class Fetcher:
                 break
             if self.position == 1 and not position:
                 self._note_first_sample(samples[0])
+        if self.opening is not None and not self.opening.is_done:
+            self.opening.add(samples, self._exhausted)
         if not samples or (self._config.drop_last and len(samples) < wanted):
             raise StopIteration
         return samples if batched else samples[0]

@@ -54,7 +54,7 @@ def examine(experiments: Experiments) -> Iterator[Finding | str]:
     for first, second in itertools.combinations(working, 2):
         if not (names := shared_by(first, second)):
             continue
-        found = harmful(influence.of(experiments, second, names), second, first)
+        found = harmful(influence.of(experiments, first, names), first, second)
         for (text, fix), effect in by_description(found, pipeline.objects).items():
             yield Finding(
                 kind=KIND,

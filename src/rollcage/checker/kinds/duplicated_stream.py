@@ -22,6 +22,8 @@ KIND: Kind = "duplicated-stream"
 
 _ENOUGH = 16
 """This many records that are all unlike each other do not match by chance."""
+_FEWEST = 6
+"""A slow stream is judged by this many, if they come in the same order in two epochs."""
 _RANDOM_RECORDS = "the records are random in every field, so records that were read twice cannot be recognised"
 
 
@@ -42,7 +44,7 @@ def same_records(one: Reader, other: Reader) -> str | None:
     """Say which records both have yielded, if they are too many for chance. It continues "Workers 0 and 1 ..."."""
     size = min(len(one.first), len(other.first))
     opening = one.first[: min(size, _ENOUGH)]
-    is_telling = len(set(opening)) == len(opening) and (size >= _ENOUGH or (size >= 3 and one.ended and other.ended))
+    is_telling = len(set(opening)) == len(opening) and (size >= _FEWEST or (size >= 3 and one.ended and other.ended))
     # Values that only go round in a short cycle may be equal in shares that are not.
     is_telling = is_telling and (traces.is_varied(one.first) or not one.ended)
     if (
@@ -142,6 +144,8 @@ def among_ranks(ranks: Sequence[Rank]) -> Iterator[Finding | str]:
             "`rank * info.num_workers + info.id` of `world_size * info.num_workers`. WebDataset does so with "
             "`nodesplitter=wds.split_by_node`, and Hugging Face with `split_dataset_by_node`.",
         )
+    elif any(not trace.ended and trace.count < _ENOUGH for rank in ranks for trace in (rank.epochs or [[]])[0]):
+        raise Untested("too few records came in the time for the ranks to be compared")
 
 
 def _same_in_ranks(one: list[list[Trace]], other: list[list[Trace]]) -> str | None:

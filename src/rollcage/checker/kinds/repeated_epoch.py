@@ -92,7 +92,8 @@ def _same_draws(experiments: Experiments) -> Iterator[Finding | str]:
     pipeline = experiments.pipeline
     if pipeline.keeps_workers and not pipeline.iterable:  # Its generators go on from one epoch to the next.
         return
-    first, second = max(zip(*experiments.usual, strict=True), key=lambda pair: pair[0].count)
+    pairs = list(zip(*experiments.usual, strict=True))
+    first, second = next((pair for pair in pairs if pair[0].drawn), pairs[0])
     if not second.count:
         if why := why_stopped([second]):
             raise Untested(why)
