@@ -61,6 +61,8 @@ ifndef OPTIONS
 	$(BIN)/python benchmarks/exceptions.py
 	$(BIN)/python benchmarks/scan.py
 	$(BIN)/python benchmarks/streams.py
+	$(BIN)/python benchmarks/deadlocks.py
+	$(BIN)/python benchmarks/copy_on_read.py
 endif
 
 picture: .venv/dev.installed

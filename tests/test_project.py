@@ -40,7 +40,7 @@ MAY_IMPORT = {
     "transport": {"_torch"},
     "dataset": {"_torch"},
     "worker": FOR_CHILDREN | {"recovery"},
-    "supervisor": FOR_CHILDREN | {"worker"},
+    "supervisor": FOR_CHILDREN | {"recovery", "worker"},
     "diagnose": BELOW_THE_LOADER,
     "loader": BELOW_THE_LOADER,
     "scanner": BELOW_THE_LOADER,
@@ -152,7 +152,8 @@ FIELDS = {
     "deadlock",
     "frame": "function file line module source locals",
     "thread": "id name holds_gil stack",
-    "verdict": "cause culprits confidence summary evidence trials fix fix_confirmed warning script same_as library stack",
+    "verdict": "cause culprits confidence summary evidence trials fix fix_confirmed warning script same_as "
+    "library stack",
     "trial": "changed failures runs",
     "scan": "version dataset scanned complete bad_samples findings warnings node_faults",
     "scan's finding": "key name kind cause message alone companions incident node",

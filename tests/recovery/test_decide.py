@@ -3,7 +3,9 @@
 import re
 
 import pytest
+from msgspec.structs import replace
 
+from rollcage.records.incident import Deadlock, Evidence
 from rollcage.records.streams import BadRecord, RecordId, RecordPlace
 from rollcage.recovery.bad_samples import Status
 from rollcage.recovery.batch_edit import BatchEdit
@@ -73,6 +75,14 @@ ON_RECORD = changed(CRASH, record=RecordPlace(1, "a", 0))
 RECORD_RAISED = Raised(changed(ERROR, record=ON_RECORD.record))
 PASSED_OVER = RecordBlamed(ERROR, RECORD)
 GUILTY = {"record": (BlameResult(text="", suspects=["a"], culprit=0, alone=True), RECORD)}
+DEADLOCK = changed(HANG, evidence=Evidence(deadlock=Deadlock(threads=1)))
+HELD = changed(HANG, evidence=Evidence(deadlock=Deadlock(threads=1, holder="thread 'a'")))
+ALL_DEADLOCK = {"fails": lambda keys: DEADLOCK}
+ONE_DEADLOCKS = {"fails": lambda keys: DEADLOCK if 11 in keys else None}
+FORK_HAZARD = {"verdict": verdict("fork-hazard")}
+CURABLE = {"verdict": replace(verdict("fork-hazard"), fix_confirmed=True)}
+AUTO = {"start_method": "auto", "forks": True}
+AGAIN_IN_A_FORK = {"forks": True, "count": 1, "blame": EVERYTHING_FAILS}
 
 
 def died(failure=CRASH, **given):
@@ -104,6 +114,19 @@ TABLE = [
     (died(TERMINATED), {}, "RETRY RESTART Blame Investigate"),
     (died(is_needed_next=False), {}, "RETRY RESTART Blame Investigate"),
     (facts(OverMemory()), {}, "OVER_MEMORY RESTART"),
+    (died(**AUTO), CURABLE, "START_AFRESH RESTART Blame Investigate"),
+    (died(**AUTO), CURABLE | ONE_BAD, "START_AFRESH RESTART Blame Investigate"),
+    (on_stream(Died(CRASH), last_death=CRASH, **AUTO), CURABLE, "START_AFRESH RESTART Investigate"),
+    (died(is_outdated_fork=True), ONE_BAD, "START_AFRESH RESTART"),
+    (died(**AUTO), FORK_HAZARD, "RETRY RESTART Blame Investigate"),
+    (died(forks=True), CURABLE, "RETRY RESTART Blame Investigate"),
+    (died(DEADLOCK, forks=True), CURABLE | ALL_DEADLOCK, "RETRY RESTART Blame Investigate"),
+    (died(DEADLOCK, **AGAIN_IN_A_FORK), CURABLE, "FORK_DEADLOCK STOP Investigate RenewTemplate"),
+    (died(DEADLOCK, **AGAIN_IN_A_FORK), {}, "RETRY RESTART Investigate RenewTemplate"),
+    (died(DEADLOCK, forks=True), FORK_HAZARD | ONE_DEADLOCKS, "FORK_DEADLOCK STOP Blame Investigate"),
+    (died(DEADLOCK, forks=True), ONE_DEADLOCKS, "BAD_SAMPLE RESTART Blame Investigate"),
+    (died(HELD, forks=True), FORK_HAZARD | ALL_DEADLOCK, "FORK_DEADLOCK RESTART Blame Investigate RenewTemplate"),
+    (died(HELD, **AGAIN_IN_A_FORK, has_made_a_batch=True), FORK_HAZARD, "FORK_DEADLOCK STOP Investigate"),
     (facts(Died(KILLED, in_drill=True)), {}, "DRILL RESTART"),
     (died(serial=None, edit=None), {}, "NO_TASK RESTART Investigate"),
     (died(BOOTING), {}, "NEVER_BOOTED STOP"),

@@ -123,21 +123,22 @@ def _grow(
     most = min(_MOST_GROWTH, resources.available_bytes() // 4)
     start = Reading(0, resources.anonymous_bytes(), resources.unshared_bytes())
     readings, samples, began = [Reading(0, 0, 0)], 0, time.monotonic()
-    due, next_look = began, FEWEST_SAMPLES // 4
+    due, measuring, next_look = began, 0.0, FEWEST_SAMPLES // 4
     for count in steps:
         samples, now = samples + count, time.monotonic()
         # A fast leak is read more often, so that it has enough readings before it comes to the limit.
-        if now < due and samples < 1.05 * readings[-1].samples:
+        if now < due and samples < 1.1 * readings[-1].samples:
             continue
         gc.collect()  # Garbage in cycles is no leak. It is quick, since all that came with the fork is frozen.
         resident, private = resources.anonymous_bytes() - start.resident, resources.unshared_bytes() - start.private
         readings.append(Reading(samples, resident, private))
         yield readings[-1]
         due = (after := time.monotonic()) + max(_READING_SECONDS, 4 * (after - now))
+        measuring += after - now
         earlier = reading_at(readings, 0.7)
         is_small = private - earlier.private < max(_MIB // 8, least * (samples - earlier.samples) / 2)
         is_flat = is_small and samples >= 16 * FEWEST_SAMPLES
-        if resident > most or now - began > (_FLAT_SECONDS if is_flat else seconds):
+        if resident > most or now - began > seconds or (is_flat and after - began - measuring > _FLAT_SECONDS):
             break
         if samples >= next_look:
             held.append(containers.held_by(pipeline.roots))

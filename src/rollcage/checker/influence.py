@@ -40,6 +40,8 @@ def of(experiments: Experiments, trace: Trace, names: Collection[str]) -> dict[s
     if (key := (trace.worker, *tried)) not in experiments.remembered:
         experiments.remembered[key] = _measure(experiments, trace, tried) if tried else {}
     found: dict[str, Influence] = experiments.remembered[key]
+    if not found and len(names) > len(tried):
+        raise Untested(f"only {len(tried)} of {len(names)} suspect generators were tried")
     return found
 
 

@@ -46,7 +46,7 @@ class Run:
     """A worker stops this long after its first step."""
     limit: float
     """A worker that has not finished an epoch after this long is ended."""
-    most_records: int = 20_000
+    most_records: int = 100_000
     only_counts: bool = False
     alone: bool = False
     """If this is true, the worker is told that it is the only one."""

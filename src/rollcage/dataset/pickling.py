@@ -212,18 +212,20 @@ def dump(things: dict[str, Any], file: IO[bytes], room: int, may_import: bool) -
     return pickler.needs_main
 
 
+def pickles(thing: object, room: int, may_import: bool = True) -> bool:
+    """Return whether `dump` could pickle this object."""
+    with contextlib.suppress(Exception):
+        _Pickler(_LimitedFile(None, room), may_import).dump(thing)
+        return True
+    return False
+
+
 def _unpicklable_part(things: dict[str, Any], room: int, may_import: bool) -> str:
     """Return the path of the innermost object that does not pickle, such as "dataset.reader.lock"."""
-
-    def pickles(thing: object) -> bool:
-        with contextlib.suppress(Exception):
-            _Pickler(_LimitedFile(None, room), may_import).dump(thing)
-            return True
-        return False
-
     path, parts, visited = "the dataset", list(things.items()), set()
     for _ in range(_DEEPEST):
-        found = next(((name, part) for name, part in parts if id(part) not in visited and not pickles(part)), None)
+        unseen = ((name, part) for name, part in parts if id(part) not in visited)
+        found = next(((name, part) for name, part in unseen if not pickles(part, room, may_import)), None)
         if found is None:
             break
         path = found[0]

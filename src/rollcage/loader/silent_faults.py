@@ -20,7 +20,7 @@ from rollcage.dataset.loading_code import LoadingCode
 from rollcage.loader.record import LoaderRecord
 from rollcage.records import log, protocol, remedies, words
 from rollcage.records.protocol import RandomState, WorkerConfig
-from rollcage.records.streams import FEW_RECORDS, Opening
+from rollcage.records.streams import FEW_RECORDS, MANY_RECORDS, Opening
 from rollcage.recovery.history import StreamHistory
 from rollcage.recovery.state import Worker
 from rollcage.worker import inherited_files, private_generators
@@ -30,6 +30,7 @@ _MOST_EPOCHS = 3
 """A loader whose iterators are dropped after a batch or two is watched for at most this many."""
 _FIRST_LOOK, _LAST_LOOK = 2, 8
 """Generators are compared when two workers have made these numbers of batches."""
+_MOST_NAMED = 3
 _NEAR, _FAR = 1 << 17, 1 << 21
 """These are numbers of draws: between two workers after their first batches, and within one batch."""
 _SEEDING = frozenset({"seed", "manual_seed", "setstate", "set_state", "state", "set_random_seed", "set_random_state"})
@@ -61,7 +62,8 @@ class FaultWatch:
         self._config, self._record = config, record
         self._states: defaultdict[int, list[_States]] = defaultdict(list)
         """This has each worker's generators after each of its first batches."""
-        self._next_look = _FIRST_LOOK
+        self._looks = [_FIRST_LOOK, _LAST_LOOK]
+        self._last_openings = 0
         self._judged: set[str] = set()
         self._openings: defaultdict[int, list[tuple[Opening, object]]] = defaultdict(list)
         self._positions: dict[int, int] = {}
@@ -81,52 +83,64 @@ class FaultWatch:
     def note_answer(self, worker: Worker, kind: int) -> bool:
         """Look at a worker that has just answered a task. Return whether further answers are wanted."""
         with log.guarded(_LOOKING):
-            if self._positions and len(self._states[worker.id]) < _FIRST_LOOK:
+            if self._positions and worker.made <= _FIRST_LOOK:
                 self._look_at_files()
             if kind == protocol.BATCH and len(seen := self._states[worker.id]) < _LAST_LOOK:
                 seen.append(_by_name(worker.history.random))
-                if len(ready := [one for one in self._states.values() if len(one) >= self._next_look]) > 1:
-                    self._record.note_watched()
-                    self._look_at_generators(*(one[: self._next_look] for one in ready[:2]))
-                    is_last, self._next_look = self._next_look == _LAST_LOOK, _LAST_LOOK
-                    return not is_last
-            return worker.made < 4 * _LAST_LOOK  # Only one worker may have any records.
+                ready = [one for one in self._states.values() if self._looks and len(one) >= self._looks[0]]
+                if len(ready) > 1:
+                    batches = self._looks.pop(0)
+                    self._look_at_generators(ready[0][:batches], ready[1][:batches])
+            awaits_openings = self._config.iterable and self._last_openings < 2
+            if not awaits_openings and len(self._looks) < 2:
+                self._record.note_watched()
+            # Only one worker may have any records.
+            return bool(self._looks or awaits_openings) and worker.made < 2 * MANY_RECORDS
         return False
 
     # Cloned generators.
 
     def _look_at_generators(self, one: Sequence[_States], other: Sequence[_States]) -> None:
+        cloned: dict[str, str] = {}
         for name in [name for name in one[0] if name not in self._judged]:
-            if not all(name in states for states in (*one, *other)):
+            if len(cloned) == _MOST_NAMED or not all(name in states for states in (*one, *other)):
                 continue
             first, second = [states[name] for states in one], [states[name] for states in other]
             if len(set(first)) > 1 and len(set(second)) > 1:
                 self._judged.add(name)
                 if random_sequences.on_one_sequence(first[0], second[0], _NEAR):
-                    self._look_at_generator(name, first, second)
+                    named = generator_names.named(name, self._objects)
+                    if named.text not in cloned and self._is_fault(name, named.pipeline, first, second):
+                        cloned[named.text] = named.fix
+        if cloned:
+            self._looks.clear()
+            self._warn(
+                f"every worker makes the same random draws, from {' and '.join(cloned)}.", next(iter(cloned.values()))
+            )
 
-    def _look_at_generator(self, name: str, first: list[bytes], second: list[bytes]) -> None:
-        """Warn of a generator that two workers have on one sequence, unless they may be meant to."""
-        named = generator_names.named(name, self._objects)
-        if albumentations_draws.is_pipeline(named.pipeline):
-            if not albumentations_draws.has_random_effect(named.pipeline):
-                return
+    def _is_fault(self, name: str, pipeline: object, first: list[bytes], second: list[bytes]) -> bool:
+        """Return whether it is a fault that two workers have this generator on one sequence, given its states."""
+        if albumentations_draws.is_pipeline(pipeline):
+            if not albumentations_draws.has_random_effect(pipeline):
+                return False
         # A stream's workers may need the same draws in order to divide its records, and then they are seldom in step.
         elif self._config.iterable and (
             first != second or self._code.names & _ORDERING or private_generators.made_in_tasks([name])
         ):
-            return
+            return False
         # A generator that is seeded for each sample does not go on from one batch to the next.
-        if (first == second and not self._code.names & _SEEDING) or all(map(_goes_on, (first, second))):
-            self._warn(f"every worker makes the same random draws, from {named.text}.", named.fix)
+        return (first == second and not self._code.names & _SEEDING) or all(map(_goes_on, (first, second)))
 
     # Duplicated streams.
 
     def note_opening(self, worker: Worker, opening: Opening) -> None:
         with log.guarded(_LOOKING):
             assert isinstance(worker.history, StreamHistory)
+            self._last_openings += opening.is_last
             earlier = [one for other, reports in self._openings.items() if other != worker.id for one in reports]
-            self._openings[worker.id].append((opening, seeds := worker.history.log.seeds))
+            # The seed that every worker gives to torch matters only if it has been drawn from.
+            seeds = {place: one for place, one in worker.history.log.seeds.items() if " of random.py" not in place}
+            self._openings[worker.id].append((opening, seeds))
             # Workers that choose their files by chance, or with other seeds, may happen to choose the same.
             if any(seeds == theirs and self._repeats(opening, other) for other, theirs in earlier):
                 fault = "several workers yield the same records, so an epoch has them more than once."
@@ -173,6 +187,7 @@ class FaultWatch:
                 path = os.readlink(f"/proc/self/fd/{descriptor}")
                 fault = f"the workers share one position in {path} ({holder}), so some may get another's bytes."
                 self._warn(fault, remedies.for_shared_file(holder))
+                return
 
     def _warn(self, fault: str, fix: str) -> None:
         _warn(self._record, self._config.dataset, fault, fix)

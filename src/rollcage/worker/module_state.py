@@ -10,7 +10,7 @@ import contextlib
 import pathlib
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from rollcage.records.incident import Frame
@@ -29,6 +29,10 @@ def _is_plain(value: Any, depth: int = 3) -> bool:
     return value is None or type(value) in (bool, int, float, str) or type(value) is pathlib.PosixPath
 
 
+def _is_code(value: Any) -> bool:
+    return issubclass(type(value), types.ModuleType) or hasattr(type(value), "__get__")
+
+
 def _owners() -> Iterator[tuple[str, str, Any]]:
     """Yield the user's modules, and the classes and objects in them that may hold settings."""
     for name, module in list(sys.modules.items()):
@@ -43,11 +47,20 @@ def _owners() -> Iterator[tuple[str, str, Any]]:
 
 def read() -> Settings:
     """Return the settings as this process has them."""
+    return {key: value for key, value in _attributes().items() if _is_plain(value)}
+
+
+def named(names: Container[str]) -> Settings:
+    """Return the values of any kind that have one of these names."""
+    return {key: value for key, value in _attributes().items() if key[2] in names}
+
+
+def _attributes() -> Settings:
     found: Settings = {}
     for module, owner, thing in _owners():
         with contextlib.suppress(TypeError):
             values = [(name, value) for name, value in vars(thing).items() if not name.startswith("__")]
-            found |= {(module, owner, name): value for name, value in values if _is_plain(value)}
+            found |= {(module, owner, name): value for name, value in values if not _is_code(value)}
     return found
 
 

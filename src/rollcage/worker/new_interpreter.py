@@ -1,7 +1,8 @@
-"""Turns a trial's process into a new interpreter, which has nothing of the training process but the dataset.
+"""Turns a fork into a new interpreter, which has nothing of the training process but the dataset.
 
 It is done by `exec` from a fork, not by spawn: the fork has the dataset as it was at `iter(loader)`, any
-`__getstate__` of the user's runs outside the training process, and the script is not run again.
+`__getstate__` of the user's runs outside the training process, and the script is not run again. Trials
+start in this way, and so do workers once `start_method="auto"` has found that forks fail.
 """
 
 from __future__ import annotations
@@ -19,14 +20,16 @@ from typing import Any, NoReturn
 
 from rollcage import _stdlib
 from rollcage.capture import guard_pages, resources
-from rollcage.dataset import pickling
+from rollcage.dataset import pickling, reachable
+from rollcage.dataset.loading_code import LoadingCode
 from rollcage.records import events, settings
 from rollcage.records.damage import Guard
 from rollcage.records.protocol import Descriptors, Start, StartMode, Trial, WorkerConfig
 from rollcage.transport.memory import memory_file
-from rollcage.worker import module_state
+from rollcage.worker import module_state, shared_tensors
 
 _USERS_PARTS = ("dataset", "collate_fn", "worker_init_fn")
+_GLOBALS = "globals"
 _ENTRY = (
     "import os, sys; sys.path[:] = {path!r}; from rollcage.worker import new_interpreter, serve; "
     "serve.main(*new_interpreter.read_arguments({descriptor})); os._exit(0)"
@@ -46,6 +49,16 @@ def _guard_of(start: Start) -> Guard | None:
     return start.job.guard if isinstance(start.job, Trial) else None
 
 
+def _globals_in_use(parts: dict[str, Any]) -> module_state.Settings:
+    """Return the globals that loading uses, such as a vocabulary that the job has filled.
+
+    A worker needs them to make the batches that a fork would. One that does not pickle, such as a connection that is
+    opened on first use, stays as importing leaves it.
+    """
+    named = module_state.named(LoadingCode(reachable.objects(**parts)).names)
+    return {key: value for key, value in named.items() if pickling.pickles(value, resources.available_bytes() // 4)}
+
+
 def exec_new(config: WorkerConfig, start: Start | None, descriptors: Descriptors, start_mode: StartMode) -> NoReturn:
     """Replace this process with a new interpreter that runs the same trial. Raises NotPortable or Unavailable.
 
@@ -56,6 +69,10 @@ def exec_new(config: WorkerConfig, start: Start | None, descriptors: Descriptors
         guard_pages.require(in_new_interpreter=True)
         environment["LD_PRELOAD"] = guard_pages.preload_without_allocators()
     parts = {name: getattr(config, name) for name in _USERS_PARTS}
+    if start is None:
+        shared_tensors.pickle_by_reference()
+        parts[_GLOBALS] = _globals_in_use(parts)
+        parts |= {"skip_exceptions": config.skip_exceptions, "retry_exceptions": config.retry_exceptions}
     blanks: dict[str, Any] = dict.fromkeys(_USERS_PARTS, len)
     bare_config = dataclasses.replace(config, skip_exceptions=(), retry_exceptions=(), reachable=None, **blanks)
     with (
@@ -104,7 +121,9 @@ def read_arguments(descriptor: int) -> tuple[Callable[[Start], WorkerConfig], De
             with contextlib.suppress(guard_pages.Unavailable):  # The trial tries again, and reports that.
                 guard_pages.switch_on(guard)
         with open(dataset_file, "rb") as file:
-            config: WorkerConfig = dataclasses.replace(bare_config, **pickle.load(file))
+            parts = pickle.load(file)
+        module_settings.update(parts.pop(_GLOBALS, {}))
+        config: WorkerConfig = dataclasses.replace(bare_config, **parts)
         lost_settings[:] = module_state.differing(module_settings)
         if start_mode == "configured":
             module_state.adopt(module_settings)

@@ -42,6 +42,7 @@ class OpeningRecorder:
                     break
         except Exception:  # Nothing that goes wrong here may reach the job.
             self.is_done = True
+            self.reports.append(Opening((), False, True, False))
             return
         count = len(self._checksums)
         is_whole = has_ended and count == had + len(records)

@@ -84,6 +84,14 @@ def examine(experiments: Experiments) -> Iterator[Finding | str]:
         )
     elif not all(reader.ended for reader in readers) and min(len(reader.first) for reader in readers) < _ENOUGH:
         raise Untested(why_stopped(first) or "too few records came in the time")
+    elif not readers[0].ended and all(traces.is_varied(reader.first) for reader in readers[:2]):
+        common, repeats = (
+            set(readers[0].first) & set(readers[1].first),
+            len(readers[0].first) - len(set(readers[0].first)),
+        )
+        # Drawing with replacement, or data with equal records, would give one worker about as many repeats.
+        if len(common) > 4 * repeats:
+            yield f"workers 0 and 1 had {len(common):,} records in common, but the stream is too long to tell why"
 
 
 def _more_than_alone(experiments: Experiments, readers: Sequence[Reader]) -> str | None:

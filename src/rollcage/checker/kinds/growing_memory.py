@@ -136,7 +136,7 @@ def _cure(pipeline: Pipeline, leak: Leak, unbounded: str | None) -> str:
 
 
 def _copy_on_read(pipeline: Pipeline, last: Reading, holdings: Holdings) -> Finding:
-    what = "its Python objects" if holdings.largest is None else holdings.largest[0]
+    what = "the dataset's Python objects" if holdings.largest is None else holdings.largest[0]
     evidence = [
         f"A worker copied {words.size(last.copied)} in {last.samples:,} samples. Reading a Python object writes its "
         "reference count, and so copies its page."
