@@ -50,9 +50,7 @@ if __name__ == "__main__":
     if sys.version_info < (3, 12):
         print("Copy-on-read is not measured, because its cure needs Python 3.12.")
         sys.exit()
-    columns = (
-        "MiB of a worker under torch | Under rollcage | Seconds more to start | Multiple of torch's time"
-    )
+    columns = "MiB of a worker under torch | Under rollcage | Seconds more to start | Multiple of torch's time"
     print(f"| Dataset | {columns} |\n|---|---|---|---|---|")
     for name, make in TABLES.items():
         dataset = Records(make())

@@ -157,10 +157,10 @@ def test_a_distributed_script_is_accused_only_if_it_cannot_divide_the_stream(par
     assert said in " ".join(done.stdout.split())
 
 
-def test_spawned_workers_share_no_position(tmp_path):
+def test_workers_that_the_module_has_spawned_share_no_position(tmp_path):
     (tmp_path / "rows").write_bytes(random.randbytes(64 * 4096))
-    with io.FileIO(tmp_path / "rows") as file:
-        assert (
-            rollcage.check(loader(Indexed(seek_and_read, 64, file=file), multiprocessing_context="spawn")).findings
-            == []
-        )
+    source = """
+        multiprocessing.set_start_method("spawn", force=True)
+        make = loader(Indexed(seek_and_read, 64, file=io.FileIO(Path(__file__).with_name("rows"))))
+    """
+    assert command(source, tmp_path).exit_code == 0

@@ -48,10 +48,10 @@ def join_a_thread_that_waits():
 @pytest.mark.parametrize(("deadlock", "threads"), [(take_a_lock_twice, 1), (join_a_thread_that_waits, 2)])
 def test_a_deadlock_costs_no_batch_under_the_default_limits(deadlock, threads, tmp_path, no_snapshots):
     expected = epochs(torch.utils.data.DataLoader(Augmented(6), None, num_workers=1))
-    assert epochs(loader_of(Augmented(6, [3], Passing(deadlock, tmp_path)), investigate="never")) == expected
+    assert epochs(loader_of(Augmented(6, [3], Passing(deadlock, tmp_path)))) == expected
     (incident,) = rollcage.incidents()
     assert (incident.kind, incident.samples, incident.deadlock.threads) == ("hang", [3], threads)
-    assert incident.deadlock.holder is None
+    assert (incident.deadlock.holder, incident.verdict) == (None, None)
 
 
 class Waiting:
@@ -199,4 +199,16 @@ def test_a_sample_is_not_blamed_for_a_lock_that_only_it_takes(no_snapshots):
 def test_a_sample_that_deadlocks_in_any_process_is_a_bad_sample(no_snapshots):
     assert len(list(loader_of(Augmented(8, [5], take_a_lock_twice), on_bad_sample="skip"))) == 7
     (incident,) = rollcage.incidents()
-    assert (incident.verdict.cause, incident.bad_samples) == ("bad-sample", [5])
+    assert (incident.action, incident.bad_samples) == ("skipped", [5])
+
+
+@pytest.mark.thorough
+def test_a_deadlock_in_worker_init_fn_is_ended_too(no_snapshots):
+    def start(worker):
+        without_alarm(worker)
+        take_a_lock_twice()
+
+    with pytest.raises(WorkerError, match="deadlocked while starting"):
+        list(
+            DataLoader(range(4), num_workers=1, worker_init_fn=start, policy=Policy(max_retries=0, investigate="never"))
+        )

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollcage import _torch
-from rollcage.checker import children, pipeline, process_group, ranks, script, traces
+from rollcage.checker import children, process_group, ranks, script, traces
 from rollcage.checker.experiments import Experiments, NothingLoads, Untested
 from rollcage.checker.kinds import (
     cloned_generator,
@@ -77,7 +77,6 @@ def check(target: Any) -> CheckResult:
         raise TargetError("check needs Linux.")
     if multiprocessing.current_process().daemon:
         raise CannotCheck("a daemonic process cannot start the processes of a check. Run `rollcage check` by itself.")
-    pipeline.note_start_method()
     began, size = time.monotonic(), _world_size()
     with tempfile.TemporaryDirectory(prefix="rollcage-check-") as scratch:
         folder = Path(scratch)

@@ -68,7 +68,13 @@ def run_all(jobs: Sequence[Callable[[], Iterable[T]]], seconds: float, impatient
             reader, writer = multiprocessing.Pipe(duplex=False)
             stack.enter_context(reader)
             with writer:
-                arguments = job, writer, os.getpid(), random_state.capture()
+                arguments = (
+                    job,
+                    writer,
+                    os.getpid(),
+                    random_state.capture(),
+                    multiprocessing.get_start_method(allow_none=True),
+                )
                 process = multiprocessing.get_context("fork").Process(target=_serve, args=arguments)
                 process.start()
             stack.callback(_end, process)
@@ -111,7 +117,9 @@ def _end(process: Any) -> None:
         process.close()
 
 
-def _serve(job: Callable[[], Iterable[Any]], writer: Connection, parent: int, generators: Any) -> None:
+def _serve(
+    job: Callable[[], Iterable[Any]], writer: Connection, parent: int, generators: Any, start_method: str | None
+) -> None:
     global _to_parent
     ending = None
     try:
@@ -125,6 +133,7 @@ def _serve(job: Callable[[], Iterable[Any]], writer: Connection, parent: int, ge
             _to_parent.close()
         _to_parent = writer
         random_state.restore(generators)  # Python seeds `random` anew in a fork.
+        multiprocessing.set_start_method(start_method, force=True)  # The user's module may yet choose one.
         for value in job():
             writer.send((False, value))
     except BaseException as error:

@@ -100,8 +100,8 @@ class Pipeline:
         chosen = getattr(getattr(self.loader, "policy", None), "start_method", None)
         if chosen in (None, "auto"):
             context = self.loader.multiprocessing_context
-            # The start method that is set here is "fork" in any process of a check, so it was noted beforehand.
-            chosen = default_start_method if context is None else context.get_start_method()
+            default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+            chosen = default if context is None else context.get_start_method()
         return not self.workers or chosen == "fork"
 
     @property
@@ -161,16 +161,6 @@ class Pipeline:
         with contextlib.suppress(Exception):
             vars(self.loader).update(pickle.loads(pickle.dumps(self.roots)))
         return dataclasses.replace(self)
-
-
-default_start_method = "fork"
-
-
-def note_start_method() -> None:
-    """Note how this process starts workers by default, without fixing that choice for it."""
-    global default_start_method
-    chosen = multiprocessing.get_start_method(allow_none=True)
-    default_start_method = chosen or multiprocessing.get_all_start_methods()[0]
 
 
 def _setter(thing: Any) -> Callable[[int], object] | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dis
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from rollcage.dataset import reachable
 
@@ -26,9 +26,10 @@ def methods_of(kind: type) -> dict[str, list[types.CodeType]]:
     return methods
 
 
-def loading_code(kind: type) -> list[types.CodeType]:
-    """Return the methods of the class that load or transform a sample, and those that they name in turn."""
-    methods, names, found = methods_of(kind), list(_LOADING_METHODS), list[types.CodeType]()
+def loading_code(kind: type, called: Container[str] = ()) -> list[types.CodeType]:
+    """Return the methods of the class that load or transform a sample or are `called`, and those that they name."""
+    methods, found = methods_of(kind), list[types.CodeType]()
+    names = [name for name in methods if name in _LOADING_METHODS or name in called]
     for name in names:  # The list grows meanwhile.
         for code in methods.get(name, ()):
             found.append(code)

@@ -47,7 +47,7 @@ class LoadingCode:
             self.parts[path] = thing
         if type(thing) not in self._kinds:
             self._kinds.add(type(thing))
-            codes += code_names.loading_code(type(thing))
+            codes += code_names.loading_code(type(thing), self.names)
         self.codes += codes
         self.names.update(name for code in codes for name in reachable.names_in(code))
 
