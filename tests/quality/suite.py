@@ -14,7 +14,7 @@ from pathlib import Path
 
 import rollcage
 from tests.quality import silent_faults
-from tests.quality.cases import CASES
+from tests.quality.cases import CASES, names_the_right_code
 from tests.quality.mixtures import MIXTURES
 from tests.quality.silent_faults import PIPELINES
 from tests.support import can_mount
@@ -51,7 +51,7 @@ def printed_by(command, folder):
 def grade(name, verdict):
     truth = CASES[name]
     if verdict["cause"] == truth["cause"] and sorted(verdict["culprits"]) == truth["culprits"]:
-        return "right"
+        return "right" if names_the_right_code(name, verdict) else "wrong"
     return (
         "unknown" if verdict["cause"] == "unknown" and set(verdict["culprits"]) <= set(truth["culprits"]) else "wrong"
     )

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from rollcage import _libraries, _torch
 from rollcage.dataset import random_state, samplers
-from rollcage.loader import epoch, quarantine
+from rollcage.loader import epoch, quarantine, silent_faults
 from rollcage.loader.dispatcher import Dispatcher
 from rollcage.loader.drill import Drill
 from rollcage.loader.record import LoaderRecord
@@ -56,6 +56,7 @@ class MultiprocessIterator(_torch.WorkerIterator):
         if prefetch_factor is None or prefetch_factor <= 0:
             raise AssertionError(f"prefetch_factor must be greater than 0 with workers; it is {prefetch_factor}")
         self._iterable = isinstance(self._dataset, IterableDataset)
+        is_watched = silent_faults.is_due(self._record, self._num_workers)
         config = WorkerConfig(
             dataset=self._dataset,
             collate_fn=self._collate_fn,
@@ -74,6 +75,7 @@ class MultiprocessIterator(_torch.WorkerIterator):
             quarantined_records=quarantine.records_of(self._dataset, self._policy, self._record),
             unrecoverable=_libraries.check_stream(self._dataset) if self._iterable else None,
             in_process_group=_torch.in_process_group(),
+            reports_opening=is_watched and self._iterable,
             max_memory=self._policy.max_worker_memory,
         )
         context = loader.multiprocessing_context
@@ -83,6 +85,9 @@ class MultiprocessIterator(_torch.WorkerIterator):
         self._finished = self._interrupted = False
         self._in_place = InPlacePinner.if_possible(self._pin_memory_device) if self._pin_memory else None
         epoch.before_forking()
+        forks = context.get_start_method() == "fork"
+        watch = silent_faults.FaultWatch(config, self._record, forks) if is_watched else None
+        self._attributes = silent_faults.AttributeWatch(config, self._record) if self._persistent_workers else None
         self._dispatcher = Dispatcher(
             *self._prepare_workers(config),
             self._policy,
@@ -93,6 +98,8 @@ class MultiprocessIterator(_torch.WorkerIterator):
             pinner=Pinner(self._pin_memory_device) if self._pin_memory and not self._in_place else None,
             samples_per_epoch=self._samples_per_epoch,
         )
+        if watch is not None:
+            self._dispatcher.watch_for_faults(watch)
         self._reset(loader, first_iter=True)
 
     def _samples_per_epoch(self) -> int | None:
@@ -114,6 +121,8 @@ class MultiprocessIterator(_torch.WorkerIterator):
         try:
             _torch.BaseIterator._reset(self, loader, first_iter)
             if not first_iter:
+                if self._attributes is not None:
+                    self._attributes.before_epoch()
                 dispatcher.reopen(self._shared_seed)
             self._begin_epoch(dispatcher)
             assert self._prefetch_factor is not None

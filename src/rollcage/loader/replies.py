@@ -10,10 +10,11 @@ from rollcage.loader.record import LoaderRecord
 from rollcage.loader.recover import Recovery
 from rollcage.loader.reporter import Reporter
 from rollcage.loader.reporting_worker import ReportingWorker
+from rollcage.loader.silent_faults import FaultWatch
 from rollcage.records import log, protocol, words
 from rollcage.records.failure import Failure
 from rollcage.records.protocol import Reply
-from rollcage.records.streams import StepWarning
+from rollcage.records.streams import Opening, StepWarning
 from rollcage.recovery.events import Died, Interruption
 from rollcage.recovery.state import Worker
 from rollcage.supervisor.process import WorkerProcess
@@ -39,6 +40,8 @@ class ReplyReader:
         iterable: bool,
     ) -> None:
         self.blamed = BlamedRecords()
+        self.watch: FaultWatch | None = None
+        """This is set only until it has seen the first few answers."""
         self._processes, self._recovery, self._rechecks = processes, recovery, rechecks
         self._reporter, self._record, self._pinner, self._iterable = reporter, record, pinner, iterable
 
@@ -57,6 +60,8 @@ class ReplyReader:
             if self._iterable:
                 self.blamed.note_answer(process, task)
                 self._processes.drop_old_standbys(worker)
+            if self.watch is not None and not self.watch.note_answer(worker, reply.kind):
+                self.watch = None
             if self._pinner is not None and reply.kind == protocol.BATCH:
                 task.begin_pinning(self._pinner.submit(reply.body))
         elif reply.kind == protocol.SEEDED:
@@ -82,6 +87,9 @@ class ReplyReader:
             self._rechecks.accept(worker, reply.body)
         elif reply.kind == protocol.NOTE and isinstance(reply.body, StepWarning):
             log.say_once(reply.body.text, words.printable(reply.body.text))
+        elif reply.kind == protocol.NOTE and isinstance(reply.body, Opening):
+            if self.watch is not None:
+                self.watch.note_opening(worker, reply.body)
         elif reply.kind == protocol.NOTE and isinstance(worker, ReportingWorker) and not isinstance(reply.body, str):
             worker.note_report(reply.body)
         elif reply.kind == protocol.NOTE:

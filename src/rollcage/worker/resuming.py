@@ -39,7 +39,8 @@ class Resumer:
             self._follow_log(resume)
         if resume.standby is not None:
             return
-        fetcher.initialise(worker_id)
+        is_first = checkpoint is None and not resume.steps
+        fetcher.initialise(worker_id, records_opening=is_first and self.config.reports_opening)
         if checkpoint is None:
             fetcher.open()
         elif not fetcher.restore(checkpoint, resume.remakes_generators):

@@ -36,6 +36,7 @@ from rollcage.worker.resuming import Diverged, Resumer
 from rollcage.worker.standby import StandbyMaker
 from rollcage.worker.state_reports import StateReport
 from rollcage.worker.status_page import IDLE, SERIAL, STAGE, STOP, WITHDRAWN, Stopped
+from rollcage.worker.stream_opening import OpeningRecorder
 from rollcage.worker.trial import TrialRun
 
 _CHEAP_SAVE = 50e-6
@@ -257,7 +258,7 @@ class TaskServer:
 
     def _begin_epoch(self, serial: int, shared_seed: int | None) -> None:
         saved = self._save(with_iterator=False)
-        self._first_sample = None
+        self._first_sample = self._fetcher.opening = None
         self._report_seeds()
         self._replies.send(protocol.READY, serial, None, self._random_changes(), saved)
         self._init_error = None
@@ -319,6 +320,8 @@ class TaskServer:
             self._resumer.note_new_generators(self._listed.edited or task, before)
         if self._first_sample is not None:  # No first sample has come to be compared.
             self._report_seeds()
+        if fetcher.opening is not None:
+            self._report_opening(fetcher.opening)
         while fetcher.steps.warnings:
             self._replies.send(protocol.NOTE, body=fetcher.steps.warnings.pop())
         while fetcher.steps.blamed:
@@ -326,6 +329,12 @@ class TaskServer:
         self._report_state(kind)
         self._replies.send(kind, serial, body, self._random_changes(), saved, digests.reported(fetcher.digest), seconds)
         return protocol.OVER_MEMORY if self._growth and saved is not None else kind
+
+    def _report_opening(self, opening: OpeningRecorder) -> None:
+        while opening.reports:
+            self._replies.send(protocol.NOTE, body=opening.reports.pop(0))
+        if opening.is_done:
+            self._fetcher.opening = None
 
     def _answer_to(
         self, error: Exception, serial: int, task: bytes, before: RandomState, order: int
