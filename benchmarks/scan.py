@@ -1,7 +1,8 @@
-"""Measures `rollcage scan`: against bare processes on video files, and on millions of cheap samples."""
+"""Measures `rollcage scan`: against bare processes on video files, with guard pages, and on many cheap samples."""
 
 import argparse
 import ctypes
+import io
 import logging
 import multiprocessing
 import os
@@ -10,8 +11,11 @@ import statistics
 import tempfile
 import time
 
+import numpy as np
+import torch
 from arrays import ClipArrays, write_clips
 from figures import spread, table
+from PIL import Image
 from torch.utils.data import Subset
 
 import rollcage
@@ -30,6 +34,33 @@ class Cheap:
         return index, index / 2
 
 
+class Photos:
+    """Decodes a JPEG and normalises it with torch, which allocates several large blocks for each sample."""
+
+    def __init__(self) -> None:
+        noise = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
+        Image.fromarray(noise).resize((500, 375)).save(file := io.BytesIO(), "JPEG")
+        self.encoded = file.getvalue()
+
+    def __len__(self) -> int:
+        return 3000
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        image = np.array(Image.open(io.BytesIO(self.encoded)).resize((224, 224)))
+        return (torch.from_numpy(image).permute(2, 0, 1) / 255 - 0.45) / 0.22
+
+
+class Tokens:
+    """Makes only small objects and tensors, which is where guard pages cost most."""
+
+    def __len__(self) -> int:
+        return 100_000
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        tokens = torch.tensor([len(word) for word in f"sample number {index} of a made-up corpus".split()])
+        return {"tokens": tokens, "mask": tokens > 2}
+
+
 def _decode(clips: Subset, first: int, step: int) -> None:
     for index in range(first, len(clips), step):
         clips[index]
@@ -46,13 +77,21 @@ def bare_seconds(clips: Subset, workers: int) -> float:
     return time.perf_counter() - began
 
 
-def scan_seconds(dataset: object, workers: int, expected: list[int]) -> float:
+def scan_seconds(dataset: object, workers: int, expected: list[int], guard: bool = False) -> float:
     began = time.perf_counter()
-    result = rollcage.scan(dataset, workers=workers)
+    result = rollcage.scan(dataset, workers=workers, guard=guard)
     seconds = time.perf_counter() - began
     if result.bad_samples != expected or result.scanned != len(dataset):
         raise SystemExit(f"the scan is wrong:\n{result}")
     return seconds
+
+
+def guard_row(name: str, dataset: object, workers: int, rounds: int) -> list[str]:
+    ratios = []
+    for number in range(rounds):
+        seconds = {guard: scan_seconds(dataset, workers, [], guard) for guard in (number % 2 == 1, number % 2 == 0)}
+        ratios.append(seconds[True] / seconds[False])
+    return [name, spread(ratios), "met" if statistics.median(ratios) <= 3 else "MISSED"]
 
 
 def main() -> None:
@@ -73,6 +112,9 @@ def main() -> None:
             ratios.append(bare / scanned)
         verdict = "met" if statistics.median(ratios) >= 0.9 else "MISSED"
         print(f"{options.clips:,} videos, against bare processes: {spread(ratios)}. Target 0.9, {verdict}.\n")
+        datasets = {"Videos, PyAV": clips, "JPEG, Pillow and torch": Photos(), "Small tensors": Tokens()}
+        rows = [guard_row(name, dataset, options.workers, options.rounds) for name, dataset in datasets.items()]
+        print(table(["Samples", "Time with --guard, against a plain scan", "Target 3"], rows), end="\n\n")
         rows = []
         for scale in (1, 10):
             dataset = Cheap(options.samples * scale, 100 * scale)

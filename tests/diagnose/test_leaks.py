@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copyreg
 import multiprocessing
 import pickle
 import sys
@@ -24,14 +25,14 @@ MIB = 1 << 20
 KEPT = []
 
 
-def leak_of(dataset):
+def leak_of(dataset, most_growth=200 * MIB):
     iterable = not hasattr(dataset, "__getitem__")
     config = WorkerConfig(
         dataset=dataset, collate_fn=len, worker_init_fn=None, iterable=iterable, batched=True, num_workers=1
     )
     trial = Trial(task_runs=(TaskRun(tuple(pickle.dumps([2 * at, 2 * at + 1]) for at in range(40))),))
     with contextlib.closing(Pool(config, multiprocessing.get_context("fork"), False, HangLimits(), [])) as pool:
-        return leaks.find(lambda watched: run_trials(pool, [watched], None)[0], trial, 200 * MIB, 60)
+        return leaks.find(lambda watched: run_trials(pool, [watched], None)[0], trial, most_growth, 60)
 
 
 def frame():
@@ -81,6 +82,12 @@ class InAGenerator:
 def test_the_container_and_the_line_that_adds_to_it_are_named(kind, container, source):
     leak = leak_of(kind())
     assert (leak.container, leak.line.source, leak.native_stack) == (container, source, [])
+
+
+@pytest.mark.thorough
+def test_a_container_in_an_installed_module_is_named_with_the_users_line():
+    leak = leak_of(Calls(lambda index: copyreg.pickle(type("Kind", (), {}), frame().tobytes)), 400 * MIB)
+    assert leak.container.endswith("dispatch_table") and "copyreg.pickle(" in leak.line.source
 
 
 def test_a_library_that_leaks_is_named_beside_a_list_that_grows_harmlessly(tmp_path):

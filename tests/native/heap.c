@@ -1,4 +1,4 @@
-/* Right and wrong uses of the heap. Each function takes the sample's index, and whether that sample is a damaged one. */
+/* Right and wrong uses of the heap. Each takes the sample's index, and whether that sample is a damaged one. */
 #define _GNU_SOURCE
 #include <assert.h>
 #include <errno.h>
@@ -28,8 +28,9 @@ void past_a_block_of_the_first_sample(int index, int damaged) {
 
 void before_the_start(int index, int damaged) { char *block = malloc(64); fill(block - damaged, 64), free(block); }
 void after_free(int index, int damaged) { char *block = malloc(300); free(block), fill(block, damaged); }
-void after_realloc(int index, int damaged) { char *old = malloc(300), *new = realloc(old, 9000); fill(old, damaged), free(new); }
+void after_realloc(int index, int damaged) { char *old = malloc(300); free(realloc(old, 9000)), fill(old, damaged); }
 void freed_twice(int index, int damaged) { char *block = malloc(300); free(block), free(damaged ? block : NULL); }
+void frees_the_middle(int index, int damaged) { free((char *)calloc(1, 300) + 32 * damaged); }
 
 static void *in_a_thread(void *damaged) { far_too_much(0, damaged != NULL); return NULL; }
 
@@ -66,7 +67,8 @@ void keeps_every_promise_of_malloc(int index, int damaged) {
         fill_and_free(aligned, size);
     }
     assert(posix_memalign(&aligned, 24, 1) == EINVAL);
-    assert((uintptr_t)(aligned = pvalloc(size)) % getpagesize() == 0 && malloc_usable_size(aligned) % getpagesize() == 0);
+    assert((uintptr_t)(aligned = pvalloc(size)) % getpagesize() == 0);
+    assert(malloc_usable_size(aligned) % getpagesize() == 0);
     free(aligned), free(valloc(size)), free(NULL), free(strdup("made by libc"));
     assert(!malloc(SIZE_MAX - 8) && errno == ENOMEM && !calloc(SIZE_MAX / 2, 4) && !malloc_usable_size(NULL));
     for (int turn = 0; turn < 100; turn++) {

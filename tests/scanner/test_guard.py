@@ -67,6 +67,7 @@ def unsteady(result):
         ("before_the_start", "overrun", "wrote before the start of a block"),
         ("after_free", "use-after-free", "used a freed block in libheap.so"),
         ("after_realloc", "use-after-free", "used a freed block in libheap.so"),
+        ("frees_the_middle", "crash", "crashed (SIGABRT) in libheap.so"),
         ("freed_twice", "use-after-free", "freed a freed block in libheap.so"),
     ],
 )

@@ -79,10 +79,11 @@ class Container:
         return 1.0 if self._kind else self.gained() / max(1, self._present_length())
 
 
-def find(roots: dict[str, Any]) -> dict[str, list[Container]]:
+def find(roots: dict[str, Any], in_libraries: bool) -> dict[str, list[Container]]:
     """Return the containers that these objects, running generators and modules lead to, by their names.
 
-    Those that are items of one other container share a name, such as "dataset.by_class[...]".
+    Those that are items of one other container share a name, such as "dataset.by_class[...]". Searching the
+    modules of installed libraries too takes a second or two, and makes a fork copy about 100 MiB of its parent.
     """
     modules = [(name, module) for name, module in list(sys.modules.items()) if type(module) is types.ModuleType]
     files = {name: vars(module).get("__file__") for name, module in modules}
@@ -95,7 +96,7 @@ def find(roots: dict[str, Any]) -> dict[str, list[Container]]:
         roots.items(),
         _locals_of_generators(),
         (part for name, module in modules if name in users for part in _globals_of(vars(module))),
-        (part for name, module in modules if name in others for part in _globals_of(vars(module))),
+        (part for name, module in modules if in_libraries and name in others for part in _globals_of(vars(module))),
     ):
         waiting, most = collections.deque(starts), len(seen) + _MOST_OBJECTS
         while waiting and len(seen) < most:

@@ -32,7 +32,7 @@
 #define CLASSES 192
 #define MOST_RECENT 4096
 #define CHUNK (1 << 20)
-#define LARGEST_KEPT (32 << 20) /* A larger slot gives its memory back when it is freed. */
+#define MOST_IDLE (256 << 20) /* Once freed slots hold this much, further large ones give their memory back. */
 #define SMALL 512 /* Python serves blocks up to this size from its own pools. */
 #define WAITING_BYTES(sealed) ((sealed) ? 16 << 20 : 32 << 10) /* So much of a class is freed before any is reused. */
 #define WIPE_ON_FORK 18 /* This is MADV_WIPEONFORK, which older headers and kernels before 4.14 lack. */
@@ -47,7 +47,7 @@ typedef struct block {
     struct block *next;
     uint64_t number;
     unsigned step; /* This is the value of `step` when the block was allocated or, once it is freed, when that was. */
-    char live, has_page, sealed, has_pattern, of_python;
+    char live, has_page, sealed, has_pattern, is_idle, of_python;
 } block;
 
 /* Python code sets these fields. guard_pages.py has the same layout. */
@@ -65,7 +65,7 @@ static struct {
     char lock;
     struct queue { block *first, *last; size_t count; } freed[2][CLASSES];
     block *recent[MOST_RECENT];
-    size_t recent_count, chunk_left;
+    size_t recent_count, chunk_left, idle_bytes;
     char *chunk;
 } *shared;
 
@@ -146,6 +146,7 @@ static block *take(size_t room, int has_page, int may_add) {
         check_start(b);
         if (b->sealed && mprotect(b->slot, room, PROT_READ | PROT_WRITE)) return NULL;
         freed->first = b->next, freed->count--, b->sealed = b->has_pattern = 0;
+        if (b->is_idle) shared->idle_bytes -= room;
         return b;
     }
     block **table = &tables[count / PER_TABLE];
@@ -187,7 +188,9 @@ static void release(block *b, void *caller) {
     if (!b->live) stop(b, DOUBLE_FREE, b->start, b->start);
     check_end(b), check_start(b);
     b->live = 0, b->freed_by = caller, b->step = step;
-    if (b->room > LARGEST_KEPT) madvise(b->slot, b->room, MADV_DONTNEED);
+    b->is_idle = b->room <= CHUNK / 8 || shared->idle_bytes + b->room <= MOST_IDLE;
+    if (b->is_idle) shared->idle_bytes += b->room;
+    else madvise(b->slot, b->room, MADV_DONTNEED);
     b->sealed = b->has_page && (S.seals || b->size == S.exact_size) && !mprotect(b->slot, b->room, PROT_NONE);
     if (!b->sealed) memset(b->start, PATTERN, least(b->size, MOST_PATTERN));
     __atomic_store_n(&b->has_pattern, !b->sealed, __ATOMIC_RELEASE);
@@ -205,24 +208,34 @@ static size_t usable_size(char *start) {
     return (chunk & ~(size_t)7) - (chunk & 2 ? 16 : 8);
 }
 
+/* Free a block of ours. For any other, abort as glibc would unless it looks like one of glibc's. */
+static void release_at(char *start, void *caller) {
+    static const char complaint[] = "free(): invalid pointer\n";
+    block *b = block_at(start);
+    if (b || !start) return release(b, caller);
+    size_t chunk = ((size_t *)start)[-1];
+    if ((uintptr_t)start % 16 == 0 && !(chunk & 8) && chunk >= 32 && !(chunk >> 46)) return;
+    if (write(2, complaint, sizeof complaint - 1)) abort();
+}
+
 /* A block always moves, so that a pointer to its old place is caught, and a block of glibc's comes under guard. */
 static void *move(char *old, size_t size, int of_python, void *caller) {
     size_t kept = usable_size(old);
     void *start = allocate(size, 0, 0, of_python, caller);
-    if (start && old) memcpy(start, old, least(kept, size)), release(block_at(old), caller);
+    if (start && old) memcpy(start, old, least(kept, size)), release_at(old, caller);
     return start;
 }
 
 static size_t product(size_t a, size_t b) { return __builtin_mul_overflow(a, b, &a) ? SIZE_MAX : a; }
 static void *our_malloc(size_t size) { return allocate(size, 0, 0, 0, CALLER); }
 static void *our_calloc(size_t n, size_t size) { return allocate(product(n, size), 0, 1, 0, CALLER); }
-static void our_free(void *start) { release(block_at(start), CALLER); }
+static void our_free(void *start) { release_at(start, CALLER); }
 static void *our_memalign(size_t alignment, size_t size) { return allocate(size, alignment, 0, 0, CALLER); }
 static void *our_valloc(size_t size) { return allocate(size, page, 0, 0, CALLER); }
 static void *our_pvalloc(size_t size) { return our_valloc(product(size / page + (size % page > 0), page)); }
 
 static void *our_realloc(void *old, size_t size) {
-    return old && !size ? release(block_at(old), CALLER), NULL : move(old, size, 0, CALLER);
+    return old && !size ? release_at(old, CALLER), NULL : move(old, size, 0, CALLER);
 }
 
 static int our_posix_memalign(void **result, size_t alignment, size_t size) {
@@ -268,26 +281,18 @@ void rollcage_guard_python(int domain, void (*get)(int, allocator *), void (*set
     set(domain, &ours);
 }
 
-/* Write 16 bytes at most, which is what functions are aligned to, that jump to `target`. Return their number or 0. */
-static size_t write_jump(char *code, char *from, char *target) {
+/* These instructions jump to the address that follows them. With it they take 16 bytes, which functions align to. */
 #if defined(__x86_64__)
-    memcpy(code, "\xf3\x0f\x1e\xfa\x48\xb8........\xff\xe0", 16); /* endbr64; movabs $target, %rax; jmp *%rax */
-    memcpy(code + 6, &target, 8);
-    return 16;
-#elif defined(__aarch64__)
-    int64_t pages = ((int64_t)target >> 12) - ((int64_t)(from + 4) >> 12);
-    uint32_t words[] = {0xd503245f, 0x90000010 | (pages & 3) << 29 | (pages >> 2 & 0x7ffff) << 5, /* bti c; adrp x16 */
-                        0x91000210 | ((uintptr_t)target & 0xfff) << 10, 0xd61f0200}; /* add x16, x16; br x16 */
-    memcpy(code, words, 16);
-    return llabs(pages) < 1 << 20 ? 16 : 0;
+#define JUMP "\x66\x90\xff\x25\0\0\0\0" /* nop; jmp *0(%rip) */
+#elif defined(__aarch64__) && defined(__AARCH64EL__)
+#define JUMP "\x50\0\0\x58\0\x02\x1f\xd6" /* ldr x16, .+8; br x16 */
 #else
-    return 0;
+#define JUMP ""
 #endif
-}
 
 /* Send every call of glibc's allocator in this process here. Return 0, or else an error number and change nothing. */
 int rollcage_guard_start(void) {
-    struct { const char *name; void *ours; char *theirs, code[16]; } *f, functions[] = {
+    struct { const char *name; void *ours; char *theirs; } *f, functions[] = {
         {"free", our_free}, {"malloc_usable_size", usable_size}, {"realloc", our_realloc}, {"malloc", our_malloc},
         {"calloc", our_calloc}, {"memalign", our_memalign}, {"aligned_alloc", our_memalign}, {"valloc", our_valloc},
         {"pvalloc", our_pvalloc}, {"posix_memalign", our_posix_memalign}, {NULL}};
@@ -296,7 +301,7 @@ int rollcage_guard_start(void) {
     page = sysconf(_SC_PAGESIZE);
     for (f = functions; f->name; f++) {
         uintptr_t at = (uintptr_t)(f->theirs = libc ? dlsym(libc, f->name) : NULL);
-        if (!at || !write_jump(f->code, f->theirs, f->ours)) return ENOSYS;
+        if (!at || sizeof JUMP < 8) return ENOSYS;
         for (__typeof__(f) other = functions; other < f; other++)
             if (other->theirs != f->theirs && labs(other->theirs - f->theirs) < 16) return ENOSYS;
         low = at < low ? at & -page : low, high = at + 16 > high ? at + 16 : high;
@@ -304,7 +309,7 @@ int rollcage_guard_start(void) {
     if (!(shared = map(sizeof *shared))) return errno;
     if (madvise(shared, sizeof *shared, WIPE_ON_FORK)) pthread_atfork(NULL, NULL, forget_shared);
     if (mprotect((void *)low, high - low, PROT_READ | PROT_WRITE | PROT_EXEC)) return errno;
-    for (f = functions; f->name; f++) memcpy(f->theirs, f->code, 16);
+    for (f = functions; f->name; f++) memcpy(mempcpy(f->theirs, JUMP, sizeof JUMP - 1), &f->ours, 8);
     __builtin___clear_cache((char *)low, (char *)high);
     mprotect((void *)low, high - low, PROT_READ | PROT_EXEC);
     return 0;

@@ -29,6 +29,8 @@ from rollcage.records.protocol import WorkerConfig
 
 _LEAST_GROWTH = 256 << 10
 _MOST_CANDIDATES = 30
+_ROOM_FOR_LIBRARIES = 256 << 20
+"""Where a worker died at a small size, a search through the libraries' modules could get the trial killed too."""
 _OBJECT_BYTES = 40
 """A small Python object is taken to have this size. Few of their pages go back to the system when they are freed."""
 _ADDITIONS_TO_SEE = 5
@@ -87,7 +89,8 @@ class LeakWatcher:
 
     def __call__(self, config: WorkerConfig) -> Iterator[Leak | None]:
         yield from self._let_grow(1 / 2)
-        found = containers.find({"dataset": config.dataset, "collate_fn": config.collate_fn})
+        roots = {"dataset": config.dataset, "collate_fn": config.collate_fn}
+        found = containers.find(roots, in_libraries=self.most_growth >= _ROOM_FOR_LIBRARIES)
         before = _use()
         tasks = yield from self._let_grow(1 / 4)
         after = _use()
