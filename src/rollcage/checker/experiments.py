@@ -76,16 +76,18 @@ class Experiments:
             batches = [list(itertools.islice(keys, _MOST_STEPS * STEP)) for _ in range(24)]
         return [batch[start : start + size] for batch in batches for start in range(0, len(batch), size)]
 
-    def plan(self, workers: Iterable[int] | None = None, epochs: int = 1, **options: Any) -> Run:
+    def plan(
+        self, workers: Iterable[int] | None = None, epochs: int = 1, steps: int = _MOST_STEPS, **options: Any
+    ) -> Run:
         """Return a run in which each of these workers has its own samples, all of which are known to load."""
         count = len(self.workers)
-        tasks = {worker: self._tasks_of(worker % count, count) for worker in workers or self.workers}
+        tasks = {worker: self._tasks_of(worker % count, count, steps) for worker in workers or self.workers}
         seconds = options.pop("seconds", min(3.0, max(_SECONDS, 4 * self.pace)))
         options = {"base_seeds": self.base_seeds[:epochs], "limit": seconds + 4 * self.pace + 2, **options}
         return Run(tasks=tasks, seconds=seconds, **options)
 
-    def _tasks_of(self, worker: int, count: int) -> list[Any]:
-        return list(itertools.islice(itertools.cycle(self.tasks[worker::count] or self.tasks), _MOST_STEPS))
+    def _tasks_of(self, worker: int, count: int, steps: int) -> list[Any]:
+        return list(itertools.islice(itertools.cycle(self.tasks[worker::count] or self.tasks), steps))
 
     def require_time(self, steps: int) -> None:
         if self.seconds_left < steps * self.pace + 1:

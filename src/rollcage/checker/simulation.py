@@ -57,8 +57,9 @@ class Run:
     """After the first step the generators get `states`, and the one of this name is moved to other draws."""
     other_seeds: bool = False
     shares_files: bool = False
-    """If this is true, workers share their positions in inherited files as torch's do, and pause after each seek."""
+    """If this is true, workers share their positions in inherited files as torch's do."""
     pause: float = 0.0
+    """Workers wait for up to this long after each seek."""
     impatient: bool = False
 
 
@@ -104,7 +105,7 @@ def _work(pipeline: Pipeline, run: Run, worker: int, epochs: Sequence[int]) -> I
     own = pipeline.become_worker(worker, seed, workers=1 if run.alone else None)
     if run.other_seeds:
         seeding.change_every_seed(**own.roots)
-    if run.shares_files:
+    if run.pause:
         _pause_after_seeks(run.pause)
     for epoch in epochs:
         if epoch != epochs[0]:  # Whether a persistent worker hears of this is another experiment's question.

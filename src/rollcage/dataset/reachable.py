@@ -87,6 +87,11 @@ def _wraps_a_file(thing: object) -> bool:
     return package in sys.stdlib_module_names and hasattr(type(thing), "close")
 
 
+def has_lock_for_processes(found: Mapping[str, Any]) -> bool:
+    """Return whether any of these `objects` is a lock that can keep other processes out, and not only other threads."""
+    return any("Lock" in type(thing).__name__ and type(thing).__module__ != "_thread" for thing in found.values())
+
+
 def is_users_class(kind: type) -> bool:
     return _author(kind.__module__) == "user"
 

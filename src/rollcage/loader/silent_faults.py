@@ -114,9 +114,8 @@ class FaultWatch:
                         cloned[named.text] = named.fix
         if cloned:
             self._looks.clear()
-            self._warn(
-                f"every worker makes the same random draws, from {' and '.join(cloned)}.", next(iter(cloned.values()))
-            )
+            fix = next(iter(cloned.values())) + " Do likewise for each of them." * (len(cloned) > 1)
+            self._warn(f"every worker makes the same random draws, from {' and '.join(cloned)}.", fix)
 
     def _is_fault(self, name: str, pipeline: object, first: list[bytes], second: list[bytes]) -> bool:
         """Return whether it is a fault that two workers have this generator on one sequence, given its states."""
@@ -183,7 +182,7 @@ class FaultWatch:
             is_raw = type(self._objects.get(holder)) is io.FileIO
             if is_raw and not self._code.names & {"seek", "lseek"}:
                 continue
-            if not any("Lock" in type(part).__name__ and _is_shared(part) for part in self._objects.values()):
+            if not reachable.has_lock_for_processes(self._objects):
                 path = os.readlink(f"/proc/self/fd/{descriptor}")
                 fault = f"the workers share one position in {path} ({holder}), so some may get another's bytes."
                 self._warn(fault, remedies.for_shared_file(holder))
@@ -209,10 +208,6 @@ def _has_moved(descriptor: int, position: int) -> bool:
         return os.lseek(descriptor, 0, os.SEEK_CUR) != position
     except OSError:  # The training process has closed it.
         return False
-
-
-def _is_shared(lock: object) -> bool:
-    return type(lock).__module__ != "_thread"
 
 
 class AttributeWatch:

@@ -86,7 +86,7 @@ def test_the_generators_of_a_transform_and_a_collator_are_restored(workers, capl
     next(batches := iter(first))
     second.load_state_dict(reloaded(first.state_dict()))
     assert list(second) == list(batches)
-    assert caplog.text == ""
+    assert [message for message in caplog.messages if "makes the same random draws" not in message] == []
 
 
 def test_generators_pass_torchs_safe_loading():

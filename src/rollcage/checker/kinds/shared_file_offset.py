@@ -6,6 +6,7 @@ have. Only a difference is a finding, so reading with `pread`, through a mapping
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 
@@ -13,6 +14,7 @@ from rollcage.checker import traces
 from rollcage.checker.experiments import Experiments
 from rollcage.checker.traces import FAILED, Trace
 from rollcage.dataset import reachable
+from rollcage.dataset.loading_code import LoadingCode
 from rollcage.records import remedies, words
 from rollcage.records.check import Finding, Kind
 
@@ -20,6 +22,7 @@ KIND: Kind = "shared-file-offset"
 
 _LEAST_PAUSE, _LONGEST_PAUSE = 0.002, 0.2
 _MOST_RECORDS = 1024
+_LONG_STEPS, _LONG_SECONDS = 10_000, 3.0
 
 
 def examine(experiments: Experiments) -> Iterator[Finding | str]:
@@ -29,13 +32,15 @@ def examine(experiments: Experiments) -> Iterator[Finding | str]:
     holders = reachable.file_holders(pipeline.objects)
     moved = sorted({descriptor for trace in experiments.survey for descriptor in trace.moved})
     # A reader that puts the position back after each sample has not been seen to move it.
-    if not (suspects := moved or sorted(holders.keys() & pipeline.file_positions.keys())):
+    seeks = LoadingCode(pipeline.objects).names & {"seek", "lseek"}
+    if not (suspects := moved or sorted(holders.keys() & pipeline.file_positions.keys() if seeks else ())):
         return
-    evidence = _race_in_stream(experiments) if pipeline.iterable else _race(experiments)
+    is_likely = bool(moved) and not reachable.has_lock_for_processes(pipeline.objects)
+    evidence = _race_in_stream(experiments) if pipeline.iterable else _race(experiments, is_likely)
     paths = [os.readlink(f"/proc/self/fd/{descriptor}") for descriptor in suspects]
     others = f" and {words.counted(len(paths) - 1, 'more file')}" * (len(paths) > 1)
     if not evidence:
-        if moved and not any("Lock" in type(part).__name__ for part in pipeline.objects.values()):
+        if is_likely:
             yield f"workers move their shared position in {paths[0]}{others}, though no wrong sample was seen"
         return
     holder = holders.get(suspects[0])
@@ -59,14 +64,19 @@ def _new_error(shared: Sequence[Trace], private: Sequence[Trace]) -> list[str]:
     return [f"One raised {error}" for trace in shared for error in trace.errors if error not in known][:1]
 
 
-def _race(experiments: Experiments) -> list[str]:
-    private = experiments.usual[0]
-    shared, control = (
-        epochs[0]
-        for epochs in experiments.run(
-            experiments.plan(shares_files=True, pause=_pause(experiments)), experiments.plan()
-        )
-    )
+def _race(experiments: Experiments, is_likely: bool) -> list[str]:
+    racing = experiments.plan(shares_files=True, pause=_pause(experiments))
+    shared, control = (epochs[0] for epochs in experiments.run(racing, experiments.plan()))
+    evidence = _compare(experiments.usual[0], control, shared)
+    if evidence or not is_likely or experiments.seconds_left < 8 * _LONG_SECONDS:
+        return evidence
+    # No pause can be put after a seek in native code, so there it takes many samples for two workers to meet.
+    long = experiments.plan(steps=_LONG_STEPS, seconds=_LONG_SECONDS)
+    private, control = (epochs[0] for epochs in experiments.run(long, long))
+    return _compare(private, control, experiments.run(dataclasses.replace(long, shares_files=True))[0][0])
+
+
+def _compare(private: Sequence[Trace], control: Sequence[Trace], shared: Sequence[Trace]) -> list[str]:
     wrong = compared = 0
     for usual, again, raced in zip(private, control, shared, strict=True):
         fields = traces.steady_fields(usual.records, again.records)
