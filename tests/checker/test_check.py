@@ -142,7 +142,8 @@ def test_a_script_that_starts_its_own_group_and_never_sets_the_epoch_is_found_ou
 
 
 @pytest.mark.parametrize(
-    ("parameters", "status", "said"), [("", 1, "Every rank"), ("part=0", 0, "never asks for its rank")]
+    ("parameters", "status", "said"),
+    [("", 1, "Every rank"), ("part=0", 0, "never asks for its rank"), ("rank=0", 0, "as an argument")],
 )
 def test_a_distributed_script_is_accused_only_if_it_cannot_divide_the_stream(parameters, status, said, tmp_path):
     source = f"""

@@ -52,6 +52,7 @@ SETTINGS = {
     "docs/errors.md": Setting(after="! rollcage run -- python failing.py grey", prints=(TRAINED,)),
     "docs/formats.md": Setting("rollcage scan train.py:dataset --out bad.csv || cat bad.csv"),
     "docs/gpu.md": Setting(checks={"pin_memory": "assert loader.statistics().batches == 19"}),
+    "docs/hangs.md": Setting(prints=(TRAINED,)),
     "docs/incidents.md": Setting(
         CRASH,
         "grep 0412.mp4 report.html bad.csv\n"
@@ -68,6 +69,7 @@ SETTINGS = {
         prints=("DONE 16",),
         network=True,
     ),
+    "docs/memory.md": Setting(prints=("Clips of 1,200 samples: no findings",)),
     "docs/frameworks.md#Ray Train": Setting(
         framework("ray_train"),
         "ls shared/incidents/*-experiment_7-*.json",

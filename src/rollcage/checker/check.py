@@ -178,6 +178,8 @@ def _why_no_ranks(built: Pipeline, file: script.Script, is_asked: bool) -> str |
     """Say why simulated ranks could be unlike the job's real ones, if there is a reason."""
     if built.has_own_iterator and not built.is_wrapped:
         return "the loader has an iterator of its own, which may divide the batches among them"
+    if file.has_default_rank:
+        return "the target takes its rank as an argument; name a function that passes `torch.distributed.get_rank()`"
     if not is_asked and (_has_shares(built) or file.may_be_given_rank):
         return "the target never asks for its rank; have it read `torch.distributed.get_rank()` or RANK"
     return None

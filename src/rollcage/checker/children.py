@@ -35,7 +35,7 @@ T = TypeVar("T")
 _OUT_OF_TIME = "was stuck or too slow"
 _PR_SET_PDEATHSIG = 1
 _DEFAULT_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP", "SIGTERM", "SIGCHLD")
-_LEAST_PATIENCE, _PATIENCE = 2.0, 5
+_LEAST_PATIENCE, _PATIENCE = 3.0, 5
 
 _to_parent: Connection | None = None
 """This is set in each process of a check, and is None in the caller's."""

@@ -6,6 +6,7 @@ import functools
 import gc
 import itertools
 import re
+import time
 import types
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -85,9 +86,18 @@ def _loses_items(code: types.CodeType) -> set[str]:
     return {name for name, method in pairs if isinstance(name, str) and isinstance(method, str) and method in _REMOVES}
 
 
-def read_items(container: Any, depth: int = _MOST_DEPTH) -> None:
-    """Take and drop a reference to each item, and to the items within it, as loading every sample would."""
-    items: Iterable[Any] = container.flat if type(container) is np.ndarray else container
-    for item in dict.values(container) if isinstance(container, dict) else items:
-        if depth and type(item) in _SIZED:
-            read_items(item, depth - 1)
+def read_items(container: Any, seconds: float) -> int:
+    """Take and drop a reference to each item and to those within it, as loading would. Return how many were read."""
+    items, count, end = iter(_items(container)), 0, time.monotonic() + seconds
+    while time.monotonic() < end and (some := list(itertools.islice(items, 4096))):
+        count += len(some)
+        for _ in range(_MOST_DEPTH):
+            inner = (part for item in some if type(item) in _SIZED for part in _items(item))
+            some = list(itertools.islice(inner, 1 << 16))
+    return count
+
+
+def _items(container: Any) -> Iterable[Any]:
+    if type(container) is np.ndarray:
+        return container.flat
+    return dict.values(container) if isinstance(container, dict) else container

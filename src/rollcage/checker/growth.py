@@ -50,8 +50,9 @@ class Holdings(NamedTuple):
     growing: dict[str, containers.Container]
     """These have gained items since the middle of the experiment or so, the fastest first."""
     largest: tuple[str, int] | None
+    """This has the largest container, and how many of its items the worker has then read in a row."""
     copied_by_all: int
-    """The worker has copied this many bytes once it has read every item of the largest container."""
+    """The worker has copied this many bytes once it has read those."""
 
 
 class Growth(NamedTuple):
@@ -88,10 +89,8 @@ def find_leak(experiments: Experiments, tasks: list[Any] | None, samples: int) -
 
     def watch() -> Iterator[Leak]:
         pipeline = _as_worker(experiments)
-        steps, watcher = (
-            _steps(experiments, pipeline, tasks),
-            LeakWatcher(samples // STEP, _MOST_WATCHED, seconds, False),
-        )
+        steps = _steps(experiments, pipeline, tasks)
+        watcher = LeakWatcher(samples // STEP, _MOST_WATCHED, seconds, counts_mapped=False)
         config = WorkerConfig(**pipeline.roots, iterable=pipeline.iterable, batched=pipeline.batched, num_workers=1)
         for answer in watcher(config):
             if answer is None:
@@ -159,10 +158,11 @@ def _holdings(
     growing = {path: now[path] for path in sorted(gains, key=gains.__getitem__, reverse=True)}
     if largest is None or largest[1].length < _FEWEST_ITEMS or largest[0] not in pipeline.objects:
         return Holdings(growing, None, 0)
-    with contextlib.suppress(TypeError):
-        containers.read_items(pipeline.objects[largest[0]])
+    read = 0
+    with contextlib.suppress(TypeError):  # A cached function has a length, but does not show its items.
+        read = containers.read_items(pipeline.objects[largest[0]], _FLAT_SECONDS)
     end = Reading(0, resources.anonymous_bytes() - start.resident, resources.unshared_bytes() - start.private)
-    return Holdings(growing, (largest[0], largest[1].length), end.copied)
+    return Holdings(growing, (largest[0], read), end.copied)
 
 
 def _steps(experiments: Experiments, pipeline: Pipeline, tasks: list[Any] | None) -> Iterator[int]:

@@ -16,7 +16,7 @@ from rollcage.checker.experiments import Experiments, Untested, why_stopped
 from rollcage.checker.kinds import repeated_epoch
 from rollcage.checker.pipeline import Pipeline
 from rollcage.checker.rank_record import Rank
-from rollcage.dataset import generator_names, reachable, target
+from rollcage.dataset import generator_names, random_state, reachable, target
 
 _MOST_COUNTED_WORKERS = 32
 _COUNTING_SECONDS = 6.0
@@ -35,6 +35,9 @@ def observe(given: Any, number: int, size: int, store: Path, deadline: float) ->
     )
     process_group.join(store, number, size)
     pipeline = Pipeline.of(target.resolve(given))
+    inherited = {id(one) for one in made_before.generators.values()} if made_before else set()
+    if id(pipeline.loader.generator) in inherited:
+        random_state.redraw_one(pipeline.loader.generator, number)
     experiments, unit = Experiments(pipeline, deadline), "samples" if pipeline.is_assumed else "batches"
     rank = Rank(number, pipeline.name, pipeline.iterable, pipeline.is_resampled, unit)
     if not number and not pipeline.has_own_iterator:
@@ -49,7 +52,6 @@ def observe(given: Any, number: int, size: int, store: Path, deadline: float) ->
         rank.why_not_counted = str(reason)
     yield rank
     if number == 1 and rank.epochs is not None:
-        inherited = {id(one) for one in made_before.generators.values()} if made_before else set()
         held = reachable.find(**pipeline.roots).generators
         trace = rank.epochs[0][0]
         with contextlib.suppress(Untested):

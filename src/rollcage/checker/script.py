@@ -35,6 +35,8 @@ class Script:
     may_call_set_epoch: bool = False
     has_parameters: bool = False
     """This is true if the target is a function that the job may call with other arguments than its defaults."""
+    has_default_rank: bool = False
+    """This is true if one of those is a rank, for which the target is called with a fixed number."""
     may_be_given_rank: bool = True
     """This is true unless the job has no visible way to tell the target its rank, other than being asked for it."""
 
@@ -48,14 +50,15 @@ def of(given: Any, pipeline: Pipeline) -> Script:
     names = _names_in(file)
     others = list(filter(None, map(_users_file, list(sys.modules.values()))))
     has_framework = bool(names & _FRAMEWORKS)
-    has_parameters = type(maker) is types.FunctionType and bool(inspect.signature(maker).parameters)
+    parameters = list(inspect.signature(maker).parameters.values()) if type(maker) is types.FunctionType else []
     return Script(
         name=messages.file_name(file),
         starts_ranks=bool(names & _STARTS_RANKS) and not has_framework,
         has_training_loop="backward" in names and len(others) <= _MOST_MODULES,
         may_call_set_epoch=has_framework or any("set_epoch" in _names_in(one) for one in others[:_MOST_MODULES]),
-        has_parameters=has_parameters,
-        may_be_given_rank=has_parameters or _may_be_given_rank(maker, pipeline),
+        has_parameters=bool(parameters),
+        has_default_rank=any(type(one.default) is int and _ABOUT_RANKS.search(one.name) for one in parameters),
+        may_be_given_rank=bool(parameters) or _may_be_given_rank(maker, pipeline),
     )
 
 

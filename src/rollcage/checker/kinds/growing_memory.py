@@ -143,7 +143,7 @@ def _copy_on_read(pipeline: Pipeline, last: Reading, holdings: Holdings) -> Find
     ]
     if holdings.largest is not None:
         evidence.append(
-            f"Reading all {holdings.largest[1]:,} items of {what} brought that to {words.size(holdings.copied_by_all)}."
+            f"Reading {holdings.largest[1]:,} items of {what} brought that to {words.size(holdings.copied_by_all)}."
         )
     return Finding(
         kind=KIND,
