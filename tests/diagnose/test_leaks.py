@@ -131,6 +131,13 @@ def test_a_cache_with_a_bound_is_not_named_for_memory_that_something_else_fills(
     assert leaks.summary(leak_of(Calls(load, collections.deque(maxlen=8)))) is None
 
 
+def test_a_buffer_that_is_emptied_now_and_then_is_not_named():
+    def load(index, buffer):
+        buffer.clear() if index == 40 else buffer.append(frame())
+
+    assert leaks.summary(leak_of(Calls(load, []))) is None
+
+
 def test_without_memray_the_evidence_says_what_is_missing(tmp_path, monkeypatch):
     build_faults(tmp_path)
     monkeypatch.setitem(sys.modules, "memray", None)

@@ -78,6 +78,7 @@ def test_exactly_the_samples_that_misuse_the_heap_are_listed(heap, function, kin
     assert finding["kind"] == kind and finding["cause"].partition(", from")[0] == deed
 
 
+@pytest.mark.thorough
 def test_a_process_at_its_limit_of_mappings_goes_on_and_is_still_checked(heap):
     result = rollcage.scan(using(heap, "among_many_blocks", [5], size=8), workers=1, guard=True)
     assert [(finding["key"], finding["kind"]) for finding in result.findings] == [(5, "overrun")]

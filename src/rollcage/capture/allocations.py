@@ -70,7 +70,8 @@ def _native_stacks(path: str, records: list[Any]) -> Iterator[list[Frame]]:
     memray's API names functions but not libraries, so the addresses are taken from its listing of the file. There each
     frame has the number of its caller, counted from 1.
     """
-    command = [sys.executable, "-m", "memray", "parse", path]
+    code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import memray; memray.dump_all_records({path!r})"
+    command = [sys.executable, "-c", code]  # memray can write that listing only to standard output.
     listing = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PARSE_SECONDS).stdout
     tree = [(int(address, 16), int(caller)) for address, caller in _NATIVE_FRAME.findall(listing)]
     maps = Report(b"\n@@rollcage maps\n" + Path("/proc/self/maps").read_bytes())

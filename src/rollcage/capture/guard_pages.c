@@ -56,6 +56,7 @@ struct {
     size_t pages_kept; /* The last so many of those are kept for blocks that are not small. */
     size_t seals;      /* If this is 0, freed blocks only get the pattern, which saves two system calls for each. */
     size_t exact_size; /* A block of this size always is sealed, and gives up its alignment to end at the page. */
+    size_t exact_in_python; /* If this is 0, that does not apply to Python's blocks. */
 } rollcage_guard_settings;
 #define S rollcage_guard_settings
 
@@ -158,7 +159,7 @@ static block *take(size_t room, int has_page, int may_add) {
 }
 
 static void *allocate(size_t size, size_t alignment, int zeroed, int of_python, void *caller) {
-    int is_exact = size && size == S.exact_size, error = errno;
+    int is_exact = size && size == S.exact_size && (!of_python || S.exact_in_python), error = errno;
     block *b = NULL;
     if ((size | alignment) >> 46) return errno = ENOMEM, NULL;
     alignment = alignment > 16 ? (size_t)2 << (63 - __builtin_clzl(alignment - 1)) : 16;

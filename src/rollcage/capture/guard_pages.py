@@ -47,7 +47,9 @@ class Unavailable(Exception):
 class _Settings(ctypes.Structure):
     """Mirrors `rollcage_guard_settings` in guard_pages.c, where the fields are described."""
 
-    _fields_ = tuple((name, ctypes.c_size_t) for name in ("pages_left", "pages_kept", "seals", "exact_size"))
+    _fields_ = tuple(
+        (name, ctypes.c_size_t) for name in ("pages_left", "pages_kept", "seals", "exact_size", "exact_in_python")
+    )
 
 
 @functools.cache
@@ -105,7 +107,8 @@ def switch_on(guard: Guard) -> None:
     settings = _Settings.in_dll(library, "rollcage_guard_settings")
     settings.pages_left = pages = _spare_mappings() // 2 if not _is_on else settings.pages_left
     settings.pages_kept = max(pages // 4, pages - _SMALL_BLOCKS_WHEN_QUICK if guard.is_quick else 0)
-    settings.seals, settings.exact_size = not guard.is_quick, guard.exact_size
+    settings.seals = not guard.is_quick
+    settings.exact_size, settings.exact_in_python = guard.exact_size, guard.exact_in_python
     if _is_on:
         return
     if (error := library.rollcage_guard_start()) == errno.ENOSYS:

@@ -23,20 +23,20 @@ def damage_in(failure: Failure | None) -> Damage | None:
     return None if failure is None else Damage.of(failure.evidence)
 
 
-def at_the_write(failure: Failure, run_again: Callable[[int], Failure | None]) -> Failure:
+def at_the_write(failure: Failure, run_again: Callable[[int, bool], Failure | None]) -> Failure:
     """Return the failure with the stack of the write itself, or with no stack if that cannot be had.
 
     An overrun of a few bytes is noticed only afterwards, in innocent code. `run_again` repeats the work with the
-    `Guard.exact_size` that it is given, which stops the write.
+    `exact_size` and `exact_in_python` of a Guard that it is given, which stops the write.
     """
     damage = damage_in(failure)
     if damage is None or not damage.is_noticed_later:
         return failure
-    again = run_again(damage.size) if damage.kind != UNDERRUN else None
-    exact = damage_in(again)
-    if again and exact and (exact.kind, exact.size, exact.is_noticed_later) == (damage.kind, damage.size, False):
-        region = exact._replace(is_in_padding=damage.is_in_padding).text()
-        return dataclasses.replace(again, evidence=msgspec.structs.replace(again.evidence, fault_region=region))
+    for in_python in (False, True) if damage.kind != UNDERRUN else ():
+        exact = damage_in(again := run_again(damage.size, in_python))
+        if again and exact and (exact.kind, exact.size, exact.is_noticed_later) == (damage.kind, damage.size, False):
+            region = exact._replace(is_in_padding=damage.is_in_padding).text()
+            return dataclasses.replace(again, evidence=msgspec.structs.replace(again.evidence, fault_region=region))
     place = Evidence(fault_address=failure.evidence.fault_address, fault_region=failure.evidence.fault_region)
     return dataclasses.replace(failure, evidence=place)
 

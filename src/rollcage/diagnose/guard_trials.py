@@ -79,10 +79,11 @@ def bad_access(runner: TrialRunner, trial: Trial, outcome: Outcome) -> BadAccess
 
     outcomes = [outcome]
 
-    def run_again(size: int) -> Failure | None:
+    def run_again(size: int, in_python: bool) -> Failure | None:
         assert trial.guard is not None
+        guard = trial.guard._replace(exact_size=size, exact_in_python=in_python)
         with runner.if_possible():
-            outcomes.append(runner.one(None, dataclasses.replace(trial, guard=trial.guard._replace(exact_size=size))))
+            outcomes.append(runner.one(None, dataclasses.replace(trial, guard=guard)))
         return outcomes[-1].failure
 
     failure = outcome.failure and damage_reports.at_the_write(outcome.failure, run_again)

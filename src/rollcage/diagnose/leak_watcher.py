@@ -88,7 +88,8 @@ class LeakWatcher:
     """If this is true, what counts is the address space, and not the memory that was touched."""
 
     def __call__(self, config: WorkerConfig) -> Iterator[Leak | None]:
-        yield from self._let_grow(1 / 2)
+        first = _use()
+        earlier_tasks = yield from self._let_grow(1 / 2)
         roots = {"dataset": config.dataset, "collate_fn": config.collate_fn}
         found = containers.find(roots, in_libraries=self.most_growth >= _ROOM_FOR_LIBRARIES)
         before = _use()
@@ -96,6 +97,10 @@ class LeakWatcher:
         after = _use()
         mapped = after.mapped - before.mapped
         if (grown := mapped if self.counts_mapped else after.resident - before.resident) < _LEAST_GROWTH:
+            return
+        # A buffer that is filled and emptied in turn grows far faster within one turn than it does over many.
+        in_all = after.mapped - first.mapped if self.counts_mapped else after.resident - first.resident
+        if grown / tasks > 2.5 * in_all / (earlier_tasks + tasks):
             return
         gains = {name: gain for name, group in found.items() if (gain := sum(one.gained() for one in group))}
         growing = {name: found[name] for name in sorted(gains, key=lambda name: -gains[name])[:_MOST_CANDIDATES]}

@@ -39,6 +39,8 @@ class Guard(NamedTuple):
     """If this is true, of the uses of a freed block only a write near its start is noticed, which saves much time."""
     exact_size: int = 0
     """Blocks of this size lose their alignment, and are fully guarded, so that a misuse is stopped at once."""
+    exact_in_python: bool = False
+    """If this is true, that goes for Python's blocks too. An interpreter may crash on an object without alignment."""
 
 
 class Damage(NamedTuple):

@@ -204,10 +204,11 @@ class FailureClassifier:
     def _at_the_write(self, failure: Failure, keys: Keys) -> Failure:
         """If guard pages have noticed an overrun only afterwards, load the samples again to stop the write itself."""
 
-        def run_again(size: int) -> Failure | None:
+        def run_again(size: int, in_python: bool) -> Failure | None:
             if self._plan.keys is None:
                 return None
-            trial = self._trial(keys, collate=failure.stage != "fetch", guard=QUICK._replace(exact_size=size))
+            guard = QUICK._replace(exact_size=size, exact_in_python=in_python)
+            trial = self._trial(keys, collate=failure.stage != "fetch", guard=guard)
             return run_trials(self._pool, [trial], None)[0].failure
 
         return damage_reports.at_the_write(failure, run_again)
@@ -340,7 +341,7 @@ class FailureClassifier:
                 f"Workers failed here {_MOST_DEATHS} times, but no trial confirmed it. `rollcage why` finds the cause."
             )
             return self._give_up_on(span, failure, text, alone=False)
-        failure = damage_reports.at_the_write(failure, lambda _: None)
+        failure = damage_reports.at_the_write(failure, lambda *_: None)
         incident = self._incident(failure, span, "retried", text, sample_name=name)
         detail = f"{_cause(incident)}; `rollcage why` can look into incident {incident.id}"
         warning = SampleWarning(span.start, plain(self._plan.key_at(span.start)), name, detail)
