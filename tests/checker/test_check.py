@@ -123,6 +123,7 @@ def test_world_size_sets_the_number_of_ranks(monkeypatch):
         rollcage.check(make)
 
 
+@pytest.mark.thorough
 def test_a_script_that_starts_its_own_group_and_never_sets_the_epoch_is_found_out(tmp_path):
     # The command has its own interpreter, as any loaded module of the user's that names set_epoch is an excuse.
     (tmp_path / "job.py").write_text(

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import rollcage
-from tests.marks import thorough
 from tests.quality import silent_faults
 from tests.quality.silent_faults import PIPELINES, ByEpoch, Indexed, Stream, flat, noisy, seek_and_read, share
 from tests.support import epochs
@@ -24,7 +23,7 @@ WARNED_OF = {
     "stream_reads_lines_of_an_inherited_file": "rows.txt (dataset.file)",
 }
 SOUND = [name for name, pipeline in PIPELINES.items() if not pipeline.kinds and pipeline.about != "growing-memory"]
-NEED_RANKS = {"seed_for_each_rank", "distributed_sampler_pads"}
+NOT_OUR_LOADER_ALONE = {"seed_for_each_rank", "distributed_sampler_pads", "webdataset_in_its_own_loader"}
 LARGE_IMPORTS = ("albumentations", "hugging_face")
 
 
@@ -62,13 +61,12 @@ def test_an_attribute_that_persistent_workers_miss_is_named(caplog):
 
 
 def sound_case(name):
-    is_large = name.startswith(LARGE_IMPORTS)
-    return pytest.param(name, marks=[pytest.mark.last] * is_large) if "hugging" not in name else thorough(name)
+    is_variation = "hugging_face" in name or PIPELINES[name].about in ("shared-file-offset", "uneven-ranks")
+    marks = [pytest.mark.last] * name.startswith(LARGE_IMPORTS) + [pytest.mark.thorough] * is_variation
+    return pytest.param(name, marks=marks)
 
 
-@pytest.mark.parametrize(
-    "name", [sound_case(name) for name in SOUND if name not in NEED_RANKS and "own_loader" not in name]
-)
+@pytest.mark.parametrize("name", [sound_case(name) for name in SOUND if name not in NOT_OUR_LOADER_ALONE])
 def test_a_sound_pipeline_gets_no_warning(name, caplog):
     assert train(PIPELINES[name].make(), caplog) == []
 
