@@ -13,7 +13,7 @@ import gc
 import itertools
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -75,10 +75,11 @@ class Tables:
         for _ in range(_DEEPEST):
             level = _sorted_by_kind(items)
             where, first = np.unique(addresses(level.containers), return_index=True)
-            is_owner, is_known = np.isin(where, owners), np.isin(where, seen)
+            is_owner, is_known = (np.isin(where, known, assume_unique=True) for known in (owners, seen))
             level.has_others |= bool(is_owner.any())
             level.refers_back = bool(is_known.any())
-            level.containers, seen = level.containers[first[~(is_owner | is_known)]], np.concatenate([seen, where])
+            is_new = ~(is_owner | is_known)
+            level.containers, seen = level.containers[first[is_new]], np.concatenate([seen, where[is_new]])
             yield level
             containers = level.containers.tolist()
             items = gc.get_referents(*containers)
@@ -155,17 +156,19 @@ def addresses(objects: Objects) -> NDArray[np.uintp]:
     return np.frombuffer(objects.tobytes(), np.uintp)
 
 
-def _array_of(items: Any) -> Objects:
-    return np.fromiter(items, object)
+def _array_of(items: Iterable[Any], count: int = -1) -> Objects:
+    return np.fromiter(items, object, count)
 
 
 def _sorted_by_kind(items: list[Any]) -> Level:
-    objects, kinds = _array_of(items), _array_of(map(type, items))
+    objects, kinds = _array_of(items, len(items)), _array_of(map(type, items), len(items))
     of_kinds, level = addresses(kinds), Level()
     values, containers = [level.values], [level.containers]
-    for address in np.unique(of_kinds):
-        is_of_kind = of_kinds == address
-        kind, some = kinds[is_of_kind.argmax()], objects[is_of_kind]
+    is_left = np.ones(len(items), bool)
+    while is_left.any():
+        is_of_kind = of_kinds == of_kinds[first := is_left.argmax()]
+        is_left &= ~is_of_kind
+        kind, some = kinds[first], objects[is_of_kind]
         if (role := _role_of(kind, some)) == "value":
             values.append(some)
         elif role == "container":

@@ -25,7 +25,7 @@ from rollcage.records.policy import Policy
 from rollcage.records.protocol import WorkerConfig
 from rollcage.records.store import Store, default_directory
 from rollcage.records.verdict import Verdict
-from rollcage.recovery.searches import FailureGroup, Search, search_for
+from rollcage.recovery.searches import FailureGroup, Search, may_be_fork_hazard, search_for
 from rollcage.recovery.state import Worker
 from rollcage.supervisor.launcher import poll_intervals
 from rollcage.supervisor.pool import Pool
@@ -90,8 +90,10 @@ class AutoDiagnosis:
         log.attach(incident, replay.SUFFIX, replay_files.replay_of(context, is_whole, is_default).encode())
         if key not in record.failure_groups:  # There are so many kinds of death that this one shares its group.
             return None
-        # A deadlock in a fork is seldom chance. And where a fork hazard can be cured, it is to cost no sample.
-        is_urgent = self.pool.forks and bool(incident.deadlock or (blamed and self.policy.start_method == "auto"))
+        has_python_threads = any(thread.stack for thread in self.pool.threads_at_fork[1:])
+        is_urgent = self.pool.forks and may_be_fork_hazard(
+            self.policy, incident, context.blame_result, group, has_python_threads
+        )
         crashes = record.unexplained_crashes
         due = search_for(self.policy.investigate, incident, bool(blamed), group, context.similar, crashes, is_urgent)
         if due is Search.REUSE and group.verdict is not None:

@@ -20,6 +20,7 @@ from rollcage.loader.record import LoaderRecord
 from rollcage.loader.recover import Recovery
 from rollcage.loader.replies import ReplyReader
 from rollcage.loader.reporter import Reporter
+from rollcage.loader.silent_faults import FaultWatch
 from rollcage.loader.time_allowance import TimeAllowance
 from rollcage.records import job, log, protocol
 from rollcage.records.incident import Frame, WorkerError
@@ -144,6 +145,9 @@ class Dispatcher:
 
     def hold_drill(self, drill: Drill) -> None:
         self._recovery.drill = drill
+
+    def watch_for_faults(self, watch: FaultWatch) -> None:
+        self._replies.watch = watch
 
     def reopen(self, shared_seed: int | None) -> None:
         """Let persistent workers finish what they were sent, drop that, and start their next epoch."""

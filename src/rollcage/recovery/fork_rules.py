@@ -58,7 +58,12 @@ def instead_of(usual: Decision, facts: Facts, failure: Failure, verdict: Verdict
         if facts.answers.has_renewed_template:
             lines = [retries.NEW_TEMPLATE, f"That is retry {count} of {facts.policy.max_retries}; training goes on."]
             return facts.decision(Rule.FORK_DEADLOCK, Action.RESTART, Publish("retried", lines))
-    if blames_wrongly or usual.action is Action.STOP or (count > 1 and usual.attempts.everything_fails):
+    never_starts = failure.stage == "init" and not facts.loader.has_made_a_batch
+    if (
+        blames_wrongly
+        or usual.action is Action.STOP
+        or (count > 1 and (usual.attempts.everything_fails or never_starts))
+    ):
         lines = [_EVERY_FORK, *[_AUTO] * _is_curable(verdict)]
         return facts.decision(Rule.FORK_DEADLOCK, Action.STOP, Publish("raised", lines))
     return None

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 import msgspec
 
 from rollcage.records.incident import Evidence, Incident
+from rollcage.records.policy import Policy
 from rollcage.records.verdict import Verdict
+from rollcage.recovery.blame import BlameResult
 
 _RECURRING = 3
 _MOST_KEPT = 12
@@ -46,6 +48,23 @@ class Search(enum.Enum):
     RUN = "A search is due."
 
 
+def may_be_fork_hazard(
+    policy: Policy, incident: Incident, blame: BlameResult | None, group: FailureGroup, has_python_threads: bool
+) -> bool:
+    """Return whether a fork's death is worth a search at once. One that trials have not repeated is simply retried.
+
+    `has_python_threads` says whether the training process had any other at the fork.
+    """
+    is_blamed = blame is not None and bool(blame.blamed)
+    if is_blamed and policy.start_method == "auto":  # A hazard that can be cured is to cost no sample.
+        return True
+    if (deadlock := incident.deadlock) is None:
+        return False
+    if is_blamed:
+        return bool(deadlock.holder or incident.library or has_python_threads)
+    return bool(deadlock.holder or group.deaths > 1 or (blame is not None and blame.everything_fails))
+
+
 def search_for(
     investigate: str,
     incident: Incident,
@@ -58,7 +77,7 @@ def search_for(
     """Say how a death gets its verdict.
 
     `investigate` is the policy's. `group` and `unexplained_crashes` count this death already, and `earlier` are the
-    group's deaths before it. If `is_urgent`, the first death of a group gets a search.
+    group's deaths before it. If `is_urgent`, a group that has no verdict gets a search.
     """
     if investigate == "never":
         return Search.NONE

@@ -54,7 +54,7 @@ def with_evidence(failure: Failure, written: Report, memory: MemoryHistory, bloc
 
 
 def with_deadlock(failure: Failure, proof: Proof, threads_at_fork: Sequence[ThreadAtFork]) -> Failure:
-    """Return the hang as a deadlock, with the library of the lock and the thread that held it, where those are known."""
+    """Return the hang as a deadlock, with the lock's library and the thread that held it, where those are known."""
     seen, holder = failure.evidence, None
     with log.guarded("find the thread that held a lock"):
         if threads_at_fork and (proof.owner is not None or seen.library is None):

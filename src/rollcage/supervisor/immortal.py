@@ -20,6 +20,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rollcage.dataset import tables
 from rollcage.dataset.tables import Level, Objects, Tables
@@ -99,12 +100,12 @@ def safe_to_mark(levels: list[Level], only_immutable: bool) -> list[Objects]:
 
 
 @functools.cache
-def _counts() -> np.ndarray[tuple[int], np.dtype[np.uint32]]:
+def _counts() -> NDArray[np.uint32]:
     """Return the whole address space as 32-bit words, from the second word on. A count begins each object."""
-    return np.frombuffer((ctypes.c_char * (1 << 57)).from_address(4), np.uint32)
+    return np.frombuffer(memoryview((ctypes.c_char * (1 << 57)).from_address(4)), np.uint32)
 
 
-def _places(objects: Objects) -> np.ndarray[tuple[int, ...], np.dtype[np.intp]]:
+def _places(objects: Objects) -> NDArray[np.intp]:
     return (tables.addresses(objects) // 4).astype(np.intp) - 1
 
 

@@ -7,6 +7,8 @@ import resource
 from collections.abc import Callable
 from typing import Protocol
 
+import torch
+
 from rollcage.capture import resources
 from rollcage.machine import cgroups
 from rollcage.machine.kernel import number, text
@@ -21,11 +23,12 @@ _NOT_APPLIED = (
     "Policy.max_worker_memory is not applied to a worker that is past it before its first batch, nor to an iterable "
     "dataset without state_dict and load_state_dict, as a new worker would be just as large. That is the case here."
 )
-_CANNOT_BE_REPLACED = (
-    "a stream's worker keeps growing while memory runs short, and a new one could not take its place, so the job may "
-    "run out of memory. Give the dataset state_dict and load_state_dict. To find what grows: "
-    "rollcage check FILE.py:NAME"
+_KEEPS_GROWING = (
+    "a worker keeps growing while memory runs short, so the job may run out of memory. It is not replaced, because {}. "
+    "To find what grows: rollcage check FILE.py:NAME"
 )
+_NO_STATE = "a new one could not take over its stream. For most streams that needs state_dict and load_state_dict"
+_USES_CUDA = "it uses CUDA, and the loop may hold tensors that would end with it"
 _WORK_PER_READING = 0.01
 """Under a `ulimit`, a worker reads its size after this many seconds of work, which keeps the cost under 1%."""
 _ULIMITS = (("ulimit -v", resource.RLIMIT_AS, "VmSize"), ("ulimit -d", resource.RLIMIT_DATA, "VmData"))
@@ -93,10 +96,10 @@ class _AutomaticLimit:
         if not (status[GROWTH] or self._ulimits) or self._has_warned:
             return None
         reason = self._near_a_shared_limit() or self._near_a_ulimit(seconds)
-        if reason is None or self._is_replaceable:
+        if reason is None or (self._is_replaceable and not torch.cuda.is_initialized()):
             return reason
         self._has_warned = True
-        self._warn(StepWarning(_CANNOT_BE_REPLACED))
+        self._warn(StepWarning(_KEEPS_GROWING.format(_USES_CUDA if self._is_replaceable else _NO_STATE)))
         return None
 
     def _near_a_shared_limit(self) -> str | None:

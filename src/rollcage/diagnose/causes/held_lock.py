@@ -1,7 +1,7 @@
 """Explains a deadlock on a lock that a thread of the training process was seen to hold at the fork.
 
-This is a fork hazard that needs no clean interpreter, which a dataset with a lock often cannot be given. It ranks before
-a bad sample, because the lock may be taken for only a few samples, and those then fail every time.
+This is a fork hazard that needs no clean interpreter, which a dataset with a lock often cannot be given. It ranks
+before a bad sample, because the lock may be taken for only a few samples, and those then fail every time.
 """
 
 from __future__ import annotations
