@@ -34,6 +34,10 @@ def no_snapshots_or_pauses(monkeypatch, tmp_path):
     )
 
 
+def test_the_start_method_auto_is_a_scans_default():
+    assert plan_for(range(4), None, "auto", "auto").start_method == "fork"
+
+
 def warned(result, kind):
     return [warning["key"] for warning in result.warnings if warning["kind"] == kind]
 

@@ -69,6 +69,7 @@ def plan_for(
 ) -> Plan:
     loader = data if isinstance(data, DataLoader) else None
     dataset, options = data if loader is None else loader.dataset, dict[str, Any]()
+    start_method = None if start_method == "auto" else start_method
     if loader is not None:
         context = loader.multiprocessing_context
         start_method = start_method or (context and context.get_start_method())

@@ -31,7 +31,7 @@ def scan(
     out: str | os.PathLike[str] | None = None,
     ray: str | None = None,
     hang_timeout: float | Literal["auto"] | None = "auto",
-    start_method: Literal["fork", "spawn", "forkserver"] | None = None,
+    start_method: Literal["fork", "spawn", "forkserver", "auto"] | None = None,
     restart: bool = False,
     guard: bool = False,
 ) -> ScanResult:
@@ -47,7 +47,7 @@ def scan(
         out: Where to write the quarantine file, for `Policy.quarantine`.
         ray: The address of a Ray cluster to run on, or "local" for a private one.
         hang_timeout: As in Policy.
-        start_method: As in Policy.
+        start_method: As in Policy, except that "auto" means the same as None.
         restart: Begin anew, though an earlier scan is unfinished.
         guard: Also report the samples that make native code write out of bounds without crashing.
 

@@ -58,6 +58,7 @@ def basics(incident: Incident) -> dict[str, str]:
         "instruction": incident.instruction,
         "sent by": incident.sender,
         "blocked on": incident.blocked_on,
+        "deadlock": incident.deadlock and messages.deadlock_text(incident.deadlock),
         "core": incident.core and messages.gdb_command(incident),
         "missing": incident.missing,
     }

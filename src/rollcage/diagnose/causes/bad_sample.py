@@ -41,11 +41,16 @@ def examine(runner: TrialRunner) -> Verdict | str:
     # A sample that only differs from the others loads by itself, so it is tried in their company.
     together = next((keys for keys, ending in reversed(result.trials) if failure.is_like(ending)), blamed)
     failing = together if failure.kind == "exception" or result.fits_no_batch else blamed
-    if context.failure.kind == "hang":
-        longer = None
-        with runner.if_possible():
-            if context.start_method == "fork" and _loads_when_clean(runner, blamed):
+    if context.failure.kind == "hang" and context.start_method == "fork":
+        try:
+            if _loads_when_clean(runner, blamed):
                 return "it hangs in a forked worker only."
+        except Untested as why:
+            if context.failure.is_deadlock:
+                proven = False
+                evidence.append(f"The fork may play a part. That could not be tested: {why}.")
+    if context.failure.kind == "hang" and not context.failure.is_deadlock:  # A deadlock cannot be only slow.
+        longer = None
         with runner.if_possible():
             longer = experiments.with_longer_limit(runner, blamed)
         if longer is not None and longer.failure is None:
