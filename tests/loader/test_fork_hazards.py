@@ -25,6 +25,7 @@ def test_auto_goes_on_in_new_interpreters_with_the_same_batches(arguments):
     outcome, log = outcome_of(library, "auto", *others)
     assert (outcome["is_same"], outcome["verdicts"], outcome["blamed"]) == (True, [["fork-hazard", "proven"]], []), log
     assert outcome["deaths"] <= 4 and log.count("start as new interpreters") == 1
+    assert log.count("The global READER does not pickle") == 1
 
 
 @pytest.mark.thorough

@@ -100,7 +100,8 @@ def test_the_variables_that_a_report_gives_away_are_listed():
 def test_every_variable_cause_and_format_version_is_documented():
     variables = {name for path in MODULES for name in re.findall(r"ROLLCAGE_[A-Z]+", path.read_text())}
     assert variables == set(re.findall(r"ROLLCAGE_[A-Z]+", section("docs/commands.md#environment-variables")))
-    assert list(sections("docs/causes.md"))[1:] == [*{cause.NAME: 0 for cause in causes.in_order()}, "unknown"]
+    latest_first = {cause.NAME: 0 for cause in reversed(causes.in_order())}  # A cause may have several modules.
+    assert list(sections("docs/causes.md"))[1:] == [*reversed(latest_first), "unknown"]
     versions = [str(module.FORMAT_VERSION) for module in (incident, replay, quarantine, state_format, scan, profile)]
     assert re.findall(r"\| (\d+) \|", section("docs/formats.md#file-formats")) == versions
 

@@ -15,6 +15,11 @@ import rollcage
 
 SCALE = 1
 VOCABULARY = {}
+READER = None
+
+
+def is_open():
+    return READER is not None
 
 
 def openmp(size):
@@ -28,12 +33,19 @@ def polars(size):
     return polars.DataFrame({"key": np.arange(size) % 7}).group_by("key").len().height
 
 
+class Words:
+    @staticmethod
+    def number_of(index):
+        return VOCABULARY.get(index, 0)
+
+
 class Samples(torch.utils.data.Dataset):
     """Only the later samples are large enough for torch to use its thread pool."""
 
     def __init__(self, work):
         self.work, self.offset = work, 0
         self.epoch, self.generator = torch.zeros(1).share_memory_(), np.random.default_rng(0)
+        self.view = self.epoch.numpy()[:1]
 
     def __len__(self):
         return 24
@@ -43,7 +55,12 @@ class Samples(torch.utils.data.Dataset):
             raise LookupError
         size = 1 << 20 if index >= 10 else 8
         draws = random.random(), torch.rand(1).item(), self.generator.random()
-        return [VOCABULARY.get(index, 0) + self.offset, self.work(size) * SCALE, self.epoch.item(), *draws]
+        return [
+            Words.number_of(index) + self.offset + float(self.view[0]),
+            self.work(size) * SCALE,
+            self.epoch.item(),
+            *draws,
+        ]
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -74,6 +91,7 @@ def load(samples, start_method, kind, persistent):
 if __name__ == "__main__":
     library, start_method, kind, persistent = *sys.argv[1:4], "persistent" in sys.argv
     SCALE, samples = 3, Samples(globals()[library])
+    READER = (number for number in range(3))  # A generator does not pickle.
     VOCABULARY.update({index: 7 * index for index in range(500)})
     expected = load(samples, None, kind, persistent)
     samples.work(1 << 20)

@@ -23,6 +23,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 import rollcage
+from tests.support import eventually
 
 CASES = {}
 BACKEND = "python"
@@ -373,6 +374,40 @@ def fork_hazard_in_a_dataset_that_does_not_pickle(work):
 @case("fork-hazard")
 def forks_of_a_stream_fail_only_now_and_then(work):
     return Divided(used(Native(work, "stale_session", size=4096)), with_the_seed)
+
+
+def with_openmp(index):
+    torch.set_num_threads(2)
+    torch.ones(1 << 20 if index >= 40 else 8).add_(1)
+
+
+@case("fork-hazard")
+def openmp_deadlocks_on_large_samples_only(work):
+    with_openmp(40)
+    return Calls(with_openmp)
+
+
+def with_lock(index, lock):
+    with lock:
+        if index is None:
+            threading.Event().wait()
+
+
+@case("fork-hazard")
+def lock_held_by_a_thread_at_the_fork(work):
+    threading.Thread(target=with_lock, args=(None, lock := threading.Lock()), daemon=True).start()
+    eventually(lock.locked)
+    return Calls(with_lock, lock)
+
+
+def locks_twice(index):
+    with (lock := threading.Lock()), lock if index == 37 else contextlib.nullcontext():
+        pass
+
+
+@case("bad-sample", [37])
+def sample_takes_its_own_lock_twice(work):
+    return Calls(locks_twice)
 
 
 CURSOR = itertools.count()

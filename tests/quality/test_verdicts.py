@@ -26,6 +26,8 @@ CHOSEN = {
     "sample_is_only_slow": "is only slow",
 }
 THOROUGH = {
+    "openmp_deadlocks_on_large_samples_only": "libgomp",
+    "lock_held_by_a_thread_at_the_fork": "held by thread",
     "stream_that_the_training_process_has_begun": "--start-method spawn",
     "one_record_of_a_stream": "item 21 of the stream of worker 1",
     "one_item_in_100_of_a_shuffled_stream": "samples that also loaded",

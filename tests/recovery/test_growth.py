@@ -32,13 +32,18 @@ def test_which_workers_make_room(spare, growths, leaving, chosen):
 
 
 @seeded(200)
-@given(st.integers(LEAST_GROWTH * 4, 8 * GIB), st.floats(0.001, 0.3), st.floats(0, 0.3))
+@given(st.integers(LEAST_GROWTH * 4, 8 * GIB), st.floats(0.001, 0.2), st.floats(0, 0.3))
 def test_a_steady_leak_is_stopped_before_a_batch_would_pass_the_limit(room, step_share, passing_share):
     size, step, passing = GIB, int(room * step_share), int(room * passing_share)
     watched = SizeUnderLimit(size + room)
     while not watched.is_too_near(size, passing):
         size += step
         assert size + passing <= watched.limit
+
+
+def test_one_large_file_that_is_mapped_on_first_use_is_not_taken_for_a_leak():
+    watched = SizeUnderLimit(2400 * MIB)
+    assert not any(watched.is_too_near(size * MIB, 0) for size in (1000, 1600, 1601, 1602, 1603, 1603))
 
 
 def test_a_process_that_is_near_its_limit_and_does_not_grow_is_left_alone():

@@ -101,8 +101,9 @@ def test_a_stream_keeps_the_records_mortal_that_it_could_add_to():
     assert (id(records[0]) in marked, id(records[0]["pair"]) in marked) == (False, True)
 
 
-def test_the_estimate_leaves_out_what_all_records_share():
-    shared = [str(number) for number in range(2000)]
+@pytest.mark.parametrize("size", [500, 200_000])
+def test_the_estimate_leaves_out_what_all_records_share(size):
+    shared = [str(number) for number in range(size)]
     records = [(f"name {number}", [number + 0.5], shared) for number in range(10_000)]
     assert tables.tables_of(Holds(records)).estimate_objects() == 40_000
 

@@ -26,6 +26,7 @@ Objects = NDArray[np.object_]
 _SHORTEST_TABLE = 32
 _MOST_VISITS, _VISITS_PER_DATASET = 500, 100
 _SAMPLED_TABLES, _SAMPLED_ITEMS, _MOST_SAMPLED = 4, 16, 50_000
+_LONG = 1000
 _DEEPEST = 12
 _VALUES = frozenset(
     {str, bytes, int, float, complex, bool, type(None), range, decimal.Decimal}
@@ -59,13 +60,18 @@ class Tables:
     def _objects_per_item(self, table: Any) -> float:
         # What all items share, such as the keys of records, is in both counts.
         some, more = (self._count(next(parts_of(table, size))) for size in (_SAMPLED_ITEMS, 2 * _SAMPLED_ITEMS))
-        return (more / 2 if more >= _MOST_SAMPLED else more - some) / _SAMPLED_ITEMS
+        return max(1, (more - some) / _SAMPLED_ITEMS)
 
     def _count(self, items: list[Any]) -> int:
-        count = 0
+        """Count the objects beneath these items. A long container counts by its length, and is not entered."""
+        count = visited = 0
         for level in self.walk(items):
-            count += len(np.unique(addresses(np.concatenate([level.values, level.containers])[:_MOST_SAMPLED])))
-            if count >= _MOST_SAMPLED:
+            is_long = are_long(level.containers)
+            count += sum(map(_length, level.containers[is_long]))
+            level.containers = level.containers[~is_long]
+            visited += len(objects := np.concatenate([level.values, level.containers]))
+            count += len(np.unique(addresses(objects)))
+            if visited >= _MOST_SAMPLED:
                 break
         return count
 
@@ -140,6 +146,10 @@ def _length(thing: Any) -> int:
     if type(thing) is np.ndarray:
         return thing.size if thing.dtype.kind == "O" else 0
     return base.__len__(thing) if (base := _base_of(thing)) else 0
+
+
+def are_long(containers: Objects) -> NDArray[np.bool_]:
+    return np.fromiter(map(_length, containers), int, len(containers)) >= _LONG
 
 
 def parts_of(table: Any, size: int) -> Iterator[list[Any]]:

@@ -70,7 +70,7 @@ class Dispatcher:
         in_order: bool,
         timeout: float,
         pinner: Pinner | None,
-        samples_per_epoch: Callable[[], int | None],
+        samples_read: Callable[[], int | None],
     ) -> None:
         self.workers = workers
         self.queue: deque[Task] = deque()
@@ -95,7 +95,7 @@ class Dispatcher:
         forks = context.get_start_method() == "fork"
         verdicts = (group.verdict for group in record.failure_groups.values())
         starts_afresh = forks and any(fork_rules.calls_for_new_interpreters(policy, one) for one in verdicts)
-        marking = Marking.if_it_pays(config, samples_per_epoch) if forks and not starts_afresh else None
+        marking = Marking.if_it_pays(config, samples_read) if forks and not starts_afresh else None
         by_value = policy.start_method not in (None, "auto")
         self._pool = Pool(config, context, by_value, limits, record.snapshotted, marking)
         if starts_afresh:

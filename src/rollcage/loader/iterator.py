@@ -96,15 +96,17 @@ class MultiprocessIterator(_torch.WorkerIterator):
             in_order=getattr(loader, "in_order", True),
             timeout=self._timeout,
             pinner=Pinner(self._pin_memory_device) if self._pin_memory and not self._in_place else None,
-            samples_per_epoch=self._samples_per_epoch,
+            samples_read=self._samples_read,
         )
         if watch is not None:
             self._dispatcher.watch_for_faults(watch)
         self._reset(loader, first_iter=True)
 
-    def _samples_per_epoch(self) -> int | None:
+    def _samples_read(self) -> int | None:
+        """Return how many samples the workers read together. Persistent ones may each come to read them all."""
         with random_state.kept():  # A sampler may shuffle in order to count its batches.
-            return samplers.samples_per_epoch(self._index_sampler, self._auto_collation, self._dataset)
+            samples = samplers.samples_per_epoch(self._index_sampler, self._auto_collation, self._dataset)
+        return samples and samples * (self._num_workers if self._persistent_workers else 1)
 
     def _prepare_workers(self, config: WorkerConfig) -> tuple[WorkerConfig, list[Worker]]:
         history = StreamHistory() if config.iterable else MapHistory()

@@ -15,6 +15,7 @@ LEAST_GROWTH = 16 << 20
 """Any worker grows by some MiB as it warms up."""
 _LEAST_RESERVE, _MOST_RESERVE, _RESERVED_SHARE = 128 << 20, 2 << 30, 1 / 16
 _SECONDS_TO_REACT = 2.0
+_STEPS_OF_A_LEAK = 3
 
 
 def reserve(limit: int, bytes_per_second: float, batch_seconds: float) -> int:
@@ -45,7 +46,7 @@ class SizeUnderLimit:
         self.limit = limit
         self.growth = 0
         self._first: int | None = None
-        self._largest_step = 0
+        self._largest_step = self._steps = 0
 
     def is_too_near(self, size: int, passing: int) -> bool:
         """Note the size after a batch, and return whether the next batch may fail where a new process's would not.
@@ -55,5 +56,8 @@ class SizeUnderLimit:
         self._first = size if self._first is None else self._first
         before, self.growth = self.growth, size - self._first
         self._largest_step = max(self._largest_step, self.growth - before)
-        needed = max((self.limit - self._first) // 4, 2 * self._largest_step + passing)
+        self._steps += self.growth - before > self._largest_step / 8
+        # A file or two that are mapped on first use are no sign that more will follow.
+        coming = 2 * self._largest_step + passing if self._steps >= _STEPS_OF_A_LEAK else 0
+        needed = max((self.limit - self._first) // 4, coming)
         return self.growth >= LEAST_GROWTH and self.limit - size < needed

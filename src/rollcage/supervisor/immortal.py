@@ -42,11 +42,14 @@ def is_possible() -> bool:
     return sys.version_info >= (3, 12) and is_known_build and sys.byteorder == "little" and sys.maxsize > 1 << 32
 
 
-def pays(objects: int, items: int, workers: int, samples_per_epoch: Callable[[], int | None]) -> bool:
-    """Return whether the workers together would copy the tables' pages at least twice in an epoch."""
+def pays(objects: int, items: int, workers: int, samples_read: Callable[[], int | None]) -> bool:
+    """Return whether the workers together would copy the tables' pages at least twice.
+
+    `samples_read` gives the number of samples that they read before they end, if that is known.
+    """
     if workers < 2 or objects < _FEWEST_OBJECTS:
         return False
-    samples = samples_per_epoch()
+    samples = samples_read()
     return samples is None or samples * max(1, objects / items / _OBJECTS_PER_PAGE) >= 2 * objects / _OBJECTS_PER_PAGE
 
 
@@ -59,11 +62,11 @@ class Marking:
     """A stream may take a record out of its table, add the decoded data to it, and count on that being freed."""
 
     @classmethod
-    def if_it_pays(cls, config: WorkerConfig, samples_per_epoch: Callable[[], int | None]) -> Marking | None:
+    def if_it_pays(cls, config: WorkerConfig, samples_read: Callable[[], int | None]) -> Marking | None:
         if config.num_workers > 1 and is_possible():
             with log.guarded("measure the dataset's Python objects"):
                 found = tables.tables_of(config.dataset)
-                if pays(found.estimate_objects(), found.items, config.num_workers, samples_per_epoch):
+                if pays(found.estimate_objects(), found.items, config.num_workers, samples_read):
                     return cls(found, config.iterable)
         return None
 
@@ -81,10 +84,14 @@ class Marking:
         levels: list[Level] = []
         for level in self.tables.walk(items):
             # What many records share has been marked with the first of them, and is not walked through again.
-            level.containers = level.containers[_counts()[_places(level.containers)] < 1 << 31]
+            level.containers = _only_mortal(level.containers)
             levels.append(level)
         for objects in safe_to_mark(levels, self.only_immutable):
             _mark(objects)
+        # A long container that has stayed mortal is not walked through again either.
+        for level in levels:
+            mortal = _only_mortal(level.containers)
+            self.tables.owners += mortal[tables.are_long(mortal)].tolist()
 
 
 def safe_to_mark(levels: list[Level], only_immutable: bool) -> list[Objects]:
@@ -107,6 +114,10 @@ def _counts() -> NDArray[np.uint32]:
 
 def _places(objects: Objects) -> NDArray[np.intp]:
     return (tables.addresses(objects) // 4).astype(np.intp) - 1
+
+
+def _only_mortal(objects: Objects) -> Objects:
+    return objects[_counts()[_places(objects)] < 1 << 31]
 
 
 def _mark(objects: Objects) -> None:

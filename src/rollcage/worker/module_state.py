@@ -6,11 +6,13 @@ pass for that reason alone.
 
 from __future__ import annotations
 
+import ast
 import contextlib
+import linecache
 import pathlib
 import sys
 import types
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from rollcage.records.incident import Frame
@@ -50,9 +52,30 @@ def read() -> Settings:
     return {key: value for key, value in _attributes().items() if _is_plain(value)}
 
 
-def named(names: Container[str]) -> Settings:
-    """Return the values of any kind that have one of these names."""
-    return {key: value for key, value in _attributes().items() if key[2] in names}
+def named_by_functions() -> Settings:
+    """Return the values of any kind in the user's modules, but of the script's only those that a function names.
+
+    The script's others are its model, its loaders and the like.
+    """
+    modules = [thing for _, owner, thing in _owners() if not owner]
+    names = {name for module in modules for name in _names_in_functions(module.__file__)}
+    return {key: value for key, value in _attributes().items() if key[2] in names or key[0] != "__main__"}
+
+
+def _names_in_functions(file: str) -> Iterator[str]:
+    with contextlib.suppress(SyntaxError, ValueError):
+        for function in ast.walk(ast.parse("".join(linecache.getlines(file)))):
+            for node in ast.walk(function) if isinstance(function, ast.FunctionDef | ast.Lambda) else ():
+                yield from (name for _, name in ast.iter_fields(node) if isinstance(name, str))
+
+
+def of_another_class(classes: Settings) -> list[str]:
+    """Given the names of some values' classes in another process, name the values whose class differs here."""
+    return [_name(key) for key, value in _attributes().items() if classes.get(key) not in (None, type(value).__name__)]
+
+
+def _name(key: tuple[str, str, str]) -> str:
+    return ".".join(filter(None, key)).removeprefix("__main__.")
 
 
 def _attributes() -> Settings:
@@ -67,7 +90,7 @@ def _attributes() -> Settings:
 def differing(theirs: Settings) -> list[str]:
     """Return the names of the settings that have another value in this process."""
     keys = [key for key, value in read().items() if key in theirs and repr(theirs[key]) != repr(value)]
-    return [".".join(filter(None, key)).removeprefix("__main__.") for key in keys]
+    return list(map(_name, keys))
 
 
 def adopt(theirs: Settings) -> None:

@@ -20,8 +20,7 @@ from typing import Any, NoReturn
 
 from rollcage import _stdlib
 from rollcage.capture import guard_pages, resources
-from rollcage.dataset import pickling, reachable
-from rollcage.dataset.loading_code import LoadingCode
+from rollcage.dataset import pickling
 from rollcage.records import events, settings
 from rollcage.records.damage import Guard
 from rollcage.records.protocol import Descriptors, Start, StartMode, Trial, WorkerConfig
@@ -38,6 +37,8 @@ _ENTRY = (
 
 lost_settings: list[str] = []
 """In the new interpreter, this names the settings of the user's modules that differ from the training process's."""
+lost_globals: list[str] = []
+"""In a worker, this names the globals that did not pickle, and that importing has given another kind of value."""
 
 
 def plain_environment() -> dict[str, str]:
@@ -49,14 +50,15 @@ def _guard_of(start: Start) -> Guard | None:
     return start.job.guard if isinstance(start.job, Trial) else None
 
 
-def _globals_in_use(parts: dict[str, Any]) -> module_state.Settings:
-    """Return the globals that loading uses, such as a vocabulary that the job has filled.
+def _globals_in_use() -> tuple[module_state.Settings, module_state.Settings]:
+    """Return the globals that the user's functions name, such as a vocabulary that the job has filled.
 
-    A worker needs them to make the batches that a fork would. One that does not pickle, such as a connection that is
-    opened on first use, stays as importing leaves it.
+    A worker needs them to make the batches that a fork would. Of those that do not pickle, such as a connection that is
+    opened on first use, the second result has the names of their classes.
     """
-    named = module_state.named(LoadingCode(reachable.objects(**parts)).names)
-    return {key: value for key, value in named.items() if pickling.pickles(value, resources.available_bytes() // 4)}
+    named, room = module_state.named_by_functions(), resources.available_bytes() // 4
+    lost = {key: type(value).__name__ for key, value in named.items() if not pickling.pickles(value, room)}
+    return {key: value for key, value in named.items() if key not in lost}, lost
 
 
 def exec_new(config: WorkerConfig, start: Start | None, descriptors: Descriptors, start_mode: StartMode) -> NoReturn:
@@ -71,7 +73,7 @@ def exec_new(config: WorkerConfig, start: Start | None, descriptors: Descriptors
     parts = {name: getattr(config, name) for name in _USERS_PARTS}
     if start is None:
         shared_tensors.pickle_by_reference()
-        parts[_GLOBALS] = _globals_in_use(parts)
+        parts[_GLOBALS] = _globals_in_use()
         parts |= {"skip_exceptions": config.skip_exceptions, "retry_exceptions": config.retry_exceptions}
     blanks: dict[str, Any] = dict.fromkeys(_USERS_PARTS, len)
     bare_config = dataclasses.replace(config, skip_exceptions=(), retry_exceptions=(), reachable=None, **blanks)
@@ -122,11 +124,12 @@ def read_arguments(descriptor: int) -> tuple[Callable[[Start], WorkerConfig], De
                 guard_pages.switch_on(guard)
         with open(dataset_file, "rb") as file:
             parts = pickle.load(file)
-        module_settings.update(parts.pop(_GLOBALS, {}))
+        carried, not_carried = parts.pop(_GLOBALS, ({}, {}))
+        lost_globals[:] = module_state.of_another_class(not_carried)
         config: WorkerConfig = dataclasses.replace(bare_config, **parts)
         lost_settings[:] = module_state.differing(module_settings)
         if start_mode == "configured":
-            module_state.adopt(module_settings)
+            module_state.adopt(module_settings | carried)
         return config
 
     return get_config, descriptors, start

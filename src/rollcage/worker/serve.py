@@ -27,7 +27,16 @@ from rollcage.transport import digests, encoding
 from rollcage.transport.arena import Arena
 from rollcage.transport.channel import Channel, Closed
 from rollcage.transport.memory import map_in_place_of
-from rollcage.worker import error_reply, exceptions, file_watch, memory_limit, new_generators, parent_death, status_page
+from rollcage.worker import (
+    error_reply,
+    exceptions,
+    file_watch,
+    memory_limit,
+    new_generators,
+    new_interpreter,
+    parent_death,
+    status_page,
+)
 from rollcage.worker.fetch import Exhausted, Fetcher, PositionRepeated
 from rollcage.worker.listed_exceptions import ListedExceptions
 from rollcage.worker.memory_limit import MemoryLimit
@@ -39,6 +48,10 @@ from rollcage.worker.status_page import IDLE, SERIAL, STAGE, STOP, WITHDRAWN, St
 from rollcage.worker.stream_opening import OpeningRecorder
 from rollcage.worker.trial import TrialRun
 
+_LOST_GLOBAL = (
+    "The global {} does not pickle, so a new interpreter has it as importing leaves it. If loading relies on what the "
+    "job has set, set it in worker_init_fn."
+)
 _CHEAP_SAVE = 50e-6
 _WORK_PER_SAVE = 40
 """A `state_dict` that is not cheap is taken only after this many times its cost in work."""
@@ -171,6 +184,8 @@ class TaskServer:
         has_fixed_limit = isinstance(config.max_memory, int)  # Pages that a copy shares would not count towards it.
         if config.iterable and not has_fixed_limit and config.checker is None and not config.unrecoverable:
             self._standbys = StandbyMaker(self._replies.send_standby, self._let_go)
+        for name in new_interpreter.lost_globals:
+            self._replies.send(protocol.NOTE, body=_LOST_GLOBAL.format(name))
         fetcher.on_first_sample = None
         try:
             self._resumer.set_up(resume, self._id)
