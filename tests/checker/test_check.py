@@ -18,7 +18,18 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import rollcage
 from rollcage.cli import main
-from tests.quality.silent_faults import ByEpoch, Indexed, loader, noisy, rank_and_size, seek_and_read
+from tests.quality.silent_faults import (
+    ByEpoch,
+    Indexed,
+    Stream,
+    loader,
+    noisy,
+    rank_and_size,
+    seek_and_read,
+    share,
+    share_of_rank,
+    shuffled,
+)
 from tests.support import generator_states, run_rollcage
 
 pytestmark = pytest.mark.processes
@@ -166,3 +177,12 @@ def test_workers_that_the_module_has_spawned_share_no_position(tmp_path):
         make = loader(Indexed(seek_and_read, 64, file=io.FileIO(Path(__file__).with_name("rows"))))
     """
     assert command(source, tmp_path).exit_code == 0
+
+
+@pytest.mark.thorough
+def test_ranks_that_shuffle_with_their_own_seeds_and_then_divide_are_not_passed_in_silence():
+    def make():
+        order = shuffled(range(800), random.Random(rank_and_size()[0]))
+        return loader(Stream(lambda self: share(share_of_rank(order))))
+
+    assert any("records in common" in sentence for sentence in rollcage.check(make).untested)

@@ -18,14 +18,22 @@ class Resize:
         return value * self.size
 
 
+class Padding:
+    @classmethod
+    def of(cls, rows):
+        return rows.border
+
+
 class Rows:
     def __init__(self):
         self.epoch, self.unread, self.loads, self.handle = 0, 0, 0, None
-        self.order, self.weights, self.options = list(range(1000)), np.ones(1000), {"scale": 1}
+        self.order, self.weights, self.options = list(range(1000)), np.ones(1000), {"scale": 1, "step": 0}
         self.transform, self.rng = Resize(1), random.Random(0)
         self.cache, self.counts = [None] * 1000, {"loads": 0}
         self.shared, self.counter = torch.zeros(()).share_memory_(), multiprocessing.RawValue("i")
         self.owner = types.SimpleNamespace(epoch=0)
+        self.by_source, self.by_split, self.split = {"web": 1}, {"train": 1, "test": 1}, "train"
+        self.margin, self.border = 0, 0
 
     def __getitem__(self, index):
         self.loads += 1
@@ -35,7 +43,11 @@ class Rows:
         return self.cache[index], self._offset(), self.rng.random()
 
     def _offset(self):
-        return self.epoch + self.shared + self.counter.value
+        return self.epoch + self.shared + self.counter.value + self._weight(self) + Padding.of(self)
+
+    @staticmethod
+    def _weight(rows):
+        return sum(rows.by_source.values()) + rows.by_split[rows.split] + rows.margin
 
 
 @pytest.mark.parametrize(
@@ -44,7 +56,13 @@ class Rows:
         ("rows.epoch = 1", "dataset.epoch"),
         ("rows.order.reverse()", "dataset.order"),
         ("rows.weights *= 2", "dataset.weights"),
-        ("rows.options['scale'] = 2", "dataset.options"),
+        ("rows.options['scale'] = 2", "dataset.options['scale']"),
+        ("rows.options['step'] = 2", None),
+        ("rows.by_source['web'] = 2", "dataset.by_source['web']"),
+        ("rows.by_split['train'] = 2", "dataset.by_split['train']"),
+        ("rows.by_split['test'] = 2", None),
+        ("rows.margin = 2", "dataset.margin"),
+        ("rows.border = 2", "dataset.border"),
         ("rows.transform.size = 2", "dataset.transform.size"),
         ("rows.transform = Resize(2)", "dataset.transform"),
         ("rows.rng = random.Random(1)", "dataset.rng"),

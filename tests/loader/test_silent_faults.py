@@ -24,6 +24,7 @@ WARNED_OF = {
 }
 SOUND = [name for name, pipeline in PIPELINES.items() if not pipeline.kinds and pipeline.about != "growing-memory"]
 NOT_OUR_LOADER_ALONE = {"seed_for_each_rank", "distributed_sampler_pads", "webdataset_in_its_own_loader"}
+VARIATIONS = ("hugging_face", "records_divided", "files_", "classes_", "numbered_")
 LARGE_IMPORTS = ("albumentations", "hugging_face")
 
 
@@ -61,7 +62,7 @@ def test_an_attribute_that_persistent_workers_miss_is_named(caplog):
 
 
 def sound_case(name):
-    is_variation = "hugging_face" in name or PIPELINES[name].about in ("shared-file-offset", "uneven-ranks")
+    is_variation = name.startswith(VARIATIONS) or PIPELINES[name].about in ("shared-file-offset", "uneven-ranks")
     marks = [pytest.mark.last] * name.startswith(LARGE_IMPORTS) + [pytest.mark.thorough] * is_variation
     return pytest.param(name, marks=marks)
 

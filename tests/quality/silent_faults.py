@@ -123,7 +123,7 @@ def albumentations_unseeded():
     return augmented(crops)
 
 
-@faulty(CLONED, names="NumPy's global generator")
+@faulty(CLONED, names="the seeding in worker_init_fn (")
 def one_seed_for_all_persistent_workers():
     dataset = Indexed(lambda self, index: np.random.rand(index % 5 + 1).sum())
     return loader(dataset, worker_init_fn=lambda worker: np.random.seed(7), persistent_workers=True)
@@ -245,6 +245,16 @@ def workers_seeded_by_their_ids_alone():
     return loader(Indexed(lambda self, index: np.random.rand()), worker_init_fn=np.random.seed)
 
 
+@faulty(REPEATED, names="If this loader is for validation")
+def stream_made_from_a_fixed_seed():
+    def read(self):
+        rng = np.random.default_rng(get_worker_info().id)
+        for _ in range(200):
+            yield rng.normal()
+
+    return loader(Stream(read))
+
+
 @faulty(REPEATED, names="Shuffler")
 def sampler_with_a_fixed_seed():
     return loader(range(512), sampler=Shuffler())
@@ -341,6 +351,81 @@ def shares_have_a_start_and_no_end():
 @faulty(DUPLICATED, names="Every rank")
 def stream_split_by_worker_and_not_by_rank():
     return loader(Stream(lambda self: share(range(400)), rank=rank_and_size()[0]))
+
+
+def shuffled(records, generator=random):
+    return generator.sample(records := list(records), len(records))
+
+
+def records_of(files):
+    return (key for file in files for key in range(file * 50, file * 50 + 50))
+
+
+def flipped(key):
+    image = np.arange(key, key + 4)
+    return image[::-1].copy() if random.random() < 0.5 else image
+
+
+@faulty(DUPLICATED, names="different random draws")
+def records_shuffled_and_then_divided():
+    return loader(Stream(lambda self: share(shuffled(range(400)))))
+
+
+@faulty(DUPLICATED, names="different random draws")
+def files_of_augmented_records_shuffled_and_then_divided():
+    return loader(Stream(lambda self: ((random.random(), key) for key in records_of(share(shuffled(range(12)))))))
+
+
+@faulty(DUPLICATED, names="Divide them before any shuffle")
+def every_worker_flips_the_same_named_records():
+    return loader(Stream(lambda self: ((flipped(key), key % 10, f"{key}.jpg") for key in range(400))))
+
+
+@faulty(DUPLICATED, names="Several workers")
+def every_worker_flips_the_same_bare_images():
+    return loader(Stream(lambda self: map(flipped, range(400))))
+
+
+@faulty(DUPLICATED, names="Every rank")
+def every_rank_flips_the_same_images():
+    torch.manual_seed(rank_and_size()[0])
+    return loader(Stream(lambda self: ((flipped(key), key % 5) for key in share(range(400)))))
+
+
+@sound(DUPLICATED)
+def records_divided_and_then_shuffled():
+    return loader(Stream(lambda self: shuffled(share(range(400)))))
+
+
+@sound(DUPLICATED)
+def files_shuffled_with_one_seed_and_then_divided_and_counted():
+    def read(self):
+        worker = get_worker_info()
+        files = share(shuffled(range(12), random.Random(worker.seed - worker.id)))
+        return enumerate((file, line) for file in files for line in range(20 + 9 * file))
+
+    return loader(Stream(read))
+
+
+@sound(DUPLICATED)
+def files_drawn_with_replacement_and_then_divided():
+    return loader(Stream(lambda self: records_of(share(random.choices(range(40), k=12)))))
+
+
+@sound(DUPLICATED)
+def records_divided_and_then_flipped():
+    torch.manual_seed(rank_and_size()[0])
+    return loader(Stream(lambda self: ((flipped(key), key % 5) for key in share(share_of_rank(range(800))))))
+
+
+@sound(DUPLICATED)
+def classes_in_turn_with_records_drawn_with_replacement():
+    return loader(Stream(lambda self: ((key % 10 * 50 + random.randrange(50), key % 10) for key in range(400))))
+
+
+@sound(DUPLICATED)
+def numbered_records_drawn_with_replacement():
+    return loader(Stream(lambda self: ((step, random.randrange(5)) for step in range(400))))
 
 
 @sound(DUPLICATED)

@@ -45,18 +45,28 @@ class AttributeValues:
     def changed(self) -> list[str]:
         """Return the paths, such as "dataset.epoch", of the attributes that loading reads and that now differ."""
         now = self._read()
-        differing = [key for key, value in self._values.items() if key in now and _differs(value, now[key])]
-        return [f"{path}.{name}" for path, name in differing if name not in self._code.assigned]
+        return [
+            changed
+            for (path, name), value in self._values.items()
+            if (path, name) in now
+            for changed in self._differences(f"{path}.{name}", value, now[path, name])
+            if name not in self._code.assigned
+        ]
+
+    def _differences(self, path: str, before: object, now: object) -> list[str]:
+        if not (isinstance(before, dict) and isinstance(now, dict)):
+            return [path] if before != now else []
+        # A new key may be an entry of a cache.
+        found = {key: self._differences(f"{path}[{key!r}]", before[key], now[key]) for key in before if key in now}
+        if not any(found.values()):
+            return []
+        # Code that names some keys, as of a job's settings, is taken to read only those.
+        keys = [key for key in found if key in self._code.strings] or found
+        return [changed for key in keys for changed in found[key]]
 
 
 def _package(thing: object) -> str:
     return str(type(thing).__module__).partition(".")[0]
-
-
-def _differs(before: object, now: object) -> bool:
-    if isinstance(before, dict) and isinstance(now, dict):  # A new key may be an entry of a cache.
-        return any(_differs(value, now[key]) for key, value in before.items() if key in now)
-    return before != now
 
 
 def _value(thing: Any, depth: int) -> object:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dis
+import functools
 import types
 from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import Any
 
 from rollcage.dataset import reachable
 
 _LOADING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
+_MOST_WRAPPERS = 16
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _CHANGES_ITEMS = frozenset({"append", "extend", "add", "update", "setdefault", "pop", "popleft", "popitem", "clear"})
 
@@ -18,12 +21,24 @@ def methods_of(kind: type) -> dict[str, list[types.CodeType]]:
     methods: dict[str, list[types.CodeType]] = {}
     for base in kind.__mro__:
         for name, member in list(vars(base).items()):
-            if type(member) is property:
-                member = member.fget
-            while type(member) is types.FunctionType:
-                methods.setdefault(name, []).append(member.__code__)
-                member = vars(member).get("__wrapped__")
+            for _ in range(_MOST_WRAPPERS):
+                if type(member) is types.FunctionType:
+                    methods.setdefault(name, []).append(member.__code__)
+                if (member := _wrapped_by(member)) is None:
+                    break
     return methods
+
+
+def _wrapped_by(member: Any) -> Any:
+    """Return the function within a property or a decorated method, or None if there is none."""
+    kind = type(member)
+    if kind is property:
+        return member.fget
+    if kind in (staticmethod, classmethod):
+        return member.__func__
+    if kind in (functools.cached_property, functools.partialmethod):
+        return member.func
+    return reachable.attributes_of(member).get("__wrapped__")
 
 
 def loading_code(kind: type, called: Container[str] = ()) -> list[types.CodeType]:
@@ -43,6 +58,17 @@ def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
     for part in code.co_consts:
         if type(part) is types.CodeType:
             yield from instructions(part)
+
+
+def strings_in(constant: object) -> Iterator[str]:
+    """Yield each string that is written in this code, or in this constant of some code."""
+    if isinstance(constant, str):
+        yield constant
+    elif isinstance(constant, types.CodeType):
+        yield from strings_in(constant.co_consts)
+    elif isinstance(constant, tuple | frozenset):
+        for part in constant:
+            yield from strings_in(part)
 
 
 def assigned_attributes(codes: Iterable[types.CodeType]) -> set[str]:

@@ -33,23 +33,34 @@ class LoadingCode:
             if len(self.parts) < _MOST_PARTS and self._is_used(path, thing):
                 self._add(path, thing)
 
-    def _is_used(self, path: str, thing: object) -> bool:
+    def _is_used(self, path: str, thing: Any) -> bool:
         if re.split(r"[.\[]", path, maxsplit=1)[0] in _ROOTS:
             return self.names.issuperset(_ATTRIBUTE.findall(path))
+        if issubclass(type(thing), type):
+            return thing.__name__ in self.names and reachable.is_users_class(thing)
         return type(thing) is types.FunctionType and "." not in thing.__qualname__ and thing.__name__ in self.names
 
-    def _add(self, path: str, thing: object) -> None:
+    def _add(self, path: str, thing: Any) -> None:
         codes = []
         if type(thing) is types.FunctionType:
             codes = [thing.__code__]
             self.names.update(thing.__code__.co_freevars)
-        elif not issubclass(type(thing), type | types.ModuleType) and reachable.attributes_of(thing):
+        elif issubclass(type(thing), type):
+            codes = code_names.loading_code(thing, self.names) if reachable.is_users_class(thing) else []
+        elif not issubclass(type(thing), types.ModuleType) and reachable.attributes_of(thing):
             self.parts[path] = thing
         if type(thing) not in self._kinds:
             self._kinds.add(type(thing))
             codes += code_names.loading_code(type(thing), self.names)
         self.codes += codes
         self.names.update(name for code in codes for name in reachable.names_in(code))
+
+    @functools.cached_property
+    def strings(self) -> set[str]:
+        """The strings that are written in the code, or are the values of attributes that it names."""
+        attributes = [item for part in self.parts.values() for item in list(reachable.attributes_of(part).items())]
+        held = {value for name, value in attributes if type(value) is str and name in self.names}
+        return held.union(*map(code_names.strings_in, self.codes))
 
     @functools.cached_property
     def assigned(self) -> set[str]:

@@ -10,16 +10,19 @@ GLOBAL_GENERATORS = (
 """These name the generators whose states come first in a `RandomState`, in that order."""
 
 
-def for_generator(seeding: str | None) -> str:
-    """Return how to give each worker and epoch its own draws. `seeding` is a statement that uses `info.seed`."""
+def for_generator(seeding: str | None, where: str | None = None) -> str:
+    """Return how to give each worker and epoch its own draws.
+
+    `seeding` is a statement that uses `info.seed`, and `where` is a clause that explains another name in it.
+    """
     if seeding is None:
         return (
             "Take its seed from `torch.utils.data.get_worker_info().seed`, which differs for each worker and epoch. "
             "The three global generators need no seeding at all, because the loader does that."
         )
     return (
-        f"Seed it in the loader's worker_init_fn: `info = torch.utils.data.get_worker_info(); {seeding}`. "
-        "That seed differs for each worker and epoch."
+        f"Seed it in the loader's worker_init_fn: `info = torch.utils.data.get_worker_info(); {seeding}`"
+        f"{f', where {where}' if where else ''}. That seed differs for each worker and epoch."
     )
 
 
@@ -29,7 +32,7 @@ def for_unsplit_stream(dataset: object) -> str:
     return (
         f"Have {type(dataset).__name__}.__iter__ yield only its worker's share: with `info = torch.utils.data."
         "get_worker_info()`, take `itertools.islice(records, info.id, None, info.num_workers)`, or divide the files "
-        "in that way."
+        "in that way. Divide them before any shuffle."
     )
 
 

@@ -117,7 +117,8 @@ def _leak(
     if unbounded is not None and leak.container is None:
         evidence.append(f"{unbounded} grew with it, to {words.counted(growing[unbounded].length, 'item')}.")
     who = "Each worker" if pipeline.workers else "The process"
-    message = f"{who} of {pipeline.name} keeps about {words.size(slope)} more for every sample: a leak."
+    cause = "a leak, or a cache that grows until it has every key" if is_cache else "a leak"
+    message = f"{who} of {pipeline.name} keeps about {words.size(slope)} more for every sample: {cause}."
     yield Finding(
         kind=KIND,
         message=" ".join(filter(None, [message, leaks.summary(leak)])),

@@ -28,6 +28,7 @@ KIND: Kind = "repeated-epoch"
 _FEWEST_KEYS = 12
 """With fewer, two shuffles may give the same order by chance."""
 _PER_EPOCH = "add the number of the epoch to its seed, and have the loop pass that to a `set_epoch` method"
+_UNLESS_WANTED = "If this loader is for validation, where every epoch should be the same, leave it as it is."
 
 
 def examine(experiments: Experiments) -> Iterator[Finding | str]:
@@ -59,7 +60,7 @@ def same_order(experiments: Experiments) -> Iterator[Finding | str]:
                 f"Its first {len(first):,} keys were the same in two epochs, beginning {', '.join(first[:4])}.",
                 "With another seed it gave another order.",
             ],
-            fix=f"Have {name} seed its generator once, and not for each epoch, or {_PER_EPOCH}.",
+            fix=f"Have {name} seed its generator once, and not for each epoch, or {_PER_EPOCH}. {_UNLESS_WANTED}",
         )
 
 
@@ -114,7 +115,7 @@ def _same_draws(experiments: Experiments) -> Iterator[Finding | str]:
             kind=KIND,
             message=f"Every epoch of {pipeline.name} makes the same random draws, from {text}.",
             evidence=[f"In worker {first.worker} it began two epochs in the same state.", str(effect)],
-            fix=fix,
+            fix=f"{fix} {_UNLESS_WANTED}",
         )
     if pipeline.iterable and is_repeated and not found:
         yield from _same_shuffle(experiments)
@@ -144,7 +145,7 @@ def _same_shuffle(experiments: Experiments) -> Iterator[Finding]:
             f"With other seeds the same records came, {changed:,} of them in other places.",
         ],
         fix=f"Where {name} shuffles, {_PER_EPOCH}. A count that the dataset keeps itself is lost with each epoch's "
-        "workers, unless persistent_workers=True.",
+        f"workers, unless persistent_workers=True. {_UNLESS_WANTED}",
     )
 
 

@@ -29,5 +29,6 @@ def among_ranks(ranks: Sequence[Rank]) -> Iterator[Finding | str]:
             + ", ".join(f"rank {number} got {count:,}" for number, count in counts.items())
             + "."
         ],
-        fix=f"{cure}. Or run the loop within `with model.join():`, which lets ranks end at different times.",
+        fix=f"{cure}. Or run the loop within `with model.join():`, which lets ranks end at different times. "
+        "If this loader is for evaluation, and the ranks do not communicate for each batch, leave it as it is.",
     )
