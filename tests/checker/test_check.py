@@ -186,3 +186,11 @@ def test_ranks_that_shuffle_with_their_own_seeds_and_then_divide_are_not_passed_
         return loader(Stream(lambda self: share(share_of_rank(order))))
 
     assert any("records in common" in sentence for sentence in rollcage.check(make).untested)
+
+
+@pytest.mark.thorough
+def test_long_files_that_are_shuffled_and_then_divided_are_not_passed_in_silence():
+    def read(self):
+        return ((file * 10**7 + line) for file in share(shuffled(range(100_000))) for line in range(10**7))
+
+    assert any("shares overlap" in sentence for sentence in rollcage.check(loader(Stream(read))).untested)

@@ -105,6 +105,8 @@ def examine(experiments: Experiments) -> Iterator[Finding | str]:
         # Drawing with replacement, or data with equal records, would give one worker about as many repeats.
         if len(common) > 4 * repeats:
             yield f"workers 0 and 1 had {len(common):,} records in common, but the stream is too long to tell why"
+        elif not traces.steady_fields(readers[0].first, readers[0].second):
+            yield "the stream is in random order, and too long to tell whether the workers' shares overlap"
 
 
 def _more_than_alone(experiments: Experiments, readers: Sequence[Reader]) -> str | None:
