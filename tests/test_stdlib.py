@@ -29,7 +29,7 @@ OPTIONAL = [
     ("ctypes", "_name"),
     ("", "_signal"),
 ]
-DOCUMENTED = {"sys._getframe", "sys._xoptions", "os._exit"}
+DOCUMENTED = {"sys._current_frames", "sys._getframe", "sys._xoptions", "os._exit"}
 
 JOB = """
 import ctypes, importlib, multiprocessing, os, pathlib, sys, threading, warnings

@@ -55,7 +55,8 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'rollcage' has no attribute {name!r}")
     import sys
 
-    home = "loader.non_linux" if sys.platform != "linux" and name in ("StatefulDataLoader", "why") else _HOMES[name]
+    needs_stand_in = sys.platform != "linux" and name in ("StatefulDataLoader", "check", "why")
+    home = "loader.non_linux" if needs_stand_in else _HOMES[name]
     value = globals()[name] = getattr(__import__(f"rollcage.{home}", fromlist=[name]), name)
     return value
 

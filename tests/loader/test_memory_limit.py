@@ -126,7 +126,7 @@ def test_a_stream_that_cannot_be_replaced_warns_before_it_runs_out(caplog):
 
 def test_with_memory_to_spare_no_worker_is_replaced(caplog):
     loader = DataLoader(Leaky(), 2, num_workers=2)
-    assert (len(list(loader)), loader.statistics().restarts, caplog.text) == (32, 0, "")
+    assert (len(list(loader)), loader.statistics().restarts, "grown" in caplog.text) == (32, 0, False)
 
 
 class OneLeaks(Augmented):

@@ -4,6 +4,7 @@ import _signal
 import signal
 import socket
 import sys
+from functools import partial
 
 import torch  # noqa: F401
 
@@ -16,7 +17,10 @@ rollcage = sys.modules["rollcage"]
 rollcage.install()
 loader = rollcage.StatefulDataLoader(range(3))
 print([batch.item() for batch in loader])
-for needs_linux in (loader.state_dict, lambda: rollcage.why(loader), lambda: rollcage.scan(loader)):
+for needs_linux in (
+    loader.state_dict,
+    *(partial(getattr(rollcage, name), loader) for name in ("why", "scan", "check")),
+):
     try:
         needs_linux()
     except (RuntimeError, ValueError) as error:

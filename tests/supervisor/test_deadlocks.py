@@ -16,6 +16,7 @@ import torch
 import rollcage
 from rollcage import DataLoader, Policy, WorkerError
 from tests.datasets import Augmented, Passing
+from tests.marks import thorough
 from tests.support import epochs
 
 pytestmark = pytest.mark.processes
@@ -173,7 +174,7 @@ def forked_while_held(dataset, **policy):
         bystander.join()
 
 
-@pytest.mark.parametrize("kind", [Locked, AcquiredByHand, NativelyLocked])
+@pytest.mark.parametrize("kind", [thorough(Locked), AcquiredByHand, NativelyLocked])
 def test_the_thread_that_held_the_lock_at_the_fork_is_named(kind, no_snapshots):
     batches = forked_while_held(kind(), max_retries=0, investigate="never")
     with pytest.raises(WorkerError, match=r"deadlocked on sample 0(?s:.*)thread 'uploader' \(test_deadlocks.py:\d+"):

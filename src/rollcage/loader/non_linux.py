@@ -20,6 +20,11 @@ class StatefulDataLoader(DataLoader[T_co]):
         raise fallback.no_state(fallback.NEEDS_LINUX)
 
 
+def check(target: Any) -> NoReturn:
+    """Raise ValueError, because the experiments need Linux."""
+    raise ValueError("check needs Linux. Run it on the machine where the job runs.")
+
+
 def why(target: Any, incident: Any = None, *, budget: float = 0.0) -> NoReturn:
     """Raise ValueError, because finding a cause needs Linux."""
     raise ValueError("why needs Linux. Run it on the machine where the job runs.")
