@@ -74,7 +74,8 @@ def job(name: str) -> list[float]:
         batches = iter(loader)
     next(batches)
     cured, first = time.time(), rollcage.incidents()[0]
-    assert (first.verdict.cause, first.verdict.confidence) == ("fork-hazard", "proven")
+    found = {(one.verdict.cause, one.verdict.confidence) for one in rollcage.incidents() if one.verdict}
+    assert found == {("fork-hazard", "proven")}
     return [moment - began for moment in (datetime.datetime.fromisoformat(first.time).timestamp(), verdicts[0], cured)]
 
 
