@@ -42,7 +42,7 @@ def test_elsewhere_than_linux_every_name_imports_and_says_what_it_cannot_do():
     assert result.returncode == 0, result.stderr
     batches, *refusals = result.stdout.splitlines()
     assert batches == "[0, 1, 2]"
-    assert ["needs Linux" in refusal for refusal in refusals] == [True] * 4
+    assert ["needs Linux" in refusal for refusal in refusals] == [True] * 7
 
 
 @pytest.mark.processes

@@ -1,6 +1,7 @@
 """Uses every public name after hiding what macOS and Windows lack."""
 
 import _signal
+import contextlib
 import signal
 import socket
 import sys
@@ -25,3 +26,10 @@ for needs_linux in (
         needs_linux()
     except (RuntimeError, ValueError) as error:
         print(error)
+
+from rollcage.cli import main  # noqa: E402
+
+sys.stderr = sys.stdout
+for command in ("why", "scan", "check"):
+    with contextlib.suppress(SystemExit):
+        main([command, "train.py:loader"])

@@ -6,7 +6,6 @@ import functools
 import math
 import multiprocessing
 import os
-import sys
 import tempfile
 import time
 import traceback
@@ -73,8 +72,6 @@ def check(target: Any) -> CheckResult:
         ValueError: The target cannot be used.
         RuntimeError: Building the target fails, or no sample loads.
     """
-    if sys.platform != "linux":
-        raise TargetError("check needs Linux.")
     if multiprocessing.current_process().daemon:
         raise CannotCheck("a daemonic process cannot start the processes of a check. Run `rollcage check` by itself.")
     began, size = time.monotonic(), _world_size()

@@ -33,6 +33,8 @@ def check(target: str, as_json: bool) -> None:
     \b
     rollcage check train.py:make_loader
     """
+    if sys.platform != "linux":
+        _leave("Error: check needs Linux. Run it on the machine where the job runs.", _COULD_NOT_RUN)
     from rollcage.checker import check as checker
     from rollcage.dataset.target import TargetError
 

@@ -41,6 +41,8 @@ def scan(target: str, as_json: bool, hang_timeout: Any, start_method: Any, **opt
     rollcage scan train.py:make_loader --out bad.csv
     rollcage run --quarantine bad.csv -- python train.py
     """
+    if sys.platform != "linux":
+        _leave("Error: scan needs Linux. Run it on the machine where the job runs.", _COULD_NOT_RUN)
     from rollcage.dataset.target import TargetError
     from rollcage.scanner.failures import CannotScan
     from rollcage.scanner.scan import run
