@@ -182,5 +182,5 @@ def _held_by_function(function: types.FunctionType) -> Iterator[tuple[str, Any]]
     for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             yield f"{name}().{variable}", cell.cell_contents
-    used = {f"{variable}": None for variable in code.co_names}
+    used = set(code.co_names)
     yield from (part for part in _globals_of(function.__globals__) if part[0].rpartition(".")[2] in used)

@@ -9,18 +9,16 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import signal
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from rollcage.capture import blocking, handler
-from rollcage.machine.kernel import number
+from rollcage.machine.kernel import mappings, number
 
 _NEVER_AWAITED = {*handler.CRASH_SIGNALS, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, handler.REPORT_SIGNAL, 32, 33}
 """No code waits for these signals in order to go on. glibc uses the last two for its threads."""
-_FILE_MAPPING = re.compile(r"^(\w+)-(\w+) \S+ \S+ \S+ \S+ *(.*)$", re.MULTILINE)
 _LOCKED_WITH_WAITERS = 2
 
 
@@ -96,7 +94,7 @@ def _mutex_owner(pid: int, address: int) -> int | None:
 def _library_at(pid: int, address: int) -> str | None:
     """Return the path of the library that has a variable at this address, if there is one."""
     with contextlib.suppress(OSError):
-        for start, end, path in _FILE_MAPPING.findall(Path(f"/proc/{pid}/maps").read_text(errors="replace")):
-            if int(start, 16) <= address < int(end, 16):
+        for start, end, path in mappings(pid):
+            if start <= address < end:
                 return path if ".so" in os.path.basename(path) else None
     return None

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import linecache
 import os
 import sys
 import threading
@@ -17,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple
 
+from rollcage.capture.source_code import nodes_in
 from rollcage.machine.kernel import text
 from rollcage.records import messages
 from rollcage.records.incident import Frame
@@ -92,12 +92,6 @@ class _Lock(NamedTuple):
     expression: str
 
 
-def _nodes_of(file: str | None) -> list[ast.AST]:
-    with contextlib.suppress(SyntaxError, ValueError, RecursionError):
-        return list(ast.walk(ast.parse("".join(linecache.getlines(file or "")))))
-    return []
-
-
 def _receiver(node: ast.AST, method: str) -> str | None:
     """Return the expression on which this node calls the method, if it is such a call."""
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == method:
@@ -106,7 +100,7 @@ def _receiver(node: ast.AST, method: str) -> str | None:
 
 
 def _lock_taken_at(frame: Frame) -> _Lock | None:
-    for node in _nodes_of(frame.file):
+    for node in nodes_in(frame.file or ""):
         if frame.file and getattr(node, "lineno", None) == frame.line:
             if isinstance(node, ast.With) and isinstance(lock := node.items[0].context_expr, ast.Name | ast.Attribute):
                 return _Lock(frame.file, ast.unparse(lock))
@@ -118,7 +112,7 @@ def _lock_taken_at(frame: Frame) -> _Lock | None:
 def _holds(frame: Frame, lock: _Lock) -> bool:
     """Return whether the frame's line lies in a `with` on the lock, or between its `acquire` and its `release`."""
     line = frame.line or 0
-    for node in _nodes_of(frame.file):
+    for node in nodes_in(frame.file or ""):
         if isinstance(node, ast.With | ast.FunctionDef) and node.body[0].lineno <= line <= (node.end_lineno or 0):
             if isinstance(node, ast.With):
                 if any(ast.unparse(item.context_expr) == lock.expression for item in node.items):

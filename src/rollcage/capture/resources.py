@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import os
 import platform
@@ -116,6 +117,12 @@ def mapped_bytes() -> dict[str, int]:
     """Return how much this process has mapped, whether or not it has touched that memory."""
     status = text("/proc/self/status")
     return {name: number(status, field) or 0 for field, name in _MAPPED.items()}
+
+
+def give_back_free_memory() -> None:
+    """Have malloc return its free pages to the kernel, so that they no longer count as used. Only glibc's can."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def open_files() -> int:

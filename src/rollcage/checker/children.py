@@ -28,12 +28,11 @@ import torch
 from rollcage.dataset import random_state
 from rollcage.records import words
 from rollcage.transport import memory
-from rollcage.worker import fork_safety, inherited_files
+from rollcage.worker import fork_safety, inherited_files, parent_death
 
 T = TypeVar("T")
 
 _OUT_OF_TIME = "was stuck or too slow"
-_PR_SET_PDEATHSIG = 1
 _DEFAULT_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP", "SIGTERM", "SIGCHLD")
 _LEAST_PATIENCE, _PATIENCE = 3.0, 5
 
@@ -124,7 +123,7 @@ def _serve(
     ending = None
     try:
         gc.freeze()  # A child that collected the parent's dead CUDA events or pinned tensors would abort.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        parent_death.kill_with_forking_thread()
         if os.getppid() != parent:
             os._exit(0)
         if _to_parent is None:

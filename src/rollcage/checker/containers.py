@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import itertools
 import re
@@ -15,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollcage.dataset import code_names, reachable
+from rollcage.dataset.pickling import Memoised
 
 _SIZED = (list, dict, set, deque, tuple)
-_CACHED_FUNCTION = type(functools.cache(len))
 _REMOVES = frozenset({"pop", "popleft", "popitem", "clear", "remove", "discard"})
 _LIMIT = re.compile(
     r".*(max_?(size|items|entries|cache\w*|buf\w*)|capacity|(cache|buf|buffer|lru)_?(size|limit|max|len\w*))", re.I
@@ -35,7 +34,7 @@ class Container(NamedTuple):
 
 def length_of(thing: Any) -> int | None:
     """Return the number of Python objects in a container, without running the user's code."""
-    if type(thing) is _CACHED_FUNCTION:
+    if type(thing) is Memoised:
         return int(thing.cache_info().currsize)
     if type(thing) is np.ndarray:
         return thing.size
@@ -53,7 +52,7 @@ def held_by(roots: Mapping[str, Any]) -> dict[str, Container]:
             outer, _, name = path.rpartition(".")
             is_limited = _has_own_limit(thing) or _has_limit(reachable.attributes_of(found.get(outer)), length)
             containers[path] = Container(
-                length, is_limited or name in removed, type(thing) is _CACHED_FUNCTION or isinstance(thing, dict)
+                length, is_limited or name in removed, type(thing) is Memoised or isinstance(thing, dict)
             )
     for running in gc.get_objects():  # What this process has inherited is frozen, and is not among these.
         if type(running) is types.GeneratorType and (frame := running.gi_frame) is not None and not running.gi_running:
@@ -66,7 +65,7 @@ def held_by(roots: Mapping[str, Any]) -> dict[str, Container]:
 
 
 def _has_own_limit(thing: Any) -> bool:
-    if type(thing) is _CACHED_FUNCTION:
+    if type(thing) is Memoised:
         return thing.cache_info().maxsize is not None
     return isinstance(thing, deque) and thing.maxlen is not None
 

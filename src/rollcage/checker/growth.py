@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import gc
 import itertools
@@ -105,8 +104,7 @@ def _as_worker(experiments: Experiments) -> Pipeline:
     children.silence()
     children.stop_sharing(experiments.pipeline.file_positions)
     # Free memory that came with the fork would hide the first part of a leak, and count as copied once it is used.
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    resources.give_back_free_memory()
     return experiments.pipeline.become_worker(0, experiments.base_seeds[0])
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -146,16 +145,12 @@ class FailureContext:
     @property
     def line(self) -> str:
         """Return the place in the user's own code that failed, such as "data.py:31"."""
-        frame = next(filter(messages.is_users, reversed(self.incident.python_stack)), None)
-        return f"{messages.file_name(frame.file)}:{frame.line}" if frame else "the dataset's code"
+        return messages.users_line(self.incident) or "the dataset's code"
 
     @property
     def library(self) -> str | None:
         """Return the native library at fault, such as "libavcodec.so.58 (av 12.0)"."""
-        name, package = os.path.basename(self.incident.library or ""), self.incident.package
-        if not name or name.startswith(("_ctypes", "libffi")):  # These libraries only pass on the user's calls.
-            return None
-        return f"{name} ({package})" if package else name
+        return messages.library_at_fault(self.incident)
 
     @property
     def loader(self) -> str:

@@ -13,9 +13,9 @@ from rollcage.records import messages, words
 from rollcage.records.damage import UNDERRUN, Damage
 from rollcage.records.failure import Failure
 from rollcage.records.incident import Evidence, Frame
+from rollcage.records.messages import PASS_ON_CALLS, library_at_fault, users_line
 
 _MOST_FRAMES = 12
-_PASS_ON_CALLS = ("_ctypes", "libffi")
 
 
 def damage_in(failure: Failure | None) -> Damage | None:
@@ -41,36 +41,22 @@ def at_the_write(failure: Failure, run_again: Callable[[int, bool], Failure | No
     return dataclasses.replace(failure, evidence=place)
 
 
-def library_of(evidence: Evidence) -> str | None:
-    """Return the native library that made the write, such as "libmasks.so" or "_imaging.so (pillow 11.0)"."""
-    name = os.path.basename(evidence.library or "")
-    if not name or name.startswith(_PASS_ON_CALLS):
-        return None
-    return f"{name} ({evidence.package})" if evidence.package else name
-
-
-def line_of(evidence: Evidence) -> str | None:
-    """Return the line of the user's code that led to the write, such as "data.py:31"."""
-    frame = next(filter(messages.is_users, reversed(evidence.python_stack)), None)
-    return f"{messages.file_name(frame.file)}:{frame.line}" if frame else None
-
-
 def in_brief(damage: Damage, evidence: Evidence) -> str:
     """Say what was done and where, as in "wrote past the end of a block in libmasks.so, from data.py:31"."""
-    library, line = library_of(evidence), line_of(evidence)
+    library, line = library_at_fault(evidence), users_line(evidence)
     return damage.deed + (f" in {library}" if library else "") + (f", from {line}" if line else "")
 
 
 def as_clause(damage: Damage, evidence: Evidence) -> str:
     """Say the same as in "libmasks.so, called from data.py:31, wrote past the end of a block"."""
-    line = line_of(evidence)
-    return f"{library_of(evidence) or 'native code'}{f', called from {line},' if line else ''} {damage.deed}"
+    line = users_line(evidence)
+    return f"{library_at_fault(evidence) or 'native code'}{f', called from {line},' if line else ''} {damage.deed}"
 
 
 def in_full(damage: Damage, evidence: Evidence) -> str:
     """Return a sentence or two on the block, and on the code that misused it."""
     frame = Frame(evidence.library_function or "", module=evidence.library)
-    code = native.function_and_library(frame) if library_of(evidence) else "native code"
+    code = native.function_and_library(frame) if library_at_fault(evidence) else "native code"
     who = "it" if damage.by == code else damage.by
     by = f", which {who} had {'freed' if damage.is_freed else 'allocated'}" if damage.by else ""
     seen = f"Guard pages showed that {code} {damage.deed} of {words.counted(damage.size, 'byte')}{by}."
@@ -88,7 +74,7 @@ def stack_of(evidence: Evidence) -> list[str]:
 
 def _is_plumbing(frame: Frame) -> bool:
     name = os.path.basename(frame.module or "")
-    return name.startswith((*_PASS_ON_CALLS, "_guard_pages")) or (native.is_runtime(frame) and frame.function[0] == "+")
+    return name.startswith((*PASS_ON_CALLS, "_guard_pages")) or (native.is_runtime(frame) and frame.function[0] == "+")
 
 
 def frame_line(frame: Frame) -> str:

@@ -13,6 +13,7 @@ from rollcage.diagnose import damage_reports
 from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.damage_reports import damage_in
 from rollcage.diagnose.runner import TrialRunner, Untested
+from rollcage.records import messages
 from rollcage.records.damage import Damage, Guard
 from rollcage.records.failure import Failure, suggests_heap_damage
 from rollcage.records.incident import Evidence
@@ -41,8 +42,8 @@ class BadAccess:
     @property
     def repair(self) -> str:
         """Return the change to make in the native code, as the end of a sentence."""
-        line = damage_reports.line_of(self.evidence) or "the dataset"
-        code = damage_reports.library_of(self.evidence) or f"the native code that {line} calls"
+        line = messages.users_line(self.evidence) or "the dataset"
+        code = messages.library_at_fault(self.evidence) or f"the native code that {line} calls"
         return f"have {code} " + ("drop its pointers to what it frees" if self.damage.is_freed else "check its bounds")
 
     def added_to(self, verdict: Verdict) -> Verdict:
@@ -50,7 +51,7 @@ class BadAccess:
         return msgspec.structs.replace(
             verdict,
             evidence=[damage_reports.in_full(self.damage, self.evidence), *verdict.evidence],
-            library=self.evidence.library if damage_reports.library_of(self.evidence) else None,
+            library=self.evidence.library if messages.library_at_fault(self.evidence) else None,
             stack=damage_reports.stack_of(self.evidence),
         )
 

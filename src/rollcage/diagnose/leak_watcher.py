@@ -7,8 +7,6 @@ blocks that it has not freed account for most of the growth, and no Python objec
 from __future__ import annotations
 
 import collections
-import contextlib
-import ctypes
 import dataclasses
 import gc
 import itertools
@@ -24,7 +22,7 @@ from rollcage.capture import allocations, containers, native, packages, resource
 from rollcage.capture.allocations import Kept
 from rollcage.capture.containers import Container
 from rollcage.records.incident import Frame
-from rollcage.records.messages import PACKAGE, is_users
+from rollcage.records.messages import PACKAGE, PASS_ON_CALLS, is_users
 from rollcage.records.protocol import WorkerConfig
 
 _LEAST_GROWTH = 256 << 10
@@ -36,7 +34,7 @@ _OBJECT_BYTES = 40
 _ADDITIONS_TO_SEE = 5
 _ALLOCATE_FOR_OTHERS = ("_multiarray_umath", "libc10", "libtorch")
 """These allocate arrays and tensors, which stay because other code holds them."""
-_PASS_ON_CALLS = ("_ctypes", "libffi", "_memray", "_cffi")
+_PASS_ON_CALLS = (*PASS_ON_CALLS, "_memray", "_cffi")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,8 +66,7 @@ class _Use(NamedTuple):
 def _use() -> _Use:
     """Measure what this process holds, once all that is garbage has been given back."""
     gc.collect()
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    resources.give_back_free_memory()
     return _Use(resources.anonymous_bytes(), _mapped(), sys.getallocatedblocks())
 
 

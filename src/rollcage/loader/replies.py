@@ -14,7 +14,7 @@ from rollcage.loader.silent_faults import FaultWatch
 from rollcage.records import log, protocol, words
 from rollcage.records.failure import Failure
 from rollcage.records.protocol import Reply
-from rollcage.records.streams import Opening, StepWarning
+from rollcage.records.streams import Opening, WorkerWarning
 from rollcage.recovery.events import Died, Interruption
 from rollcage.recovery.state import Worker
 from rollcage.supervisor.process import WorkerProcess
@@ -85,7 +85,7 @@ class ReplyReader:
             worker.note_first_sample(reply.body)
         elif reply.kind == protocol.RECHECKED:
             self._rechecks.accept(worker, reply.body)
-        elif reply.kind == protocol.NOTE and isinstance(reply.body, StepWarning):
+        elif reply.kind == protocol.NOTE and isinstance(reply.body, WorkerWarning):
             log.say_once(reply.body.text, words.printable(reply.body.text))
         elif reply.kind == protocol.NOTE and isinstance(reply.body, Opening):
             if self.watch is not None:

@@ -40,10 +40,6 @@ _EVERY_DESCRIPTOR = range(1 << 31)
 _States = Mapping[str, bytes]
 
 
-def _roots(config: WorkerConfig) -> dict[str, Any]:
-    return {"dataset": config.dataset, "collate_fn": config.collate_fn, "worker_init_fn": config.worker_init_fn}
-
-
 def _warn(record: LoaderRecord, dataset: object, fault: str, fix: str) -> None:
     if not _torch.rank():  # The other ranks would only say the same.
         lines = [f"in {record.describe(dataset)}, {fault}", fix, "The batches are left as they are. See docs/check.md."]
@@ -74,7 +70,7 @@ class FaultWatch:
     @functools.cached_property
     def _objects(self) -> dict[str, Any]:
         """The search for these is made only once there is a suspicion."""
-        return reachable.objects(**_roots(self._config))
+        return reachable.objects(**self._config.users_parts)
 
     @functools.cached_property
     def _code(self) -> LoadingCode:
@@ -218,7 +214,7 @@ class AttributeWatch:
         self._values: AttributeValues | None = None
         if not _torch.rank():
             with log.guarded(_LOOKING):
-                self._values = AttributeValues(reachable.objects(**_roots(config)))
+                self._values = AttributeValues(reachable.objects(**config.users_parts))
 
     def before_epoch(self) -> None:
         values, self._values = self._values, None

@@ -10,11 +10,13 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from rollcage.records.incident import Deadlock, Frame, Incident
+from rollcage.records.incident import Deadlock, Evidence, Frame, Incident
 from rollcage.records.verdict import verdict_lines, verdict_title
 from rollcage.records.words import counted, printable, samples
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PASS_ON_CALLS = ("_ctypes", "libffi")
+"""The libraries whose names begin like this only pass on the user's calls."""
 _INSTALLED = re.compile(r".*/(?:site-packages|dist-packages|lib(?:64)?/python3\.\d+t?)/|<frozen ")
 _VERBS = {"crash": "crashed", "hang": "hung", "killed": "was killed", "exit": "exited", "exception": "raised"}
 _PLACES = {
@@ -48,7 +50,7 @@ def cause(incident: Incident) -> str:
 
     Samples that fail in the same way get the same text.
     """
-    frame = next(filter(is_users, reversed(incident.python_stack)), None)
+    frame = users_frame(incident)
     library = f" in {os.path.basename(incident.library)}" if incident.library else ""
     line = frame and file_name(frame.file) + (f":{frame.line}" if incident.kind != "hang" else "")
     stage = "" if incident.stage in ("fetch", "main") else f" {_PLACES.get(incident.stage)}"
@@ -91,6 +93,25 @@ def is_users(frame: Frame) -> bool:
     """Return whether a frame is in the user's own code, and not in rollcage or an installed package."""
     file = frame.file or PACKAGE
     return not (file.startswith(PACKAGE) or _INSTALLED.match(file) or (file[0] != "/" and _is_cython_source(file)))
+
+
+def users_frame(evidence: Evidence) -> Frame | None:
+    """Return the innermost frame of the user's own code."""
+    return next(filter(is_users, reversed(evidence.python_stack)), None)
+
+
+def users_line(evidence: Evidence) -> str | None:
+    """Return the line of the user's code that led to the failure, such as "data.py:31"."""
+    frame = users_frame(evidence)
+    return f"{file_name(frame.file)}:{frame.line}" if frame else None
+
+
+def library_at_fault(evidence: Evidence) -> str | None:
+    """Return the native library that failed, such as "libmasks.so" or "_imaging.so (pillow 11.0)"."""
+    name = os.path.basename(evidence.library or "")
+    if not name or name.startswith(PASS_ON_CALLS):
+        return None
+    return f"{name} ({evidence.package})" if evidence.package else name
 
 
 @functools.lru_cache(256)

@@ -87,6 +87,11 @@ class WorkerConfig:
     reports_opening: bool = False
     """If this is true, a stream's worker sends checksums of its first records, by which duplicates are noticed."""
 
+    @property
+    def users_parts(self) -> dict[str, Any]:
+        """Return the user's objects that a worker runs, by the names of their fields."""
+        return {"dataset": self.dataset, "collate_fn": self.collate_fn, "worker_init_fn": self.worker_init_fn}
+
 
 class Descriptors(NamedTuple):
     """Holds the four file descriptors that a worker starts with."""
@@ -265,8 +270,8 @@ OVER_MEMORY = 16
 """The worker has grown too much, and waits to be replaced. The body is the event that this amounts to."""
 NOTE = 17
 """From a trial, this carries the name of one of its outcome's lists, and an entry for that list. From a worker, it
-carries a sentence that says why the worker may not continue exactly as its predecessor would have, or a
-`StateReport`."""
+carries a sentence that says why the worker may not continue exactly as its predecessor would have, a `StateReport`,
+a `WorkerWarning` or an `Opening`."""
 LOADED = 18
 FIRST_SAMPLE = 19
 """This carries the digest of a stream's first sample, ahead of its batch."""

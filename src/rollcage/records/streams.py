@@ -67,8 +67,8 @@ class StreamLog(Struct, frozen=True):
         return replace(self, left_out=(*self.left_out, record))
 
 
-class StepWarning(NamedTuple):
-    """Tells the user that a step of the pipeline cannot do what the policy asks for."""
+class WorkerWarning(NamedTuple):
+    """Tells the user that a worker, or a step of its pipeline, cannot do what the policy asks for."""
 
     text: str
 

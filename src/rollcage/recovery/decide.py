@@ -41,7 +41,7 @@ from rollcage.recovery.events import (
     StartFailed,
 )
 from rollcage.recovery.facts import Facts
-from rollcage.recovery.history import MapHistory, StreamHistory
+from rollcage.recovery.history import MapHistory
 from rollcage.recovery.questions import NoAnswer, Question
 
 _NEVER_BOOTED = (
@@ -106,8 +106,7 @@ def _after_growth(facts: Facts, event: OverMemory) -> Decision:
         f"worker {facts.worker.id} {event.reason}. It is replaced between two batches (Policy.max_worker_memory), and "
         "further ones are replaced in silence. To find what grows: rollcage check FILE.py:NAME"
     )
-    if isinstance(history := facts.worker.history, StreamHistory):  # A standby copy has grown nearly as much.
-        facts = facts.with_history(replace(history, standbys=()))
+    facts = facts.without_standbys()  # A standby copy has grown nearly as much.
     facts = facts.with_restart_state(plans=(), from_saved_state=False)
     return facts.decision(Rule.OVER_MEMORY, Action.RESTART, Warn(text, topic="over memory"))
 

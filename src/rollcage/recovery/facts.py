@@ -135,6 +135,11 @@ class Facts(Struct, frozen=True, kw_only=True):
     def with_history(self, history: History) -> Facts:
         return replace(self, worker=replace(self.worker, history=history))
 
+    def without_standbys(self) -> Facts:
+        """Return the facts with the standby copies of a stream's worker given up."""
+        history = self.worker.history
+        return self if isinstance(history, MapHistory) else self.with_history(replace(history, standbys=()))
+
     def at(self, now: float) -> Facts:
         """Return the facts at a later time, as after trials."""
         return replace(self, loader=replace(self.loader, now=now))

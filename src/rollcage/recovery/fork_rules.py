@@ -10,7 +10,6 @@ from rollcage.records.verdict import Verdict
 from rollcage.recovery import retries
 from rollcage.recovery.decisions import Action, Attempts, Decision, Publish, Rule
 from rollcage.recovery.facts import Facts
-from rollcage.recovery.history import StreamHistory
 from rollcage.recovery.questions import NoAnswer, RenewTemplate
 
 _FORK_HAZARD = "fork-hazard"
@@ -70,7 +69,6 @@ def instead_of(usual: Decision, facts: Facts, failure: Failure, verdict: Verdict
 
 
 def _start_afresh(facts: Facts, text: str) -> Decision:
-    if isinstance(history := facts.worker.history, StreamHistory):  # A standby copy is a fork too.
-        facts = facts.with_history(replace(history, standbys=()))
+    facts = facts.without_standbys()  # A standby copy is a fork too.
     decision = facts.decision(Rule.START_AFRESH, Action.RESTART, Publish("retried", [text]))
     return replace(decision, attempts=Attempts(redraw=decision.attempts.redraw))

@@ -175,9 +175,8 @@ class SampleChecker:
             while notes and len(samples) < self._batch_size and self._task.keys is not None:
                 samples.append(self._attempt(batch, FETCH, self._read, self._key(notes[0][0])))
         if keep and (in_bulk or samples):
-            if len(batch) == len(
-                self._task.span
-            ):  # A task that is sent again is one batch. This tells its stages apart.
+            # A task that is sent again is one batch. This tells its stages apart.
+            if len(batch) == len(self._task.span):
                 self._check_all_blocks()
             try:
                 self._attempt(batch, COLLATE, self._collate_fn, samples if self._batched else samples[0])

@@ -86,6 +86,10 @@ class HangClock:
         self._standstill, self._still = standstill, self._still + seconds if is_same else 0.0
         return self._still >= self.limits.deadlock
 
+    def forget_standstill(self) -> None:
+        """Have the time for which the threads have stood still begin again."""
+        self._standstill, self._still = None, 0.0
+
     def advance(self, seconds: float, activity: Activity, in_init: bool) -> Literal["warn", "kill"] | None:
         """Add `seconds` that the worker spent at the same place without being suspended, and return what is due."""
         limits, baseline = self.limits, self._baseline

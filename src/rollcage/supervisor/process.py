@@ -248,7 +248,8 @@ class WorkerProcess:
         if not self.clock.is_deadlocked(seconds, deadlock.standstill(self.pid)):
             return False
         if self._has_children():  # Listing those is slow, so it is done only when the other conditions have held.
-            return self.clock.is_deadlocked(seconds, None)
+            self.clock.forget_standstill()
+            return False
         return True
 
     def _has_children(self) -> bool:

@@ -40,8 +40,7 @@ class PositionRepeated(BaseException):
 
 def reachable_from(config: WorkerConfig) -> Reachable:
     """Return the generators and open files that the user's code can reach, searching only if that is not known yet."""
-    roots = {"dataset": config.dataset, "collate_fn": config.collate_fn, "worker_init_fn": config.worker_init_fn}
-    return config.reachable or reachable.find(**roots)
+    return config.reachable or reachable.find(**config.users_parts)
 
 
 def fetch_samples(

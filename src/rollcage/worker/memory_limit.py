@@ -14,7 +14,7 @@ from rollcage.machine import cgroups
 from rollcage.machine.kernel import number, text
 from rollcage.records import words
 from rollcage.records.protocol import WorkerConfig
-from rollcage.records.streams import StepWarning
+from rollcage.records.streams import WorkerWarning
 from rollcage.recovery import growth
 from rollcage.worker import status_page
 from rollcage.worker.status_page import GROWTH, MADE
@@ -40,7 +40,7 @@ class MemoryLimit(Protocol):
 
 
 def limit_for(
-    config: WorkerConfig, status: memoryview, has_state: bool, warn: Callable[[StepWarning], object]
+    config: WorkerConfig, status: memoryview, has_state: bool, warn: Callable[[WorkerWarning], object]
 ) -> MemoryLimit | None:
     """Return the limit for a worker that is about to make its first batch, or None if it has none."""
     # Without a saved state, the new worker of a stream would grow as large again during its replay.
@@ -52,7 +52,7 @@ def limit_for(
     limit = _FixedLimit(config.max_memory)
     if is_replaceable and not limit.check(0.0):
         return limit
-    warn(StepWarning(_NOT_APPLIED))
+    warn(WorkerWarning(_NOT_APPLIED))
     return None
 
 
@@ -80,7 +80,7 @@ class _FixedLimit:
 class _AutomaticLimit:
     """Watches the limits that apply to this process alone, and obeys the training process, which watches the others."""
 
-    def __init__(self, status: memoryview, is_replaceable: bool, warn: Callable[[StepWarning], object]) -> None:
+    def __init__(self, status: memoryview, is_replaceable: bool, warn: Callable[[WorkerWarning], object]) -> None:
         self._status, self._is_replaceable, self._warn = status, is_replaceable, warn
         self._has_warned = False
         self._work_left = 0.0
@@ -99,7 +99,7 @@ class _AutomaticLimit:
         if reason is None or (self._is_replaceable and not torch.cuda.is_initialized()):
             return reason
         self._has_warned = True
-        self._warn(StepWarning(_KEEPS_GROWING.format(_USES_CUDA if self._is_replaceable else _NO_STATE)))
+        self._warn(WorkerWarning(_KEEPS_GROWING.format(_USES_CUDA if self._is_replaceable else _NO_STATE)))
         return None
 
     def _near_a_shared_limit(self) -> str | None:

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import linecache
 import pathlib
 import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
+from rollcage.capture.source_code import nodes_in
 from rollcage.records.incident import Frame
 from rollcage.records.messages import is_users
 
@@ -63,10 +63,9 @@ def named_by_functions() -> Settings:
 
 
 def _names_in_functions(file: str) -> Iterator[str]:
-    with contextlib.suppress(SyntaxError, ValueError):
-        for function in ast.walk(ast.parse("".join(linecache.getlines(file)))):
-            for node in ast.walk(function) if isinstance(function, ast.FunctionDef | ast.Lambda) else ():
-                yield from (name for _, name in ast.iter_fields(node) if isinstance(name, str))
+    for function in nodes_in(file):
+        for node in ast.walk(function) if isinstance(function, ast.FunctionDef | ast.Lambda) else ():
+            yield from (name for _, name in ast.iter_fields(node) if isinstance(name, str))
 
 
 def of_another_class(classes: Settings) -> list[str]:

@@ -27,7 +27,6 @@ from rollcage.records.protocol import Descriptors, Start, StartMode, Trial, Work
 from rollcage.transport.memory import memory_file
 from rollcage.worker import module_state, shared_tensors
 
-_USERS_PARTS = ("dataset", "collate_fn", "worker_init_fn")
 _GLOBALS = "globals"
 _ENTRY = (
     "import os, sys; sys.path[:] = {path!r}; from rollcage.worker import new_interpreter, serve; "
@@ -70,12 +69,12 @@ def exec_new(config: WorkerConfig, start: Start | None, descriptors: Descriptors
     if start is not None and _guard_of(start) is not None:
         guard_pages.require(in_new_interpreter=True)
         environment["LD_PRELOAD"] = guard_pages.preload_without_allocators()
-    parts = {name: getattr(config, name) for name in _USERS_PARTS}
+    parts = config.users_parts
     if start is None:
         shared_tensors.pickle_by_reference()
         parts[_GLOBALS] = _globals_in_use()
         parts |= {"skip_exceptions": config.skip_exceptions, "retry_exceptions": config.retry_exceptions}
-    blanks: dict[str, Any] = dict.fromkeys(_USERS_PARTS, len)
+    blanks: dict[str, Any] = dict.fromkeys(config.users_parts, len)
     bare_config = dataclasses.replace(config, skip_exceptions=(), retry_exceptions=(), reachable=None, **blanks)
     with (
         io.BufferedRandom(memory_file("trial")) as arguments_file,

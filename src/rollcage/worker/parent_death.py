@@ -10,9 +10,12 @@ Each worker has its own pipe, because kernels before 5.6 signal when any end of 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import signal
+
+_PR_SET_PDEATHSIG = 1
 
 
 def kill_on_close(read_end: int, pid: int) -> None:
@@ -23,3 +26,8 @@ def kill_on_close(read_end: int, pid: int) -> None:
         fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(read_end, fcntl.F_SETOWN, pid)
         fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def kill_with_forking_thread() -> None:
+    """Have the kernel kill this process when the thread that forked it ends. That suits a thread that waits for it."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))

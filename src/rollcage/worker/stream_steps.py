@@ -20,7 +20,7 @@ from rollcage import _libraries
 from rollcage.capture import counting
 from rollcage.records.failure import Failure
 from rollcage.records.protocol import Checkpoint, RandomState, WorkerConfig
-from rollcage.records.streams import StepWarning, StreamLog
+from rollcage.records.streams import StreamLog, WorkerWarning
 from rollcage.recovery.events import RecordBlamed
 from rollcage.recovery.mapping_step import Apply, MappingStep
 from rollcage.worker import exceptions, samples
@@ -44,7 +44,7 @@ class StreamSteps:
         self.feeder: RecordFeeder | None = None
         self.blamed: deque[RecordBlamed] = deque()
         """These records have been left out for an exception, on any thread, and not yet been reported."""
-        self.warnings: list[StepWarning] = []
+        self.warnings: list[WorkerWarning] = []
         """These are for the user, and have not been sent yet."""
         self._warned: set[str] = set()
         self._config, self._generators, self._status = config, generators, status
@@ -100,7 +100,7 @@ class StreamSteps:
         if (why := kind.why_none_is_left_out) is not None and why not in self._warned and self._leaves_any_out:
             self._warned.add(why)
             if self._config.checker is None:  # A scan only looks for failures, so it steps over records anyway.
-                self.warnings.append(StepWarning(f"a bad record will stop the job, because {why}"))
+                self.warnings.append(WorkerWarning(f"a bad record will stop the job, because {why}"))
         if self.feeder is not None:
             records = self.feeder.records_for(step, self.guards.visits[step], records, not kind.is_unique)
         return Guard(self.guards, step, kind, records)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dataclasses
 import itertools
 import os
@@ -23,13 +22,12 @@ from rollcage.records.streams import StreamLog
 from rollcage.transport.arena import Arena
 from rollcage.transport.encoding import Packer
 from rollcage.transport.tasks import keys_in, with_keys
-from rollcage.worker import exceptions, new_interpreter, status_page
+from rollcage.worker import exceptions, new_interpreter, parent_death, status_page
 from rollcage.worker.fetch import Exhausted, Fetcher
 from rollcage.worker.record_trials import RecordFeeder
 from rollcage.worker.replies import ReplyWriter
 from rollcage.worker.status_page import COLLATE, FETCH, INIT, SERIAL, STAGE, STOP, Stopped, show_progress
 
-_PR_SET_PDEATHSIG = 1
 _MOST_CHECKSUMS = 100_000
 
 
@@ -224,7 +222,7 @@ def _checksum(sample: object) -> int:
 def _go_on_in_a_fork() -> None:
     """Fork, and return only in the child. The parent waits for it, and then ends in the same way."""
     if not (child := os.fork()):
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        parent_death.kill_with_forking_thread()
         return
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if code < 0:

@@ -109,7 +109,7 @@ def _written_by_all(runner: TrialRunner, tasks: list[bytes]) -> dict[str, bool]:
         for worker, task in enumerate([tasks[0], tasks[-1]])
     )
     # Native code opens files unseen, but the line that failed shows what it was given.
-    frame = next(filter(messages.is_users, reversed(runner.context.incident.python_stack)), None)
+    frame = messages.users_frame(runner.context.incident)
     given = [value for name, value in (frame.locals or {}).items() if name in (frame.source or "")] if frame else []
     hints = " ".join([*given, (frame and frame.source) or ""])
     common = sorted(first.files(written=True) & second.files(written=True))

@@ -19,6 +19,7 @@ from rollcage.diagnose.context import FailureContext
 from rollcage.diagnose.experiments import ENOUGH_FAILURES, REPEATS
 from rollcage.diagnose.runner import TrialRunner, Untested
 from rollcage.machine import cgroups
+from rollcage.machine.kernel import mappings
 from rollcage.records import words
 from rollcage.records.damage import Guard
 from rollcage.records.descriptions import NOT_MAPPED
@@ -183,15 +184,13 @@ def _checked(runner: TrialRunner, task_runs: list[TaskRun], evidence: list[str],
     return _verdict(runner, evidence, proven, spawn_works=True)
 
 
-def _mappings(_: WorkerConfig | None = None) -> list[tuple[int, int, str]]:
-    with open("/proc/self/maps", errors="replace") as maps:
-        found = re.findall(r"^(\w+)-(\w+) \S+ \S+ \S+ \S+ *(.*)$", maps.read(), re.MULTILINE)
-    return [(int(start, 16), int(end, 16), path) for start, end, path in found]
+def _own_mappings(_: WorkerConfig) -> list[tuple[int, int, str]]:
+    return mappings()
 
 
 def _mappings_of_fork(runner: TrialRunner) -> list[tuple[int, int, str]]:
     """Return the memory mappings that a fresh fork has."""
-    if not (answers := runner.one(None, runner.trial([], call=_mappings)).answers):
+    if not (answers := runner.one(None, runner.trial([], call=_own_mappings)).answers):
         raise Untested("a fork could not read its own memory map")
     return list(answers[0])
 
@@ -207,7 +206,7 @@ def _signs(runner: TrialRunner) -> list[str]:
     if context.fault_region == NOT_MAPPED and context.target is None:
         address = int(incident.fault_address or "0", 16)
         ours, theirs = (
-            any(start <= address < end for start, end, _ in found) for found in (_mappings(), _mappings_of_fork(runner))
+            any(start <= address < end for start, end, _ in found) for found in (mappings(), _mappings_of_fork(runner))
         )
         if ours and not theirs:
             return ["It died on memory that the training process has, and that its forks do not inherit."]

@@ -31,17 +31,17 @@ def examine(runner: TrialRunner) -> Verdict | str:
     if isinstance(compared, str):
         return compared
     holder = context.incident.deadlock.holder
-    fix = "Keep that thread from holding the lock at iter(loader), or give each worker a new lock in worker_init_fn."
+    how = "that thread from holding the lock at iter(loader), or give each worker a new lock in worker_init_fn."
     verdict = Verdict(
         cause=NAME,
         culprits=[],
         confidence="proven" if repeats else "likely",
         summary=f"{context.line} waits for a lock that was held at the fork, and a fork has no thread to release it.",
         evidence=[f"It was held by {holder}.", *["Every fork deadlocks at the same place."] * repeats],
-        fix=fix,
+        fix=f"Keep {how}",
     )
     if compared is None or not compared.fix_confirmed:
         return verdict
     evidence = [verdict.evidence[0], *compared.evidence]
-    fix = f"{fork_hazard.how_to_start_afresh(context, spawn_works=True)} Or k{fix[1:]}"
+    fix = f"{fork_hazard.how_to_start_afresh(context, spawn_works=True)} Or keep {how}"
     return msgspec.structs.replace(compared, summary=verdict.summary, evidence=evidence, fix=fix)
