@@ -4,7 +4,9 @@ import collections
 import contextlib
 import copyreg
 import multiprocessing
+import os
 import pickle
+import signal
 import sys
 
 import numpy as np
@@ -143,3 +145,9 @@ def test_without_memray_the_evidence_says_what_is_missing(tmp_path, monkeypatch)
     monkeypatch.setitem(sys.modules, "memray", None)
     leak = leak_of(Native(tmp_path, "leak_heap"))
     assert leaks.summary(leak) is None and "pip install memray" in leaks.evidence(leak)[0]
+
+
+def test_a_search_that_is_killed_says_so_and_names_nothing():
+    leak = leak_of(Calls(lambda index: os.kill(os.getpid(), signal.SIGKILL) if index == 9 else None))
+    assert leaks.summary(leak) is None
+    assert "failed too" in " ".join(leaks.evidence(leak))

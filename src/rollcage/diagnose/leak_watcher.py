@@ -54,7 +54,7 @@ class Leak:
     package: str | None = None
     """This is the package of the outermost of those."""
     missing: str | None = None
-    """If native memory could not be looked into, this says why."""
+    """If the search could not be finished, these sentences say why."""
 
 
 class _Use(NamedTuple):
@@ -183,7 +183,10 @@ def _look_into_allocations(growing: list[Container], tasks: int, grown: int) -> 
             for container in growing:  # These have been shown to hold little, so their objects own no large blocks.
                 container.drop_gained()
     except ImportError as error:
-        yield Leak(missing=f"memray could not be imported ({error}). Install it with `pip install memray`")
+        yield Leak(
+            missing="No Python container was found to hold it. Native libraries were not looked into: "
+            f"memray could not be imported ({error}). Install it with `pip install memray`."
+        )
         return
     by_line: dict[Frame | None, list[Kept]] = collections.defaultdict(list)
     for one in kept:

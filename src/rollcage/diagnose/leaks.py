@@ -15,6 +15,10 @@ from rollcage.supervisor.trials import Outcome
 
 _SPARE_TASKS = 4
 _MOST_FRAMES = 8
+_TRIAL_FAILED = (
+    "The trial that looked for what holds the memory failed too. That search takes memory of its own, so "
+    "`rollcage why` may get further under a higher limit."
+)
 
 
 def find(
@@ -34,8 +38,9 @@ def find(
         hang_seconds=max(60.0, seconds),
         checksums=False,
     )
-    answers: list[Leak] = run(watched).answers
-    return answers[-1] if answers else Leak()
+    outcome = run(watched)
+    answers: list[Leak] = outcome.answers
+    return answers[-1] if answers else Leak(missing=_TRIAL_FAILED if outcome.failure else None)
 
 
 def _place(leak: Leak) -> str | None:
@@ -67,7 +72,7 @@ def summary(leak: Leak) -> str | None:
 def evidence(leak: Leak) -> list[str]:
     """Return the sentences that say how the leak was found, or what is missing for that."""
     if leak.missing:
-        return [f"No Python container was found to hold it. Native libraries were not looked into: {leak.missing}."]
+        return [leak.missing]
     grew = f"While a trial grew by {words.size(leak.grown)}"
     if leak.container:
         entries = words.counted(leak.entries, "entry", "entries")
