@@ -216,7 +216,7 @@ def test_an_interrupted_scan_goes_on_past_the_records_that_it_had_found():
     stream = Marked(Faults(bad=[7, 55], fault=segfault))
     options = {"workers": None, "limit": None, "out": None, "ray": None, "hang_timeout": "auto", "start_method": None}
     with pytest.raises(KeyboardInterrupt):
-        run(stream, restart=False, on_progress=interrupt, **options)
+        run(stream, restart=False, guard=False, on_progress=interrupt, **options)
     assert [finding["name"] for finding in rollcage.scan(stream).findings] == ["key=7", "key=55"]
 
 

@@ -1,10 +1,13 @@
-"""Jobs whose cause is known. `python -m tests.quality.cases NAME FOLDER` runs one and prints its first verdict."""
+"""Jobs whose cause is known. `python -m tests.quality.cases NAME FOLDER` runs one and prints its first verdict.
+
+The top level must call nothing. Otherwise a clean interpreter gets this module's globals by value, where some cases
+need it to import them afresh.
+"""
 
 import contextlib
 import ctypes
 import fcntl
 import functools
-import itertools
 import json
 import mmap
 import os
@@ -205,7 +208,7 @@ def cached_function_keeps_small_objects(work):
 
 @case("memory", library="libfaults.so")
 def library_never_unmaps_its_frames(work):
-    limit_private_memory(300)
+    limit_private_memory(500)  # At 300 MiB, some builds of Python leave no room for memray.
     native = Native(work, "leak_mapping")
     return Calls(lambda index, seen: seen.append(str(native[index])), [], size=1024)
 
@@ -410,15 +413,16 @@ def sample_takes_its_own_lock_twice(work):
     return Calls(locks_twice)
 
 
-CURSOR = itertools.count()
+CURSOR = 0
 
 
 class Continued(Endless):
     """It goes on where this process has stopped, so that a clean interpreter reads other records than a fork."""
 
     def __iter__(self):
-        for index in CURSOR:
-            yield index if index < 40 else self.samples[index]
+        global CURSOR
+        while CURSOR := CURSOR + 1:
+            yield CURSOR if CURSOR < 40 else self.samples[CURSOR]
 
 
 @case("fork-hazard")
