@@ -25,7 +25,9 @@ def next_with_a_signal(batches, step, number):
     """Send a signal at that step of one `next()`. The steps are the calls and returns, where Python handles signals."""
     steps = itertools.count()
 
-    def at_step(frame, event, _):
+    def at_step(frame, event, called):
+        if event == "c_call" and called.__name__ == "__exit__":
+            return  # Python handles no signal just before `with` releases a lock, and one here would leave it held.
         in_the_loop = frame.f_code is next_with_a_signal.__code__
         leaving = event == "return" and frame.f_code is MultiprocessIterator.__next__.__code__
         if not in_the_loop and not leaving and next(steps) == step:
