@@ -6,15 +6,13 @@ import dataclasses
 import json
 import sys
 import traceback
-from typing import NoReturn
 
 import click
 
+from rollcage.cli.exit_status import COULD_NOT_RUN, FINDINGS, INTERRUPTED, leave, require_linux
 from rollcage.cli.streams import stdout_to_stderr
 from rollcage.records import words
 from rollcage.records.check import FORMAT_VERSION
-
-_FINDINGS, _COULD_NOT_RUN, _INTERRUPTED = 1, 2, 130
 
 
 @click.command()
@@ -33,8 +31,7 @@ def check(target: str, as_json: bool) -> None:
     \b
     rollcage check train.py:make_loader
     """
-    if sys.platform != "linux":
-        _leave("Error: check needs Linux. Run it on the machine where the job runs.", _COULD_NOT_RUN)
+    require_linux("check")
     from rollcage.checker import check as checker
     from rollcage.dataset.target import TargetError
 
@@ -42,15 +39,10 @@ def check(target: str, as_json: bool) -> None:
         with stdout_to_stderr():
             result = checker.check(target)
     except KeyboardInterrupt:
-        _leave("rollcage: interrupted.", _INTERRUPTED)
+        leave("rollcage: interrupted.", INTERRUPTED)
     except (TargetError, checker.CannotCheck) as error:
-        _leave("\n".join(map(words.printable, f"Error: {error}".split("\n"))), _COULD_NOT_RUN)
+        leave("\n".join(map(words.printable, f"Error: {error}".split("\n"))), COULD_NOT_RUN)
     except Exception:
-        _leave(f"{traceback.format_exc()}Error: the check could not be done, for the exception above.", _COULD_NOT_RUN)
+        leave(f"{traceback.format_exc()}Error: the check could not be done, for the exception above.", COULD_NOT_RUN)
     click.echo(json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(result)}) if as_json else result)
-    sys.exit(_FINDINGS if result.findings else 0)
-
-
-def _leave(text: str, status: int) -> NoReturn:
-    click.echo(text, err=True)
-    sys.exit(status)
+    sys.exit(FINDINGS if result.findings else 0)

@@ -7,17 +7,17 @@ import json
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 
 from rollcage.cli import policy_flags
+from rollcage.cli.exit_status import COULD_NOT_RUN, FINDINGS, INTERRUPTED, leave, require_linux
 from rollcage.cli.streams import stdout_to_stderr
 from rollcage.records import scan_messages
 from rollcage.records.keys import plain
 from rollcage.records.scan import FORMAT_VERSION, Scan
 
-_FINDINGS, _COULD_NOT_RUN, _INTERRUPTED = 1, 2, 130
 _FLAGS = [option for option in policy_flags.options() if option.name in ("hang_timeout", "start_method")]
 
 
@@ -41,8 +41,7 @@ def scan(target: str, as_json: bool, hang_timeout: Any, start_method: Any, **opt
     rollcage scan train.py:make_loader --out bad.csv
     rollcage run --quarantine bad.csv -- python train.py
     """
-    if sys.platform != "linux":
-        _leave("Error: scan needs Linux. Run it on the machine where the job runs.", _COULD_NOT_RUN)
+    require_linux("scan")
     from rollcage.dataset.target import TargetError
     from rollcage.scanner.failures import CannotScan
     from rollcage.scanner.scan import run
@@ -53,11 +52,11 @@ def scan(target: str, as_json: bool, hang_timeout: Any, start_method: Any, **opt
         with stdout_to_stderr(), _progress() as on_progress:
             found = run(target, on_progress=on_progress, **options)
     except KeyboardInterrupt:
-        _leave("rollcage: interrupted. The same command continues from here.", _INTERRUPTED)
+        leave("rollcage: interrupted. The same command continues from here.", INTERRUPTED)
     except (TargetError, CannotScan) as error:
-        _leave(f"Error: {error}", _COULD_NOT_RUN)
+        leave(f"Error: {error}", COULD_NOT_RUN)
     except Exception:
-        _leave(f"{traceback.format_exc()}Error: the scan could not be done, for the exception above.", _COULD_NOT_RUN)
+        leave(f"{traceback.format_exc()}Error: the scan could not be done, for the exception above.", COULD_NOT_RUN)
     result = scan_messages.result(found)
     if as_json:
         fields = {name: value for name, value in vars(result).items() if not name.startswith("_")}
@@ -66,12 +65,7 @@ def scan(target: str, as_json: bool, hang_timeout: Any, start_method: Any, **opt
         click.echo(json.dumps({"version": FORMAT_VERSION, **fields}))
     else:
         click.echo(result)
-    sys.exit(_FINDINGS if result.findings or result.node_faults else 0)
-
-
-def _leave(text: str, status: int) -> NoReturn:
-    click.echo(text, err=True)
-    sys.exit(status)
+    sys.exit(FINDINGS if result.findings or result.node_faults else 0)
 
 
 @contextlib.contextmanager
