@@ -7,8 +7,10 @@ outside the table.
     python examples/demo.py [FOLDER]
 """
 
+import signal
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -69,14 +71,25 @@ def train(loader_class: type, folder: Path) -> torch.utils.data.DataLoader:
     return loader
 
 
+def train_with_torch(folder: Path) -> None:
+    """Train with torch's loader, and print the error that ends the job."""
+    try:
+        try:
+            train(torch.utils.data.DataLoader, folder)
+        finally:
+            # torch's handler of this signal can raise a second error while the first one is printed.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    except Exception as error:
+        print(traceback.format_exception_only(error)[0].strip())
+        raise
+
+
 def main(folder: Path) -> None:
     write_files(folder)
     print(f"Wrote {DOCUMENTS} files to {folder} and damaged {len(DAMAGED)} of them.")
 
     print("\n== from torch.utils.data import DataLoader", flush=True)
-    stock = subprocess.run([sys.executable, __file__, folder, "--torch"], capture_output=True, text=True)
-    errors = [line for line in stock.stderr.splitlines() if line.startswith("RuntimeError")]
-    print(stock.stdout + (errors[:1] or stock.stderr.splitlines() or [""])[-1].strip())
+    stock = subprocess.run([sys.executable, __file__, folder, "--torch"], stderr=subprocess.DEVNULL)
     print(f"The job ended with exit status {stock.returncode}.")
 
     print("\n== from rollcage import DataLoader", flush=True)
@@ -87,6 +100,6 @@ def main(folder: Path) -> None:
 if __name__ == "__main__":
     where = Path(sys.argv[1] if len(sys.argv) > 1 else "build/demo")
     if "--torch" in sys.argv:
-        train(torch.utils.data.DataLoader, where)
+        train_with_torch(where)
     else:
         main(where)

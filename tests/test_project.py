@@ -257,11 +257,10 @@ def test_the_demo_kills_torch_and_names_the_damaged_files(tmp_path, ordinary_int
     assert sorted(re.findall(r"path='.*/(\d+)\.npy'", demo.stdout)) == ["0087", "0342", "0518"]
     assert re.findall(r"(\d+)\.npy", demo.stdout.partition("The damaged files:")[2]) == ["0342", "0518", "0087"]
     _, shown = (block.text for block in blocks("README.md") if block.language == "text")
-    # Which of its messages torch gives is a race.
+    # Which message torch gives is a race: it may first fail to fetch a batch's memory from the dead worker's socket.
     usual = "RuntimeError: DataLoader worker (pid 1) is killed by signal: Segmentation fault."
-    output = re.sub(
-        r"(?m)^(RuntimeError: DataLoader worker \(pid\(s\)|ConnectionResetError|EOFError).*", usual, demo.stdout
-    )
+    others = r"RuntimeError: DataLoader worker \(pid\(s\)|(Connection\w+|BrokenPipe|EOF|FileNotFound)Error"
+    output = re.sub(rf"(?m)^({others}).*", usual, demo.stdout)
     # Whether that function was inlined depends on SciPy's build.
     assert missing_from(output, shown.replace("_thunk", "...")) is None, output
 
