@@ -67,8 +67,7 @@ def compose(request: Request, form: str, config: WorkerConfig) -> tuple[str, byt
     data = io.BytesIO()
     if form == "pickle":
         cloudpickle.register_pickle_by_value(pickling)
-        parts = {name: getattr(config, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
-        pickling.dump({**parts, "task": task}, data, _MOST_DATA, may_import=False)
+        pickling.dump({**config.users_parts, "task": task}, data, _MOST_DATA, may_import=False)
         sampling = (
             'batch_sampler=[data.pop("task")]' if config.batched else 'batch_size=None, sampler=[data.pop("task")]'
         )
