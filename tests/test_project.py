@@ -259,8 +259,9 @@ def test_the_demo_kills_torch_and_names_the_damaged_files(tmp_path, ordinary_int
     _, shown = (block.text for block in blocks("README.md") if block.language == "text")
     # Which message torch gives is a race: it may first fail to fetch a batch's memory from the dead worker's socket.
     usual = "RuntimeError: DataLoader worker (pid 1) is killed by signal: Segmentation fault."
-    others = r"RuntimeError: DataLoader worker \(pid\(s\)|(Connection\w+|BrokenPipe|EOF|FileNotFound)Error"
-    output = re.sub(rf"(?m)^({others}).*", usual, demo.stdout)
+    output = re.sub(
+        r"(?m)^(RuntimeError: DataLoader worker \(pid\(s\)|ConnectionResetError|EOFError).*", usual, demo.stdout
+    )
     # Whether that function was inlined depends on SciPy's build.
     assert missing_from(output, shown.replace("_thunk", "...")) is None, output
 
