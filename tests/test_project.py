@@ -122,7 +122,7 @@ SIGNATURES = {
     "StatefulDataLoader.load_state_dict": "(state_dict)",
     "Policy.__init__": "(*, on_bad_sample='auto', max_bad_samples='auto', max_retries=5, hang_timeout='auto', "
     "skip_exceptions=(), on_broken_stream='raise', start_method=None, investigate='auto', on_incident=None, "
-    "max_worker_memory='auto', quarantine=None, retry_exceptions=())",
+    "max_worker_memory='auto', quarantine=None, retry_exceptions=(), seeding='worker', max_workers=None)",
     "WorkerError.__init__": "(message='', incident=None)",
     "check": "(target)",
     "incidents": "()",
@@ -135,7 +135,7 @@ SIGNATURES = {
 COMMANDS = {
     "run": "COMMAND... --on-bad-sample= --max-bad-samples= --max-retries= --hang-timeout= --skip-exceptions= "
     "--on-broken-stream= --start-method= --investigate= --max-worker-memory= --quarantine= --retry-exceptions= "
-    "--watch-only --core --drill",
+    "--seeding= --max-workers= --watch-only --core --drill",
     "show": "[ID] --json --html= --locals --quarantine=",
     "why": "TARGET --incident= --budget= --json",
     "scan": "TARGET --workers= --limit= --out= --hang-timeout= --start-method= --ray= --restart --guard --json",

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from rollcage.loader.activity import ActivityWatch
 from rollcage.loader.drill import Drill
 from rollcage.loader.epoch import Epoch
 from rollcage.loader.processes import Processes
@@ -108,6 +109,7 @@ class Dispatcher:
         )
         self._config = config
         self._exceptions = ExceptionReporter(self._reporter, policy, config.dataset, config.collate_fn, config.batched)
+        self._activity = ActivityWatch(config, policy, record, self._processes)
         self.poller = self._processes.poller
         _open.add(self)
         job.at_exit(_close_all, priority=20)
@@ -184,6 +186,7 @@ class Dispatcher:
                 self._pinner.close()
             with log.guarded("report on a worker"):
                 self._recovery.close()
+            self._activity.close()
         finally:
             while self.queue:
                 self.queue.pop().take_body()
@@ -392,3 +395,6 @@ class Dispatcher:
     def on_death(self, process: WorkerProcess) -> None:
         if (worker := self._processes.workers.get(process)) is not None:
             self._reporter.unattended(worker, process)
+
+    def after_check(self, seconds: float) -> None:
+        self._activity.look(seconds)

@@ -16,6 +16,7 @@ from rollcage.records.keys import identity
 from rollcage.records.quarantine import Entry
 from rollcage.records.statistics import Statistics
 from rollcage.recovery.bad_samples import BadSamples, KnownBadSample
+from rollcage.recovery.scaling import Scaling
 from rollcage.recovery.searches import FailureGroup
 
 if TYPE_CHECKING:
@@ -53,6 +54,8 @@ class LoaderRecord:
     was_watched: bool = False
     """Whether its workers have been compared for the faults that give no error."""
     made_at: float = field(default_factory=time.monotonic)
+    scaling: Scaling = field(default_factory=Scaling)
+    """What `Policy.max_workers` has found out so far, so that the next epoch goes on from there."""
 
     def describe(self, dataset: Any) -> str:
         if self.description is None:
@@ -144,6 +147,7 @@ class LoaderRecord:
             deaths=0,
             was_watched=False,
             made_at=time.monotonic(),
+            scaling=Scaling(),
         )
 
 

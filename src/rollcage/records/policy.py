@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
@@ -17,8 +17,10 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
     "on_broken_stream": ("raise", "restart"),
     "start_method": (None, "auto", "fork", "spawn", "forkserver"),
     "investigate": ("auto", "always", "never"),
+    "seeding": ("worker", "batch"),
 }
 EXCEPTION_FIELDS = ("skip_exceptions", "retry_exceptions")
+MOST_WORKERS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +50,10 @@ class Policy:
             limit. "auto" replaces the workers that have grown most when the job nears a limit on its memory.
         quarantine: A file of samples to treat as bad without loading them, as `rollcage scan --out` writes it;
             or, for one loader, a list of indices.
+        seeding: "worker" seeds each worker once, as torch does. "batch" seeds every generator anew for each batch of
+            a map-style dataset, so that the batches do not depend on the workers.
+        max_workers: How many workers a loader may come to have while more of them help, or "auto" for as many as the
+            machine has room for. It implies `seeding="batch"`.
     """
 
     # A field with help is also a flag of `rollcage run`.
@@ -86,6 +92,12 @@ class Policy:
     retry_exceptions: tuple[type[Exception], ...] = field(
         default=(), metadata={"help": "Exceptions that may pass, such as TimeoutError.", "metavar": "NAME,..."}
     )
+    seeding: Literal["worker", "batch"] = field(
+        default="worker", metadata={"help": "Batch gives the same batches with any number of workers."}
+    )
+    max_workers: int | Literal["auto"] | None = field(
+        default=None, metadata={"help": "Add workers while they help. Implies --seeding batch.", "metavar": "N|auto"}
+    )
 
     def __new__(cls, *args: object, **given: object) -> Policy:
         policy = super().__new__(cls)
@@ -113,6 +125,7 @@ class Policy:
             or (_is_count(self.max_worker_memory) and self.max_worker_memory != 0),
             "'auto', a whole number of bytes above 0, such as 2 << 30 (on the command line also 2G or 500M), or None",
         )
+        self._check_max_workers()
         if isinstance(listed := self.quarantine, str | os.PathLike):
             # The path is made absolute now, because the job may change its directory. It keeps its type, because
             # `ForEveryLoader` marks a path that is not this loader's own.
@@ -135,6 +148,16 @@ class Policy:
             self.on_incident is None or callable(self.on_incident),
             "a function that takes an Incident, or None",
         )
+
+    def _check_max_workers(self) -> None:
+        most, given = self.max_workers, vars(self)["_given"]
+        fits = most in ("auto", None) or (_is_count(most) and 0 < int(most or 0) <= MOST_WORKERS)
+        self._require("max_workers", fits, f"'auto', a whole number from 1 to {MOST_WORKERS}, or None")
+        if most is not None:
+            # `dataclasses.replace` passes every field, whether or not the user has chosen it.
+            is_chosen = "seeding" in given and len(given) < len(fields(self))
+            self._require("seeding", self.seeding == "batch" or not is_chosen, "'batch' or left out, with max_workers")
+            object.__setattr__(self, "seeding", "batch")
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:

@@ -96,6 +96,14 @@ def effective_policy(own: Policy | None) -> Policy:
     for name in flags.keys() & EXCEPTION_FIELDS:
         flags[name] = tuple(_exceptions(flags[name], name))
     fields = flags | chosen
+    # Where these two conflict, the one from the stronger source wins.
+    for source in (given_fields(own), _installed, flags):
+        if source.get("max_workers") is not None and fields["max_workers"] is not None:
+            fields["seeding"] = "batch"
+            break
+        if source.get("seeding") == fields.get("seeding", "") == "worker":
+            fields["max_workers"] = None
+            break
     if fields.get("quarantine") is not None and "quarantine" not in given_fields(own):
         fields["quarantine"] = ForEveryLoader(fields["quarantine"])
     return Policy(**fields)

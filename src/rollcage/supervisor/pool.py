@@ -55,6 +55,9 @@ class Observer(Protocol):
 
     def on_death(self, worker: WorkerProcess) -> None: ...
 
+    def after_check(self, seconds: float) -> None:
+        """Note that every process has been checked, `seconds` after the time before."""
+
 
 class Pool:
     """Starts workers and trials, watches them from a thread, and ends them all when it is closed."""
@@ -236,6 +239,8 @@ class Pool:
                         observer.on_death(worker)
         for worker in self._lost_locks.overdue(seconds, workers, awaited):
             worker.end_as_hung()
+        if observer:
+            observer.after_check(seconds)
 
     def close(self) -> None:
         if self._closing or os.getpid() != self.pid:
