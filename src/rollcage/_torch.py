@@ -170,8 +170,19 @@ def address_of(generator: torch.Generator) -> int:
     return cast(int, generator._cdata)  # type: ignore[attr-defined]
 
 
+def draw_seed(generator: torch.Generator | None) -> int:
+    """Draw a loader's seed for one epoch, as torch's iterator does when it is made."""
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+
+
 def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: Any) -> None:
     worker._worker_info = worker.WorkerInfo(id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset)
+
+
+def set_worker_seed(seed: int) -> None:
+    """Change the seed that `get_worker_info()` reports, if it reports anything."""
+    if (info := worker._worker_info) is not None:
+        set_worker_info(info.id, info.num_workers, seed, info.dataset)
 
 
 def forget_worker_info() -> None:

@@ -272,6 +272,54 @@ def reseed(generator: Any, seed: int) -> None:
         bits.state = type(bits)(seed).state
 
 
+def seed_globals(python: int, numpy: int, of_torch: int) -> None:
+    """Seed the three global generators, each with up to 64 bits. No accelerator's generator is touched."""
+    random.seed(python)
+    np.random.seed(divmod(numpy, 1 << 32))
+    torch.default_generator.manual_seed(of_torch)
+
+
+def start_anew(generator: Any, seed: int) -> None:
+    """Make all that a generator gives from now on, its children too, depend only on a seed of up to 64 bits."""
+    if (sequence := _sequence_of(generator)) is not None:
+        np.random.SeedSequence.__init__(sequence, seed, pool_size=sequence.pool_size)
+    if isinstance(generator, np.random.RandomState):
+        if type(bits := _bits_of(generator)) is np.random.MT19937:
+            generator.seed(divmod(seed, 1 << 32))
+        else:
+            generator.set_state(np.random.RandomState(type(bits)(seed)).get_state(legacy=False))
+    elif isinstance(generator, random.Random):
+        generator.seed(seed)
+    elif generator is not sequence:
+        reseed(generator, seed)
+
+
+def _sequence_of(generator: Any) -> Any:
+    """Return the SeedSequence from which the generator's children get their seeds, if it can have any."""
+    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
+        generator = _bits_of(generator)._seed_seq
+    return generator if isinstance(generator, np.random.SeedSequence) else None
+
+
+def identity_of(generator: Any) -> bytes:
+    """Return bytes that are equal for two generators of one kind only if they are about to give the same."""
+    is_sequence = isinstance(generator, np.random.SeedSequence)
+    return generator.pool.tobytes() + reader_of(generator)() if is_sequence else reader_of(generator)()
+
+
+def restorer_of(generator: Any) -> Callable[[], None]:
+    """Return a function that gives the generator its present state back, even after `start_anew`."""
+    state, sequence = reader_of(generator)(), _sequence_of(generator)
+    fields = None if sequence is None else sequence.state
+
+    def restore() -> None:
+        if fields is not None:
+            np.random.SeedSequence.__init__(sequence, **fields)
+        set_state(generator, state)
+
+    return restore
+
+
 def changes(before: RandomState, after: RandomState) -> RandomState:
     """Return the parts of `after` that differ from `before`."""
     if before == after:

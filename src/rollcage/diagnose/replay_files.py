@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import itertools
 import numbers
 import pickle
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from rollcage.records.failure import Failure
 from rollcage.records.incident import Incident
 from rollcage.records.protocol import UNCHANGED, Checkpoint, TaskRun
 from rollcage.records.replay import Replay, StoredTaskRun
-from rollcage.transport.tasks import TaskPickler
+from rollcage.transport.tasks import TaskPickler, seed_in, with_seed
 
 _CONTAINERS = {"tensor": torch.tensor, "array": np.array}
 _MOST_OTHERS = 32
@@ -49,6 +51,7 @@ def replay_of(context: FailureContext, whole: bool, default_collate: bool) -> Re
                 random=without_pickles(start or task_run.random),
                 times=task_run.times,
                 seconds=task_run.seconds,
+                seeds=list(map(seed_in, task_run.tasks)) if seed_in(task_run.tasks[-1]) is not None else [],
             )
             for task_run in (context.task_runs if whole else context.task_runs[-1:])
         ]
@@ -73,8 +76,9 @@ def context_of(incident: Incident, replay: Replay, iterable: bool) -> FailureCon
     """Rebuild the context of a stored incident from its Replay."""
     pickler, contain = TaskPickler(), _CONTAINERS.get(replay.container, lambda task: task)
 
-    def tasks(sources: list[str]) -> tuple[bytes, ...]:
-        return tuple(pickler.dumps(contain(ast.literal_eval(source))) for source in sources)  # type: ignore[operator]
+    def tasks(sources: list[str], seeds: Sequence[int | None] = ()) -> tuple[bytes, ...]:
+        pickled = [pickler.dumps(contain(ast.literal_eval(source))) for source in sources]  # type: ignore[operator]
+        return tuple(map(with_seed, pickled, itertools.chain(seeds, itertools.repeat(None))))
 
     task_runs: list[TaskRun] = []
     others: tuple[bytes, ...] = ()
@@ -82,8 +86,8 @@ def context_of(incident: Incident, replay: Replay, iterable: bool) -> FailureCon
     with contextlib.suppress(Exception):
         kept = [task_run for task_run in replay.task_runs if task_run.tasks]
         task_runs = [
-            TaskRun(tasks(task_run.tasks), (*without_pickles(task_run.random), None), task_run.times, task_run.seconds)
-            for task_run in kept
+            TaskRun(tasks(one.tasks, one.seeds), (*without_pickles(one.random), None), one.times, one.seconds)
+            for one in kept
         ]
         others = tasks(replay.others)
     checkpoint = None

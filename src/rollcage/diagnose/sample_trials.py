@@ -24,7 +24,7 @@ from rollcage.recovery.outages import SURVEY_SECONDS
 from rollcage.recovery.questions import FatalDraws, KeepTrying, SampleName
 from rollcage.supervisor.pool import Pool
 from rollcage.supervisor.trials import Outcome, run_trials
-from rollcage.transport.tasks import TaskPickler
+from rollcage.transport.tasks import TaskPickler, with_seed
 
 _LEAST_HANG_SECONDS = 10.0
 _SECONDS_WORTH_MENTIONING = 2.0
@@ -52,16 +52,21 @@ class SampleTrials:
     task_of: Callable[[Keys], Any]
     pickler: TaskPickler
     deadline: float | None
+    seed: int | None = None
+    """The batch's seed, if it has one."""
 
     def __post_init__(self) -> None:
         self._outcomes: list[tuple[Keys, Outcome]] = []
         self._redraws = itertools.count(1)
 
+    def _task(self, keys: Keys) -> bytes:
+        return with_seed(self.pickler.dumps(self.task_of(keys)), self.seed)
+
     def _run(self, probes: Sequence[Keys], failure: Failure, about: Keys) -> list[Outcome]:
         """Load each list of keys in a trial of its own. Each also looks up the names of the keys in `about`."""
         trials = [
             Trial.of(
-                self.pickler.dumps(self.task_of(keys)),
+                self._task(keys),
                 worker_id=self.worker_id,
                 checkpoint=self.checkpoint,
                 redraw=next(self._redraws),
@@ -140,7 +145,7 @@ class SampleTrials:
 
         This is the same test as for a sample, with the present redraw as the suspect and later ones as controls.
         """
-        task = self.pickler.dumps(self.task_of(keys))
+        task = self._task(keys)
         seen: dict[int, list[str]] = {}
 
         def run(probes: list[Keys]) -> list[Failure | None]:

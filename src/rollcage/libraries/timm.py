@@ -18,6 +18,8 @@ from rollcage.loader.in_process import InProcessIterator
 from rollcage.loader.iterator import MultiprocessIterator
 from rollcage.recovery.state import Task
 
+_ONE_ITERATOR = "MultiEpochsDataLoader has one iterator for all epochs. Use persistent_workers=True in its place"
+
 
 def shuffles(sampler: Any) -> bool | None:
     return samplers.shuffles_by_name(sampler, "timm.data.distributed_sampler", (), ["RepeatAugSampler"])
@@ -39,6 +41,8 @@ def _is_full(one: Epoch) -> bool:
 
 class MultiEpochsIterator(MultiprocessIterator):
     """Gives each task its epoch as its origin, because workers begin an epoch before the loop has ended the last."""
+
+    _why_not_by_batch = _ONE_ITERATOR
 
     def _begin_epoch(self, dispatcher: Dispatcher) -> None:
         super()._begin_epoch(dispatcher)
@@ -63,6 +67,8 @@ class MultiEpochsIterator(MultiprocessIterator):
 
 class MultiEpochsInProcessIterator(InProcessIterator):
     """The iterator of a MultiEpochsDataLoader without workers."""
+
+    _why_not_by_batch = _ONE_ITERATOR
 
     def _count_task(self) -> int:
         if _is_full(self._epoch):

@@ -62,6 +62,8 @@ class _Snapshot(NamedTuple):
 class TorchdataIterator(MultiprocessIterator):
     """The iterator of torchdata's StatefulDataLoader. That loader reads `_finished`, and calls `state_dict`."""
 
+    _why_not_by_batch = "torchdata's states are by worker. rollcage.StatefulDataLoader can seed each batch"
+
     def _open(self, loader: Any) -> None:
         self._keeps_order: bool = loader.in_order
         self._interval: int = loader.snapshot_every_n_steps or 0

@@ -45,7 +45,7 @@ from rollcage.supervisor.launcher import TemplateLost
 from rollcage.supervisor.pool import Pool
 from rollcage.supervisor.process import WorkerProcess
 from rollcage.supervisor.trials import OutOfTime
-from rollcage.transport.tasks import TaskPickler, with_keys
+from rollcage.transport.tasks import TaskPickler, seed_in, with_keys
 
 _T = TypeVar("_T")
 _SEARCHING = "look for the cause"
@@ -118,7 +118,8 @@ class Answerer:
         """Prepare trials in a worker's place. `payload` is any task, which shows how the sampler packs its keys."""
         assert isinstance(worker.history, MapHistory)
         task_of = functools.partial(with_keys, pickle.loads(payload), batched=self._config.batched)
-        return SampleTrials(self._pool, worker.id, worker.history.for_trials(), task_of, TaskPickler(), deadline)
+        checkpoint = worker.history.for_trials()
+        return SampleTrials(self._pool, worker.id, checkpoint, task_of, TaskPickler(), deadline, seed_in(payload))
 
     def with_last_verdict(self, worker: Worker, incident: Incident) -> Incident:
         """Add the cause that can be found without trials to an incident which has turned out to end the job."""

@@ -65,7 +65,7 @@ class AutoDiagnosis:
             checkpoint=checkpoint,
             iterable=config.iterable,
             batched=config.batched,
-            workers=config.num_workers,
+            workers=len(self.workers),
             start_method=self.pool.start_method,
             base_seed=config.base_seed,
             own_file_positions=not config.iterable,

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import Dataset, Sampler
+from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from rollcage import _torch
 from rollcage.loader import fallback, hooks, old_pickles
 from rollcage.loader.record import LoaderRecord, callers_line
 from rollcage.records import settings
-from rollcage.records.policy import Policy, require_policy
+from rollcage.records.policy import NEEDS_MAP_STYLE, Policy, require_policy
 from rollcage.records.statistics import Statistics
 
 T_co = TypeVar("T_co", covariant=True)
@@ -53,6 +53,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         **newer: Any,
     ) -> None:
         require_policy(policy)
+        if policy is not None and policy.seeding == "batch" and isinstance(dataset, IterableDataset):
+            raise ValueError(f"Policy: {NEEDS_MAP_STYLE}. Leave both out for {type(dataset).__name__}.")
         hooks.hook_torch()
         super().__init__(
             dataset,

@@ -38,7 +38,7 @@ from rollcage.supervisor.pool import GRACE_SECONDS, Pool
 from rollcage.supervisor.process import WorkerProcess
 from rollcage.transport import encoding
 from rollcage.transport.pinning.by_copy import Pinner
-from rollcage.transport.tasks import TaskPickler
+from rollcage.transport.tasks import TaskPickler, with_seed
 from rollcage.worker.error_reply import ErrorReply
 
 _CUDA_LOST = (
@@ -98,7 +98,7 @@ class Dispatcher:
         starts_afresh = forks and any(fork_rules.calls_for_new_interpreters(policy, one) for one in verdicts)
         marking = Marking.if_it_pays(config, samples_read) if forks and not starts_afresh else None
         by_value = policy.start_method not in (None, "auto")
-        self._pool = Pool(config, context, by_value, limits, record.snapshotted, marking)
+        self._pool = Pool(config, context, by_value, limits, record.snapshotted, marking, len(workers))
         if starts_afresh:
             self._pool.start_afresh()
         self._processes = Processes(self._pool)
@@ -194,19 +194,22 @@ class Dispatcher:
 
     # Tasks go out.
 
-    def submit(self, keys: Any, origin: Any, saved: tuple[int, int, BatchEdit | None] | None = None) -> None:
+    def submit(
+        self, keys: Any, origin: Any, placed: tuple[int, int, BatchEdit | None] | None = None, seed: int | None = None
+    ) -> None:
         """Give what the sampler has yielded to the worker whose turn it is.
 
-        A task from a saved state comes with its worker's id, its number and its edit instead.
+        A task that is `placed` already, as one from a saved state is, comes with its worker's id, number and edit.
         """
-        if saved is not None:
-            worker, number, edit = self.workers[saved[0]], saved[1], saved[2]
+        if placed is not None:
+            worker, number, edit = self.workers[placed[0]], placed[1], placed[2]
         elif (turn := self.assignment.next_worker()) is not None:
             worker, number, edit = turn, self._epoch.count_task(), None
         else:
             return
         try:
-            task = Task(worker.id, next(self._serials), protocol.TASK, self._pickler.dumps(keys), number, origin)
+            payload = self._pickler.dumps(keys) if seed is None else with_seed(self._pickler.dumps(keys), seed)
+            task = Task(worker.id, next(self._serials), protocol.TASK, payload, number, origin)
         except Exception as error:
             task = Task(worker.id, next(self._serials), protocol.TASK, None, number, origin)
             worker.settle(task, TypeError(f"The sampler's keys must pickle, to be sent to a worker: {error}"))
@@ -229,7 +232,7 @@ class Dispatcher:
         processes = self._processes.by_worker
         working = [worker for worker in self.workers if worker.is_working]
         slow = [worker for worker in working if worker.tasks and processes[worker].clock.seconds]
-        quick = [worker for worker in working if worker not in slow] if slow else []
+        quick = [worker for worker in working if worker not in slow and worker.is_active] if slow else []
         for worker in slow:
             first, last = worker.tasks[0].serial, worker.tasks[-1].serial
             if assignment.is_worth_relieving(worker, quick) and processes[worker].withdraw(first, last):

@@ -12,6 +12,7 @@ from rollcage import _torch
 from rollcage.capture import context, uncaught
 from rollcage.dataset import random_state, samplers
 from rollcage.loader import drill, quarantine
+from rollcage.loader.read_ahead import ReadAhead
 from rollcage.loader.record import LoaderRecord
 from rollcage.records import events, log, settings
 from rollcage.records.policy import Policy
@@ -19,6 +20,7 @@ from rollcage.recovery.bad_samples import EpochBadSamples, mode_of
 from rollcage.recovery.facts import LoaderFacts
 from rollcage.recovery.outages import SURVEYED
 from rollcage.recovery.record_rules import steps_over
+from rollcage.transport.tasks import keys_in
 
 _PLANS = {
     "replace": "A bad sample is replaced by another.",
@@ -43,6 +45,8 @@ class Epoch:
         self.bad_samples = EpochBadSamples(record.bad_samples)
         self.tasks = 0
         """How many tasks the sampler has given so far."""
+        self.read_ahead: ReadAhead | None = None
+        """The iterator of a loader with `seeding="batch"` sets this."""
         self._policy, self._record = policy, record
         self._index_sampler, self._batched, self._dataset = index_sampler, batched, dataset
 
@@ -53,6 +57,10 @@ class Epoch:
 
     def continue_after(self, tasks: int) -> None:
         self.tasks = tasks
+
+    def neighbours(self, number: int) -> list[list[Any]]:
+        """Return the keys of the batches around this one, if the sampler is read far enough ahead to tell."""
+        return [keys_in(task, self._batched) for task in self.read_ahead.neighbours(number)] if self.read_ahead else []
 
     @functools.cached_property
     def _shuffles(self) -> bool:

@@ -87,6 +87,7 @@ class FactGatherer:
         coming = [one for worker in workers for one in worker.tasks if one is not task and one.number is not None]
         return {
             "loaded_batches": list(map(self.keys_of, loaded)),
+            "neighbours": epoch.neighbours(task.number or 0),
             "spare_keys": self._record.bad_samples.spare_keys,
             "coming_batches": [self.keys_of(one.payload) for one in coming[-_BATCHES_AT_HAND:]],
             "other_samples": functools.partial(self._other_samples, workers, coming, epoch),

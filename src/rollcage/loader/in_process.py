@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import threading
 import time
 import types
@@ -21,9 +22,11 @@ from rollcage import _torch
 from rollcage.capture import context, handler
 from rollcage.dataset import random_state
 from rollcage.dataset.parts import sample_reader
-from rollcage.loader import epoch
+from rollcage.loader import epoch, read_ahead
 from rollcage.loader.in_process_recovery import Generators, InProcessRecovery, LocalTrials, Position
+from rollcage.loader.in_process_seeding import SeedingInProcess
 from rollcage.loader.raised import ExceptionReporter
+from rollcage.loader.read_ahead import ReadAhead
 from rollcage.loader.record import LoaderRecord
 from rollcage.loader.reporter import Reporter
 from rollcage.records.failure import Failure
@@ -52,6 +55,11 @@ class _Overruled(BaseException):
 
 class InProcessIterator(_torch.InProcessIterator):
     """Loads each batch in the training process, inside `next()`."""
+
+    _origin: Any = None
+    """A subclass may note here which step of the sampler gave the latest keys."""
+    _why_not_by_batch: str | None = None
+    """A subclass that cannot seed each batch says here why."""
 
     def __init__(self, loader: DataLoader[Any], policy: Policy, record: LoaderRecord) -> None:
         super().__init__(loader)
@@ -83,6 +91,34 @@ class InProcessIterator(_torch.InProcessIterator):
         """The samples that collate_fn is working on, or has raised an exception on."""
         self._random: RandomState = UNCHANGED
         """The states of the global generators when the latest load began."""
+        self._number = 0
+        """The number of the batch in hand."""
+        self._seeding: SeedingInProcess | None = None
+        if read_ahead.applies(policy, self._dataset, record, self._why_not_by_batch):
+            self._seeding = SeedingInProcess(loader, policy, record)
+            self._epoch.read_ahead = ReadAhead(int(self._base_seed))
+            self._begin_reading_ahead()
+
+    def _begin_reading_ahead(self) -> None:
+        assert self._epoch.read_ahead is not None
+        self._epoch.read_ahead.fill(lambda: (self._next_index(), self._origin))
+
+    def _next_task(self) -> Any:
+        """Return the keys of the next batch, and count it."""
+        if (ahead := self._epoch.read_ahead) is None or self._seeding is None:
+            task = self._ahead.popleft() if self._ahead else self._next_index()
+            self._number = self._count_task()
+            return task
+        if not ahead.waiting:  # The sampler has ended, or has raised an exception in the last call.
+            ahead.fill(lambda: (self._next_index(), self._origin))
+        if not ahead.waiting:
+            raise StopIteration
+        sampled = ahead.waiting.popleft()
+        self._count_task()
+        self._number, self._seeding.seed = sampled.number, ahead.seed_of(sampled)
+        ahead.count_taken()
+        ahead.fill(lambda: (self._next_index(), self._origin))
+        return sampled.keys
 
     @_torch.uncompiled
     def __next__(self) -> Any:
@@ -105,13 +141,15 @@ class InProcessIterator(_torch.InProcessIterator):
             if not self._iterable and self._is_filtering():
                 batch = self._next_filtered()
             else:
-                task = self._next_index()
-                number = self._count_task()
+                task = self._next_task()
                 try:
-                    batch = self._dataset_fetcher.fetch(self._noted(task)) if self._iterable else self._load(task)
+                    if self._iterable:
+                        batch = self._dataset_fetcher.fetch(self._noted(task))
+                    else:
+                        batch = self._seeding.load(lambda: self._load(task)) if self._seeding else self._load(task)
                 except Exception as error:
                     self._exceptions.in_process(
-                        error, self._describe(error, task), task, self._epoch, number, self._random
+                        error, self._describe(error, task), task, self._epoch, self._number, self._random
                     )
                     raise
             if self._pin_memory:
@@ -178,11 +216,10 @@ class InProcessIterator(_torch.InProcessIterator):
     def _next_filtered(self) -> Any:
         while True:
             try:
-                task = self._ahead.popleft() if self._ahead else self._next_index()
+                task = self._next_task()
             except StopIteration:
                 self._end_epoch()
                 raise
-            self._count_task()
             self._trial.model, self._progress.position = task, self._position
             if self._record.bad_samples.due and time.monotonic() >= self._next_recheck:
                 self._next_recheck = time.monotonic() + SECONDS_BETWEEN_ROUNDS
@@ -209,18 +246,22 @@ class InProcessIterator(_torch.InProcessIterator):
         self._in_hand = TaskFacts(serial=0, edit=edit)
         if bad_samples.any_in_quarantine(edit.keys):
             self._handle(Sending(), self._last_good or bad_samples.spare_keys)
-        before = self._recovery.generators.capture() if self._lists_exceptions else None
+        before = self._recovery.generators.capture() if self._lists_exceptions and not self._seeding else None
+
+        def load() -> Any:
+            return self._load(self._edited(task), self._fetch if self._lists_exceptions else None)
+
         while (edit := self._edit).rows or not edit.bad:
             try:
-                return [self._load(self._edited(task), self._fetch if self._lists_exceptions else None)], self._edit
+                return [
+                    self._seeding.load(load, self._in_hand.attempts.redraw) if self._seeding else load()
+                ], self._edit
             except _Overruled:
                 pass
             except Exception as error:
                 failure, random = self._describe(error, self._edited(task)), self._random
                 if isinstance(error, WorkerError) or not self._goes_on_after(error, failure):
-                    self._exceptions.in_process(
-                        error, failure, self._edited(task), self._epoch, self._epoch.tasks - 1, random
-                    )
+                    self._exceptions.in_process(error, failure, self._edited(task), self._epoch, self._number, random)
                     raise
             if before is not None:
                 self._recovery.generators.restore(before)
@@ -268,13 +309,14 @@ class InProcessIterator(_torch.InProcessIterator):
 
     def _handle(self, event: Event, spares: Keys, error: Exception | None = None) -> Decision:
         def other_samples() -> OtherSamples:
-            coming = [key for task in self._ahead for key in keys_in(task, self._auto_collation)]
+            coming = [key for task in self._coming() for key in keys_in(task, self._auto_collation)]
             return OtherSamples(
                 loaded=list(self._loaded)[::-1], coming=coming, elsewhere=self._epoch.keys_from_all_over
             )
 
+        at_hand = {"loaded_batches": [spares], "neighbours": self._epoch.neighbours(self._number)}
         try:
-            decision = self._recovery.handle(event, self._in_hand, loaded_batches=[spares], other_samples=other_samples)
+            decision = self._recovery.handle(event, self._in_hand, other_samples=other_samples, **at_hand)
         except WorkerError as stop:
             raise stop from error
         self._in_hand = TaskFacts(serial=0, edit=decision.edit, attempts=decision.attempts)
@@ -283,7 +325,12 @@ class InProcessIterator(_torch.InProcessIterator):
     def _keys_ahead(self) -> Keys:
         """Return the keys of the sampler's next few tasks, which are then kept until their turn."""
         with contextlib.suppress(StopIteration):
-            while len(self._ahead) < _TASKS_AHEAD:
+            while len(self._ahead) < _TASKS_AHEAD and not self._seeding:
                 self._ahead.append(self._next_index())
-        keys = [key for task in self._ahead for key in keys_in(task, self._auto_collation)]
+        keys = [key for task in self._coming() for key in keys_in(task, self._auto_collation)]
         return [key for key in keys if not self._record.bad_samples.in_quarantine(key)]
+
+    def _coming(self) -> list[Any]:
+        """Return the next few tasks, as far as the sampler has given them."""
+        ahead = self._epoch.read_ahead
+        return [task.keys for task in itertools.islice(ahead.waiting, _TASKS_AHEAD)] if ahead else list(self._ahead)

@@ -16,13 +16,15 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from rollcage import _libraries, _torch
 from rollcage.dataset import random_state, samplers
-from rollcage.loader import epoch, quarantine, silent_faults
+from rollcage.loader import epoch, quarantine, read_ahead, silent_faults
+from rollcage.loader.any_worker import AnyWorkerDispatcher
 from rollcage.loader.dispatcher import Dispatcher
 from rollcage.loader.drill import Drill
+from rollcage.loader.read_ahead import ReadAhead
 from rollcage.loader.record import LoaderRecord
 from rollcage.records import protocol, settings
 from rollcage.records.incident import WorkerError
-from rollcage.records.policy import Policy
+from rollcage.records.policy import MOST_WORKERS, Policy
 from rollcage.records.protocol import WorkerConfig
 from rollcage.recovery import record_rules
 from rollcage.recovery.decisions import RestartState
@@ -43,11 +45,14 @@ class MultiprocessIterator(_torch.WorkerIterator):
     _at_risk = _NOTHING
     _origin: Any = None
     """A subclass may note here which step of the sampler gave the latest keys."""
+    _why_not_by_batch: str | None = None
+    """A subclass that cannot seed each batch says here why."""
     _is_exiting = staticmethod(sys.is_finalizing)  # It is kept here because a module's globals are cleared at exit.
 
     def __init__(self, loader: DataLoader[Any], policy: Policy, record: LoaderRecord) -> None:
         self._policy = policy
         self._record = record
+        self._seeds_batches = read_ahead.applies(policy, loader.dataset, record, self._why_not_by_batch)
         self._open(loader)
 
     def _open(self, loader: DataLoader[Any]) -> None:
@@ -56,7 +61,9 @@ class MultiprocessIterator(_torch.WorkerIterator):
         if prefetch_factor is None or prefetch_factor <= 0:
             raise AssertionError(f"prefetch_factor must be greater than 0 with workers; it is {prefetch_factor}")
         self._iterable = isinstance(self._dataset, IterableDataset)
-        is_watched = silent_faults.is_due(self._record, self._num_workers)
+        # Seeding each batch cures the only fault that a map-style dataset is watched for.
+        is_watched = silent_faults.is_due(self._record, self._num_workers) and not self._seeds_batches
+        most_workers = (self._seeds_batches and self._policy.max_workers) or self._num_workers
         config = WorkerConfig(
             dataset=self._dataset,
             collate_fn=self._collate_fn,
@@ -64,7 +71,7 @@ class MultiprocessIterator(_torch.WorkerIterator):
             iterable=self._iterable,
             batched=self._auto_collation,
             drop_last=self._drop_last,
-            num_workers=self._num_workers,
+            num_workers=MOST_WORKERS if most_workers == "auto" else most_workers,
             prefetch_factor=prefetch_factor,
             base_seed=int(self._base_seed),
             shared_seed=self._shared_seed,
@@ -77,6 +84,7 @@ class MultiprocessIterator(_torch.WorkerIterator):
             in_process_group=_torch.in_process_group(),
             reports_opening=is_watched and self._iterable,
             max_memory=self._policy.max_worker_memory,
+            seeds_batches=self._seeds_batches,
         )
         context = loader.multiprocessing_context
         chosen = None if self._policy.start_method == "auto" else self._policy.start_method
@@ -88,7 +96,7 @@ class MultiprocessIterator(_torch.WorkerIterator):
         forks = context.get_start_method() == "fork"
         watch = silent_faults.FaultWatch(config, self._record, forks) if is_watched else None
         self._attributes = silent_faults.AttributeWatch(config, self._record) if self._persistent_workers else None
-        self._dispatcher = Dispatcher(
+        self._dispatcher = (AnyWorkerDispatcher if self._seeds_batches else Dispatcher)(
             *self._prepare_workers(config),
             self._policy,
             self._record,
@@ -110,7 +118,8 @@ class MultiprocessIterator(_torch.WorkerIterator):
 
     def _prepare_workers(self, config: WorkerConfig) -> tuple[WorkerConfig, list[Worker]]:
         history = StreamHistory() if config.iterable else MapHistory()
-        return config, [Worker(worker_id, history, RestartState()) for worker_id in range(config.num_workers)]
+        first_ids = range(min(self._num_workers, config.num_workers))
+        return config, [Worker(worker_id, history, RestartState()) for worker_id in first_ids]
 
     @_torch.uncompiled
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
@@ -121,14 +130,18 @@ class MultiprocessIterator(_torch.WorkerIterator):
             self._open(loader)
             return
         try:
-            _torch.BaseIterator._reset(self, loader, first_iter)
+            # Under `seeding="batch"` the sampler is started and the seed is drawn as they are without workers.
+            if not (first_iter and self._seeds_batches):
+                _torch.BaseIterator._reset(self, loader, first_iter)
             if not first_iter:
+                if self._seeds_batches:
+                    self._base_seed = _torch.draw_seed(loader.generator)
                 if self._attributes is not None:
                     self._attributes.before_epoch()
                 dispatcher.reopen(self._shared_seed)
             self._begin_epoch(dispatcher)
             assert self._prefetch_factor is not None
-            for _ in range(self._prefetch_factor * self._num_workers):
+            for _ in range(1 if self._seeds_batches else self._prefetch_factor * self._num_workers):
                 self._submit_another(dispatcher)
         except BaseException:
             self._shutdown_workers()
@@ -136,9 +149,13 @@ class MultiprocessIterator(_torch.WorkerIterator):
 
     def _begin_epoch(self, dispatcher: Dispatcher) -> None:
         self._epoch = epoch.begin(self._record, self._policy, self, self._iterable)
+        self._epoch.read_ahead = self._new_read_ahead() if self._seeds_batches else None
         dispatcher.begin_epoch(self._epoch)
         if settings.of_job().drill and not self._record.drilled:
             dispatcher.hold_drill(Drill(self._record, self._dataset, head_start=self._has_two_rounds()))
+
+    def _new_read_ahead(self) -> ReadAhead:
+        return ReadAhead(int(self._base_seed))
 
     def _has_two_rounds(self) -> bool:
         try:
@@ -147,6 +164,9 @@ class MultiprocessIterator(_torch.WorkerIterator):
             return True
 
     def _submit_another(self, dispatcher: Dispatcher) -> None:
+        if self._seeds_batches:
+            self._read_further(dispatcher)
+            return
         try:
             keys = self._next_index()
         except StopIteration:
@@ -156,6 +176,23 @@ class MultiprocessIterator(_torch.WorkerIterator):
             raise
         try:
             self._submit(dispatcher, keys)
+        except BaseException:
+            dispatcher.close()
+            raise
+
+    def _read_further(self, dispatcher: Dispatcher) -> None:
+        assert self._epoch.read_ahead is not None and isinstance(dispatcher, AnyWorkerDispatcher)
+        try:
+            self._epoch.read_ahead.fill(lambda: (self._next_index(), self._origin))
+        except Exception:
+            self._at_risk = _ERROR
+            raise
+        finally:
+            self._give_out(dispatcher)
+
+    def _give_out(self, dispatcher: AnyWorkerDispatcher) -> None:
+        try:
+            dispatcher.give_out()
         except BaseException:
             dispatcher.close()
             raise

@@ -70,7 +70,7 @@ class ExceptionReporter:
                 checkpoint=start,
                 iterable=config.iterable,
                 batched=config.batched,
-                workers=config.num_workers,
+                workers=len(workers),
                 start_method=start_method,
                 base_seed=config.base_seed,
                 samples_loaded=epoch.tasks * max(1, len(keys)),

@@ -63,7 +63,7 @@ from rollcage.recovery.state import PENDING, Task, Worker, WorkerState
 from rollcage.supervisor.launcher import TemplateLost
 from rollcage.supervisor.pool import GRACE_SECONDS
 from rollcage.supervisor.standbys import StandbyLost
-from rollcage.transport.tasks import TaskPickler, keys_in, with_keys
+from rollcage.transport.tasks import TaskPickler, keys_in, seed_in, with_keys, with_seed
 
 
 class Recovery:
@@ -278,7 +278,7 @@ class Recovery:
             return
         model, own = pickle.loads(task.payload), edit.skipped().loaded_keys if edit.has_stand_ins else []
         payloads = [
-            self._pickler.dumps(with_keys(model, keys, self._config.batched))
+            with_seed(self._pickler.dumps(with_keys(model, keys, self._config.batched)), seed_in(task.payload))
             for keys in (edit.loaded_keys, own)
             if keys
         ]

@@ -11,6 +11,7 @@ from rollcage.loader.recover import Recovery
 from rollcage.loader.reporter import Reporter
 from rollcage.loader.reporting_worker import ReportingWorker
 from rollcage.loader.silent_faults import FaultWatch
+from rollcage.loader.tally import Tally
 from rollcage.records import log, protocol, words
 from rollcage.records.failure import Failure
 from rollcage.records.protocol import Reply
@@ -42,6 +43,7 @@ class ReplyReader:
         self.blamed = BlamedRecords()
         self.watch: FaultWatch | None = None
         """This is set only until it has seen the first few answers."""
+        self.tally: Tally | None = None
         self._processes, self._recovery, self._rechecks = processes, recovery, rechecks
         self._reporter, self._record, self._pinner, self._iterable = reporter, record, pinner, iterable
 
@@ -62,6 +64,8 @@ class ReplyReader:
                 self._processes.drop_old_standbys(worker)
             if self.watch is not None and not self.watch.note_answer(worker, reply.kind):
                 self.watch = None
+            if self.tally is not None and reply.kind == protocol.BATCH:
+                self.tally.count_batch(reply)
             if self._pinner is not None and reply.kind == protocol.BATCH:
                 task.begin_pinning(self._pinner.submit(reply.body))
         elif reply.kind == protocol.SEEDED:

@@ -120,6 +120,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         saved = None if isinstance(state_dict, Mapping) and not state_dict else settings_check.choose(state_dict)
         if saved is not None:
             settings_check.check(saved, self)
+            saved = settings_check.for_these_workers(saved, self)
         if self._iterator is not None:
             self._iterator._shutdown_workers()  # type: ignore[attr-defined]
         self._leave_epoch()
@@ -137,7 +138,8 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     def _load(self, saved: State) -> None:
         self._earlier_batch = first_use.last_batch_in(saved)
-        first_use.make_generators(self, saved)
+        if not settings_check.seeds_batches(self):
+            first_use.make_generators(self, saved)
         implicit, epoch = ImplicitState(self), saved.epoch
         if epoch is None or epoch.over:
             # This cannot wait for `iter()`: what the loop does to prepare the next epoch has to come on top.

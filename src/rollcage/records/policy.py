@@ -21,6 +21,10 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
 }
 EXCEPTION_FIELDS = ("skip_exceptions", "retry_exceptions")
 MOST_WORKERS = 256
+NEEDS_MAP_STYLE = (
+    "seeding='batch' and max_workers need a map-style dataset, because each worker of an iterable one reads its own "
+    "share of the stream"
+)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -57,6 +57,7 @@ class WorkerConfig:
     iterable: bool
     batched: bool
     num_workers: int
+    """Under `max_workers` this is the most that there can be, as `get_worker_info()` reports it."""
     drop_last: bool = False
     prefetch_factor: int = 2
     base_seed: int = 0
@@ -86,6 +87,8 @@ class WorkerConfig:
     """A scan with guard pages sets this, so that its trials have them too."""
     reports_opening: bool = False
     """If this is true, a stream's worker sends checksums of its first records, by which duplicates are noticed."""
+    seeds_batches: bool = False
+    """If this is true, every task has a seed, and so no generator's state has to be carried over."""
 
     @property
     def users_parts(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ it is a Python literal.
 from __future__ import annotations
 
 import json
+from typing import Annotated
 
 import msgspec
 
@@ -28,6 +29,8 @@ class StoredTaskRun(msgspec.Struct, frozen=True, kw_only=True):
     """These are the states of `random`, NumPy and torch when the first task began."""
     times: int = 1
     seconds: float = 0.0
+    seeds: list[Annotated[int, msgspec.Meta(ge=0)] | None] = []
+    """With `seeding="batch"`, this has the seed of each task."""
 
 
 class Replay(msgspec.Struct, frozen=True, kw_only=True):

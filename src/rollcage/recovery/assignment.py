@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rollcage.recovery.state import PENDING, Worker
+from rollcage.recovery.state import PENDING, Worker, WorkerState
 
 SLOW_SECONDS = 0.1
 """A worker whose last batch took longer than this is not given the tasks of a slow one."""
@@ -58,6 +58,22 @@ def is_worth_relieving(slow: Worker, quick: Sequence[Worker]) -> bool:
     """Return whether to move the tasks that wait behind a slow one. That is of no use where all samples are slow."""
     has_room = any(not other.tasks or other.seconds < SLOW_SECONDS for other in quick)
     return has_room and slow.stuck_on is not slow.tasks[0] and slow.has_only_plain_tasks_waiting
+
+
+def with_most_room(workers: Sequence[Worker], most_tasks: int) -> Worker | None:
+    """Return the worker for the next task where any may take it, or None if none has room.
+
+    One without a process gets a single task, which is what makes recovery start a new one.
+    """
+    chosen, fewest = None, most_tasks
+    for worker in workers:
+        if (tasks := len(worker.tasks)) >= fewest or worker.state is WorkerState.FAILED:
+            continue
+        if not tasks:
+            return worker
+        if worker.is_working and worker.stuck_on is not worker.tasks[0]:
+            chosen, fewest = worker, tasks
+    return chosen
 
 
 def least_busy(workers: Sequence[Worker]) -> Worker:

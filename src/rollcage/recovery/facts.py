@@ -74,6 +74,8 @@ class LoaderFacts(Struct, frozen=True, kw_only=True):
     """How many the training loop has had, in all epochs."""
     loaded_batches: Sequence[Keys] = ()
     """The keys of the last batches of a few workers, starting with this one."""
+    neighbours: Sequence[Keys] = ()
+    """With `seeding="batch"`, the batches around the task's. Stand-ins from those do not depend on timing."""
     spare_keys: Sequence[Any] = ()
     """Samples that are expected to load, as they have in a trial."""
     coming_batches: Sequence[Keys] = ()

@@ -160,9 +160,14 @@ def with_other_stand_ins(facts: Facts) -> Facts:
 
 def other_batches(facts: Facts) -> list[Keys]:
     """Return batches to take controls and stand-ins from. Those that have loaded come first."""
-    loader, known = facts.loader, facts.loader.bad_samples.of_loader
+    loader = facts.loader
     blame = facts.task.attempts.blame if facts.answers.blame is not NoAnswer.NOT_ASKED else None
     batches = [*loader.loaded_batches, (blame and blame.control) or loader.spare_keys, *loader.coming_batches]
+    return _unblamed(facts, batches)
+
+
+def _unblamed(facts: Facts, batches: Sequence[Sequence[Any]]) -> list[Keys]:
+    known = facts.loader.bad_samples.of_loader
     return [good for keys in batches if (good := [key for key in keys if known.blamed(identity(key)) is None])]
 
 
@@ -231,7 +236,7 @@ def _rearranged(effect: _Effect) -> _Effect:
     if _mode(facts) == "replace":
         epoch, edit = facts.loader.bad_samples, facts.edit
         edit = replace(edit, uses_other_batches=edit.uses_other_batches or epoch.of_loader.duplicates_fail)
-        batches = other_batches(facts) if edit.may_need_spares else []
+        batches = [*_unblamed(facts, facts.loader.neighbours), *other_batches(facts)] if edit.may_need_spares else []
         if (laid_out := edit.replaced([key for keys in batches for key in keys if not epoch.is_out(key)])) is None:
             return effect.refused(*_NO_STAND_IN)
     elif not (laid_out := facts.edit.skipped()).rows and facts.loader.in_process_group:

@@ -70,10 +70,12 @@ class Pool:
         limits: HangLimits,
         snapshotted: list[int],
         marking: Marking | None = None,
+        first_workers: int | None = None,
     ) -> None:
         """Start the launcher and the watcher thread.
 
         `snapshotted` has the signatures of failures that need no further snapshot, and the pool adds to it.
+        `first_workers` is how many are about to be started, if that is fewer than there may come to be.
         """
         _torch.require_recognised()
         _stdlib.require_recognised()
@@ -83,7 +85,8 @@ class Pool:
         self.forks = self.start_method == "fork"
         self._limits = limits
         self._tick = min(0.25, max(0.01, limits.quiet / 8))
-        self._identities = [ProcessIdentity.issue() for _ in range(config.num_workers)]
+        self._most_workers, self._first_workers = config.num_workers, first_workers or config.num_workers
+        self._identities = [ProcessIdentity.issue() for _ in range(self._first_workers)]
         self._workers: list[WorkerProcess] = []
         self._observer: weakref.ref[Observer] | None = None
         self._closing = False
@@ -132,8 +135,9 @@ class Pool:
         if isinstance(job, Trial) and any(worker.holds_id(worker_id) for worker in self._workers):
             # The trial gets another id, or its worker_init_fn would overwrite what the running worker keeps under that
             # id. In a distributed job the id is far larger, as the next few may be those of another rank's workers.
-            shift = len(self._identities) if _torch.rank() is None else _BEYOND_ALL_RANKS
-            job = dataclasses.replace(job, worker_id=worker_id + shift, workers=len(self._identities) + shift)
+            shift = self._most_workers if _torch.rank() is None else _BEYOND_ALL_RANKS
+            job = dataclasses.replace(job, worker_id=worker_id + shift, workers=self._most_workers + shift)
+        self._identities += [ProcessIdentity.issue() for _ in range(len(self._identities), worker_id + 1)]
         start = Start(worker_id=worker_id, parent_pid=self.pid, job=job)
         limits = self._limits
         if isinstance(job, Trial) and job.hang_seconds is not None:
@@ -149,7 +153,7 @@ class Pool:
         self._workers = [*(other for other in self._workers if not other.closed), worker]
         self.wake_watcher()
         # This is done once for all the first workers. The watcher thread does it for later ones.
-        if worker_id == len(self._identities) - 1:
+        if worker_id == self._first_workers - 1:
             self._hold_stderr()
         return worker
 

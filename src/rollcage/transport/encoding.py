@@ -82,6 +82,11 @@ class Packed:
         return digests.of_pickle(stream, sums, previous)
 
 
+def size_of(received: ReceivedBatch) -> int:
+    """Return how many bytes of memory the batch takes until it is unpacked."""
+    return len(received[0]) + sum(block[2] if isinstance(block, tuple) else len(block) for block in received[2])
+
+
 def needs_its_worker(received: ReceivedBatch) -> bool:
     """Return whether the batch holds CUDA tensors, for which torch sends only a handle to the worker's memory."""
     return _torch.CUDA_TENSOR_IN_PICKLE in received[0]

@@ -13,6 +13,10 @@ import torch
 from rollcage._torch import reducers
 
 _PLAIN = frozenset({int, str, type(None)})
+_SEEDED = b"s"
+"""With `seeding="batch"`, a task's pickle is followed by the batch's seed and by this byte, with which no pickle ends.
+`pickle.loads` ignores both. So the seed goes wherever the task goes: to a replacement, a trial or a replay."""
+_SEED_BYTES = 8
 
 
 def _by_value(tensor: torch.Tensor) -> Any:
@@ -39,6 +43,15 @@ class TaskPickler:
         pickler.dispatch_table = self._table
         pickler.dump(task)
         return stream.getvalue()
+
+
+def with_seed(pickled: bytes, seed: int | None) -> bytes:
+    return pickled if seed is None else pickled + seed.to_bytes(_SEED_BYTES, "little") + _SEEDED
+
+
+def seed_in(task: bytes) -> int | None:
+    """Return the seed that `with_seed` has given a task, if any."""
+    return int.from_bytes(task[-1 - _SEED_BYTES : -1], "little") if task.endswith(_SEEDED) else None
 
 
 def is_batch(task: object, batched: bool) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 import math
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from rollcage import _torch
 from rollcage.capture import stacks, stream_hints
@@ -19,13 +19,16 @@ from rollcage.transport import digests
 from rollcage.transport.arena import Arena
 from rollcage.transport.collation import direct_collation
 from rollcage.transport.encoding import Packed, Packer
+from rollcage.transport.tasks import seed_in
 from rollcage.worker import exceptions
+from rollcage.worker.batch_seeds import BatchSeeder, derive
 from rollcage.worker.private_generators import PrivateGenerators
 from rollcage.worker.state_reports import StateReport, StateReporter
 from rollcage.worker.status_page import COLLATE, FETCH, INIT, POSITION, REPLAYED, SEND, STAGE, STOP, Stopped, stage_name
 from rollcage.worker.stream_opening import OpeningRecorder
 from rollcage.worker.stream_steps import StreamSteps
 
+_T = TypeVar("_T")
 _LARGEST_UNASKED_STATE = 64 << 20
 """A stream with more bytes of tensors and arrays in its `state_dict` is replayed, unless the user wants states."""
 
@@ -97,8 +100,13 @@ class Fetcher:
         self.stateful = any(map(has_position, self._holders))
         self._loaded: LoadedPosition | None = None
         self._reporter = StateReporter(config)
-        self.generators = PrivateGenerators(reachable_from(config))
+        self._reachable = reachable_from(config)
+        self.generators = PrivateGenerators(self._reachable)
         self.steps = StreamSteps(config, self.generators, status)
+        self.seeder: BatchSeeder | None = None
+        """This is made for the first task that has a seed."""
+        self.redrawn = 0
+        """Any value but 0 gives such tasks other draws than their seeds would."""
 
     def initialise(self, worker_id: int, workers: int | None = None, records_opening: bool = False) -> None:
         """Seed this process and run `worker_init_fn`, as torch's workers do."""
@@ -205,6 +213,22 @@ class Fetcher:
         """Unless `number` is 0, move every generator to another state."""
         random_state.redraw(number)
         self.generators.redraw(number)
+        self.redrawn = number
+
+    def seeded(self, task: bytes, load: Callable[[], _T]) -> _T:
+        """Return what `load` makes of a task, with the generators seeded for that if it has a seed."""
+        if (seed := seed_in(task)) is None:
+            return load()
+        parts = self._config.users_parts
+        if self.seeder is None:
+            self.seeder = BatchSeeder()
+            # `worker_init_fn` may have put new generators into the dataset.
+            self.seeder.take_stock(reachable.find(**parts) if self._has_new_generators() else self._reachable)
+        _torch.set_worker_seed(seed := derive(seed, self.redrawn) if self.redrawn else seed)
+        return self.seeder.load(seed, load, parts)
+
+    def _has_new_generators(self) -> bool:
+        return self._config.worker_init_fn is not None or bool(self.generators.made_here())
 
     def _load_again(self, task: bytes) -> None:
         self.status[REPLAYED] += 1  # A death in here is not evidence against the current task.

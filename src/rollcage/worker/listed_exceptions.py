@@ -85,7 +85,7 @@ class ListedExceptions:
 
     def fetch(self, serial: int, may_edit: bool, task: Any) -> Any:
         """Return the samples of a task. What was left out is reported before they are collated."""
-        self._status[STAGE], self._status[POSITION], self.edited = FETCH, -1, None
+        self._status[STAGE], self._status[POSITION] = FETCH, -1
         if serial != self._serial:
             self._serial, first_states.is_on, first_states.by_id = serial, True, {}
         loop, fetcher = self._loop, self._fetcher

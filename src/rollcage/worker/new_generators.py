@@ -15,7 +15,7 @@ import itertools
 import os
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -59,6 +59,10 @@ class Made(NamedTuple):
     def seed(self) -> str:
         """Return the seed as text, which is the same for all generators that the operating system has seeded."""
         return repr(list(map(_plain_seed, self.arguments)))
+
+    @property
+    def has_seed(self) -> bool:
+        return any(_plain_seed(argument) is not None for argument in self.arguments)
 
 
 def _plain_seed(seed: Any) -> object:
@@ -113,23 +117,54 @@ def in_use() -> list[Made]:
     return list(made.values())
 
 
+_METHODS: tuple[tuple[Any, str], ...] = (
+    (torch.Generator, "seed"),
+    *((kind, "__init__") for kind in (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)),
+    # The functions of `random` are bound to their methods already, but they call that of the base class.
+    (random.Random.__base__, "seed"),
+    (np.random.RandomState, "seed"),
+    (torch.Generator, "manual_seed"),
+)
+_watchers = 0
+
+
 @functools.cache
 def watch() -> bool:
     """Install the wrappers for the rest of this process, and return whether they work."""
-    constructors = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
-    # The functions of `random` are bound to their methods already, but they call that of the base class.
-    seeders = (random.Random.__base__, "seed"), (np.random.RandomState, "seed"), (torch.Generator, "manual_seed")
-    _wrap(torch.Generator, "seed")
-    wrapped = [_wrap(kind, "__init__") for kind in constructors] + [_wrap(kind, name) for kind, name in seeders]
+    global _watchers
+    _watchers += 1
+    wrapped = [_put(kind, name, wrapper) for kind, name, wrapper, _ in _wrappers()]
     bits = np.random.PCG64(0)
     examples = [random.Random(0), np.random.Generator(bits), np.random.RandomState(bits), torch.Generator()]
     noticed = [made.pop(id(one), None) for one in examples]
     return all(wrapped) and None not in noticed
 
 
-def _wrap(kind: Any, name: str) -> bool:
-    """Make one method of a class record its generator in `made`, and return whether that was possible."""
-    original = getattr(kind, name)
+@contextlib.contextmanager
+def watching() -> Iterator[None]:
+    """Install the wrappers only for the time being, as the training process should have its classes unchanged."""
+    global _watchers
+    _watchers += 1
+    try:
+        for kind, name, wrapper, _ in _wrappers() if _watchers == 1 else ():
+            _put(kind, name, wrapper)
+        yield
+    finally:
+        _watchers -= 1
+        if not _watchers:
+            made.clear()
+            for kind, name, _, own in _wrappers():
+                _put(kind, name, own)
+
+
+@functools.cache
+def _wrappers() -> list[tuple[Any, str, Any, Any]]:
+    """Return each class and method's name, with its wrapper and with what the class itself has under that name."""
+    return [(kind, name, _wrapper(getattr(kind, name), name), vars(kind).get(name)) for kind, name in _METHODS]
+
+
+def _wrapper(original: Any, name: str) -> Any:
+    """Return a method that does as the original does, and records its generator in `made`."""
 
     @functools.wraps(original)
     def wrapper(self: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -146,12 +181,20 @@ def _wrap(kind: Any, name: str) -> bool:
                 in_use()
         return result
 
+    return wrapper
+
+
+def _put(kind: Any, name: str, method: Any) -> bool:
+    """Set a method of a class, or with None remove it, and return whether that was possible."""
     flags = ctypes.c_ulong.from_address(id(kind) + _FLAGS_OFFSET)
     if flags.value != kind.__flags__:
         return False
     immutable = flags.value & _IMMUTABLE
     flags.value &= ~_IMMUTABLE
-    setattr(kind, name, wrapper)
+    if method is not None:
+        setattr(kind, name, method)
+    elif name in vars(kind):
+        delattr(kind, name)
     flags.value |= immutable
     if name == "__init__":
         ctypes.c_void_p.from_address(id(kind) + _VECTORCALL_OFFSET).value = None
@@ -163,11 +206,20 @@ def _acts_for_its_caller(frame: FrameType) -> bool:
     return module in _COPYING or name in _INLINED or (module, name) == (__name__, "wrapper")
 
 
-def _place(frame: FrameType | None) -> str | None:
-    """Return where the call came from, or None if that has nothing to do with the data."""
+def _caller(frame: FrameType | None) -> FrameType | None:
     while frame is not None and _acts_for_its_caller(frame):
         frame = frame.f_back
-    if frame is None:
+    return frame
+
+
+def calling_line() -> int:
+    """From within `on_seeded`, return the number of the line that has made or seeded the generator."""
+    return frame.f_lineno if (frame := _caller(sys._getframe(2))) else 0
+
+
+def _place(frame: FrameType | None) -> str | None:
+    """Return where the call came from, or None if that has nothing to do with the data."""
+    if (frame := _caller(frame)) is None:
         return None
     module = str(frame.f_globals.get("__name__"))
     if module != __name__ and module.partition(".")[0] in _NOT_THE_DATASETS:  # `watch` makes examples here.

@@ -21,6 +21,7 @@ from rollcage.machine.processes import ExitWatch
 from rollcage.records import protocol
 from rollcage.records.exception_types import Origin
 from rollcage.records.protocol import UNCHANGED, Descriptors, RandomState, Resume, Start, Trial, WorkerConfig
+from rollcage.records.streams import WorkerWarning
 from rollcage.recovery import events
 from rollcage.recovery.history import batches_to_check_of
 from rollcage.transport import digests, encoding
@@ -128,6 +129,7 @@ class TaskServer:
         self._save_due = self._seconds = 0.0
         self._limit: MemoryLimit | None = None
         self._growth: str | None = None
+        self._seeders_warning: str | None = None
         self._standbys: StandbyMaker | None = None
 
     def run(self) -> Descriptors | None:
@@ -195,7 +197,7 @@ class TaskServer:
             self._init_error = error_reply.encode(error, self._id)
         else:
             self._resumer.catch_up(resume)
-            for reason in fetcher.what_is_not_carried() if resume.checkpoint is not None else ():
+            for reason in fetcher.what_is_not_carried() if resume.checkpoint and not config.seeds_batches else ():
                 self._replies.send(protocol.NOTE, body=reason)
             self._first_sample, fetcher.on_first_sample = resume.first_sample, self._tell_first_sample
         if self._first_sample is None:
@@ -305,13 +307,8 @@ class TaskServer:
             if order == protocol.TASK_UNFILTERED and self._raised is not None and self._raised[0] == serial:
                 kind, body = protocol.ERROR, self._raised[1]
                 self._listed.restore(self._raised[2])
-            elif self._lists_exceptions:
-                fetch = functools.partial(self._listed.fetch, serial, order == protocol.TASK)
-                self._listed.edited = None
-                kind, body = (
-                    protocol.BATCH,
-                    encoding.place_buffers(fetcher.load(pickle.loads(task), fetch), self._arena),
-                )
+            elif self._lists_exceptions or self._config.seeds_batches:
+                kind, body = protocol.BATCH, encoding.place_buffers(self._make(serial, task, order), self._arena)
             else:
                 kind, body = protocol.BATCH, encoding.place_buffers(self._load(pickle.loads(task)), self._arena)
         except Exhausted:
@@ -324,6 +321,7 @@ class TaskServer:
                 return kind
         seconds = self._seconds = time.perf_counter() - began
         self._save_due -= seconds
+        fetcher.redrawn = 0
         saved: bytes | None = None
         self._growth = self._limit.check(seconds) if self._limit is not None and kind == protocol.BATCH else None
         if not fetcher.stateful:
@@ -344,6 +342,21 @@ class TaskServer:
         self._report_state(kind)
         self._replies.send(kind, serial, body, self._random_changes(), saved, digests.reported(fetcher.digest), seconds)
         return protocol.OVER_MEMORY if self._growth and saved is not None else kind
+
+    def _make(self, serial: int, task: bytes, order: int) -> encoding.Packed:
+        """Make a batch of a map-style dataset whose policy lists exceptions, or seeds each batch."""
+        fetcher, listed = self._fetcher, self._listed
+
+        def load() -> encoding.Packed:  # If it is called again, the samples that it has left out stay out.
+            fetch = functools.partial(listed.fetch, serial, order == protocol.TASK and listed.edited is None)
+            return fetcher.load(pickle.loads(listed.edited or task), fetch if self._lists_exceptions else None)
+
+        listed.edited = None
+        packed = fetcher.seeded(task, load)
+        if fetcher.seeder is not None and fetcher.seeder.warning != self._seeders_warning:
+            self._seeders_warning = fetcher.seeder.warning
+            self._replies.send(protocol.NOTE, body=WorkerWarning(self._seeders_warning or ""))
+        return packed
 
     def _report_opening(self, opening: OpeningRecorder) -> None:
         while opening.reports:
@@ -390,7 +403,7 @@ class TaskServer:
         return saved
 
     def _random_state(self) -> RandomState:
-        return self._fetcher.generators.capture_with_global()
+        return UNCHANGED if self._config.seeds_batches else self._fetcher.generators.capture_with_global()
 
     def _random_changes(self) -> RandomState:
         before, self._reported = self._reported, self._random_state()

@@ -126,7 +126,7 @@ class TrialRun:
             for number, (_, task) in enumerate(zip(self._turns(), self._tasks(), strict=False), 1):
                 self.status[SERIAL] = number
                 try:
-                    self._load(pickle.loads(task))
+                    fetcher.seeded(task, partial(self._load_pickled, task))
                 except Exhausted:
                     self._note_checksums(None)
                     if not trial.rounds_until:
@@ -165,7 +165,8 @@ class TrialRun:
         trial = self.trial
         return itertools.islice(in_turn(), trial.rounds_until or None)
 
-    def _load(self, task: object) -> None:
+    def _load_pickled(self, pickled: bytes) -> None:
+        task = pickle.loads(pickled)
         fetch: Callable[[Any], Any] = self.fetcher.fetch
         if self._check_blocks is not None:
             fetch = guard_pages.checking(fetch, all_blocks=True)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from rollcage.loader.read_ahead import SampledTask
 from rollcage.loader.resume.recorder import StepLog, StepPosition, TaskOrigin
 from rollcage.loader.resume.state_format import Counters, GeneratorStates
 from rollcage.recovery.bad_samples import EpochBadSamples
@@ -35,7 +36,7 @@ class EpochPosition(NamedTuple):
     batches: int
     over: bool = False
     steps: StepPosition = StepPosition()
-    pending: tuple[Task | PendingTask, ...] = ()
+    pending: tuple[Task | PendingTask | SampledTask, ...] = ()
     histories: tuple[History, ...] = ()
     ended: tuple[int, ...] = ()
     turn: int = 0

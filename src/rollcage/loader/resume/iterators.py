@@ -12,18 +12,21 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from rollcage import _torch
 from rollcage.dataset.loaded_position import LoadedPosition
-from rollcage.dataset.parts import state_holders
+from rollcage.dataset.parts import has_position, state_holders
+from rollcage.loader.any_worker import AnyWorkerDispatcher
 from rollcage.loader.dispatcher import Dispatcher
 from rollcage.loader.epoch import Epoch
 from rollcage.loader.in_process import InProcessIterator
 from rollcage.loader.iterator import MultiprocessIterator
+from rollcage.loader.read_ahead import ReadAhead, SampledTask
 from rollcage.loader.record import LoaderRecord
 from rollcage.loader.resume import known_bad, saved_workers
 from rollcage.loader.resume.epoch_progress import EpochPosition, PendingTask, Progress
 from rollcage.loader.resume.implicit_state import ImplicitState, of_datasets
 from rollcage.loader.resume.recorder import StepPosition, StepRecorder, TaskOrigin
-from rollcage.loader.resume.state_format import GeneratorStates, State
+from rollcage.loader.resume.state_format import GeneratorStates, SavedEpoch, State
 from rollcage.loader.resume.steppers import SamplerStepper, StreamStepper, states_or_error
+from rollcage.records import log, words
 from rollcage.records.incident import WorkerError
 from rollcage.records.policy import Policy
 from rollcage.records.protocol import WorkerConfig
@@ -39,6 +42,25 @@ class ReplayedState:
     recorder: StepRecorder | None
     pending: list[Any]
     """The keys that the replay gave for each task whose batch the training loop has not had."""
+
+    def read_ahead(self) -> ReadAhead:
+        """Return the pending tasks of a loader with `seeding="batch"`."""
+        saved, checkpoint = self.state.epoch, self.recorder.position.latest.checkpoint if self.recorder else None
+        assert saved is not None
+        pending = [
+            SampledTask(keys, task.number, TaskOrigin(task.step, checkpoint))
+            for task, keys in zip(saved.pending, self.pending, strict=True)
+        ]
+        return ReadAhead(saved.base_seed, saved.tasks, pending)
+
+
+def _warn_of_unsaved_state(dataset: Any) -> None:
+    if (holder := next(filter(has_position, state_holders(dataset)), None)) is not None:
+        text = (
+            f"with seeding='batch', {type(holder).__name__}.state_dict() is not taken in the workers. A resume is "
+            "exact only if no batch depends on what its worker has loaded before, apart from random generators."
+        )
+        log.say_once(text, words.printable(text))
 
 
 class _InertLoader:
@@ -113,11 +135,19 @@ class SavableWorkerIterator(_TracksProgress, MultiprocessIterator):
         self._implicit = ImplicitState(loader)
         super().__init__(loader if replayed is None else _InertLoader(loader), policy, record)  # type: ignore[arg-type]
 
+    def _open(self, loader: DataLoader[Any]) -> None:
+        if self._seeds_batches and self._replayed is None:  # Then it is torch's constructor that starts the sampler.
+            self._begin_recording(loader)
+        super()._open(loader)
+
     def _prepare_workers(self, config: WorkerConfig) -> tuple[WorkerConfig, list[Worker]]:
-        config, workers = super()._prepare_workers(dataclasses.replace(config, always_save=True))
+        config, workers = super()._prepare_workers(dataclasses.replace(config, always_save=not self._seeds_batches))
+        if self._seeds_batches:
+            _warn_of_unsaved_state(config.dataset)
         if self._replayed is not None and (saved := self._replayed.state.epoch) is not None:
             config = dataclasses.replace(config, base_seed=saved.base_seed, shared_seed=saved.shared_seed)
-            workers = saved_workers.read(saved, config.iterable)
+            self._base_seed = saved.base_seed
+            workers = workers if self._seeds_batches else saved_workers.read(saved, config.iterable)
         self._seeds = config.base_seed, config.shared_seed
         self._at_worker_start = of_datasets(self._implicit.counters())
         return config, workers
@@ -131,15 +161,24 @@ class SavableWorkerIterator(_TracksProgress, MultiprocessIterator):
                 self._shutdown_workers()
                 raise
             return
-        self._implicit = implicit = ImplicitState(loader)
-        self._counters = implicit.counters()
-        self._stepper = SamplerStepper(implicit.samplers)
-        self._recorder = None if self._iterable else StepRecorder.blank(self._stepper, implicit)
+        if not (first_iter and self._seeds_batches):
+            self._begin_recording(loader)
         super()._reset(loader, first_iter)
         self._publish(over=False)
 
+    def _begin_recording(self, loader: DataLoader[Any]) -> None:
+        self._implicit = implicit = ImplicitState(loader)
+        self._counters = implicit.counters()
+        self._stepper = SamplerStepper(implicit.samplers)
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        self._recorder = None if is_stream else StepRecorder.blank(self._stepper, implicit)
+
+    def _new_read_ahead(self) -> ReadAhead:
+        self._seeds = int(self._base_seed), None
+        return super()._new_read_ahead() if self._replayed is None else self._replayed.read_ahead()
+
     def _continue(self, replayed: ReplayedState) -> None:
-        """Go on with a saved epoch. Each task that was pending goes again to the worker that had it."""
+        """Go on with a saved epoch."""
         saved, dispatcher, recorder = replayed.state.epoch, self._dispatcher, replayed.recorder
         assert saved is not None and dispatcher is not None
         self._recorder, self._counters = recorder, saved.counters
@@ -149,7 +188,16 @@ class SavableWorkerIterator(_TracksProgress, MultiprocessIterator):
             self._index_sampler = self._implicit.samplers[0]
         self._begin_epoch(dispatcher)
         known_bad.continue_epoch(replayed.state, self._epoch)
-        checkpoint = recorder.position.latest.checkpoint if recorder else None
+        if isinstance(dispatcher, AnyWorkerDispatcher):
+            dispatcher.give_out()
+        else:
+            self._submit_pending(replayed, saved, dispatcher)
+        self._num_yielded, self._replayed = saved.batches, None
+        self._publish(over=False)
+
+    def _submit_pending(self, replayed: ReplayedState, saved: SavedEpoch, dispatcher: Dispatcher) -> None:
+        """Give each task that was pending to the worker that had it."""
+        checkpoint = replayed.recorder.position.latest.checkpoint if replayed.recorder else None
         all_keys = [self._next_index() for _ in saved.pending] if self._iterable else replayed.pending
         for task, keys in zip(saved.pending, all_keys, strict=True):
             edit = None
@@ -159,8 +207,6 @@ class SavableWorkerIterator(_TracksProgress, MultiprocessIterator):
         dispatcher.assignment.begin_at(saved.turn)
         for worker_id in saved.ended:
             dispatcher.workers[worker_id].set_active(False)
-        self._num_yielded, self._replayed = saved.batches, None
-        self._publish(over=False)
 
     def _begin_epoch(self, dispatcher: Dispatcher) -> None:
         if self._recorder is not None and self._replayed is None:
@@ -187,11 +233,13 @@ class SavableWorkerIterator(_TracksProgress, MultiprocessIterator):
     def _epoch_position(self, over: bool) -> EpochPosition | None:
         if (dispatcher := self._dispatcher) is None or (dispatcher.closed and not over):
             return None
-        workers = dispatcher.workers
+        workers, steps = dispatcher.workers, self._recorder.position if self._recorder else StepPosition()
+        if (ahead := self._epoch.read_ahead) is not None:
+            return EpochPosition(self._batches, over, steps, (*dispatcher.queue, *ahead.waiting), tasks=ahead.sampled)
         return EpochPosition(
             self._batches,
             over,
-            self._recorder.position if self._recorder else StepPosition(),
+            steps,
             tuple(dispatcher.queue),
             tuple([worker.taken_history for worker in workers]),
             tuple([worker.id for worker in workers if not worker.is_active]) if self._iterable else (),
@@ -226,6 +274,8 @@ class SavableInProcessIterator(_TracksProgress, InProcessIterator):
             self._recorder = StepRecorder.blank(stepper, implicit)
             super().__init__(loader, policy, record)
             stepper.adopt(self._dataset_fetcher if iterable else self._sampler_iter)
+            if self._seeding is not None:
+                super()._begin_reading_ahead()
         else:
             assert replayed.state.epoch is not None
             super().__init__(_InertLoader(loader), policy, record)  # type: ignore[arg-type]
@@ -234,9 +284,13 @@ class SavableInProcessIterator(_TracksProgress, InProcessIterator):
         if iterable:
             self._dataset_fetcher = _RecordedFetcher(self._recorder)
         epoch = self._epoch
-        progress = Progress(epoch.number, counters, 0, self._shared_seed, self._recorder.step_log, epoch.bad_samples)
+        seeds = int(self._base_seed) if self._seeding else 0, self._shared_seed
+        progress = Progress(epoch.number, counters, *seeds, self._recorder.step_log, epoch.bad_samples)
         self._start_at(progress, replayed.state if replayed else None)
         self._publish(over=False)
+
+    def _begin_reading_ahead(self) -> None:
+        """Do nothing yet, because the sampler's steps cannot be recorded before torch's constructor has returned."""
 
     def _continue(self, loader: DataLoader[Any], replayed: ReplayedState) -> None:
         saved = replayed.state.epoch
@@ -246,7 +300,11 @@ class SavableInProcessIterator(_TracksProgress, InProcessIterator):
         self._dataset_kind, self._index_sampler = loader._dataset_kind, loader._index_sampler
         sampling = self._index_sampler, self._auto_collation, self._dataset
         self._epoch = Epoch(self._epoch.number, self._policy, self._record, *sampling)
+        self._epoch.read_ahead = replayed.read_ahead() if self._seeding else None
         known_bad.continue_epoch(replayed.state, self._epoch)
+        if self._seeding is not None:
+            self._base_seed = saved.base_seed
+            return
         self._last_good = list(saved.last_good[0])
         origins = [TaskOrigin(task.step, self._recorder.position.latest.checkpoint) for task in saved.pending]
         self._pending.extend(zip(origins, replayed.pending, strict=True))
@@ -259,6 +317,7 @@ class SavableInProcessIterator(_TracksProgress, InProcessIterator):
         else:
             task, origin = self._recorder.step(), self._recorder.position.latest
         self._origins.append(origin)
+        self._origin = origin
         if not self._is_filtering() and (not self._auto_collation or isinstance(task, Sized)):
             self._last_tried = keys_in(task, self._auto_collation)
         return task
@@ -274,6 +333,8 @@ class SavableInProcessIterator(_TracksProgress, InProcessIterator):
         return batch
 
     def _epoch_position(self, over: bool) -> EpochPosition:
+        if (read := self._epoch.read_ahead) is not None:
+            return EpochPosition(self._batches, over, self._recorder.position, tuple(read.waiting), tasks=read.sampled)
         ahead = list(self._origins)[-len(self._ahead) :] if self._ahead else []
         return EpochPosition(
             self._batches,

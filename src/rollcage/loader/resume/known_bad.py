@@ -58,7 +58,8 @@ def count_left_out(epoch: EpochBadSamples, written: Sequence[SavedBadSample]) ->
 def continue_epoch(saved: State, epoch: Epoch) -> None:
     """Give a new epoch the counts of the saved one."""
     assert saved.epoch is not None
-    epoch.continue_after(saved.epoch.tasks)
+    # Tasks that have been read ahead are counted as they are loaded or given to a worker.
+    epoch.continue_after(saved.epoch.tasks - (len(epoch.read_ahead.waiting) if epoch.read_ahead else 0))
     if epoch.mode != "raise":
         epoch.bad_samples.continue_with([one.key for one in saved.bad_samples if one.this_epoch], saved.epoch.left_out)
 

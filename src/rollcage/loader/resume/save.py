@@ -10,6 +10,7 @@ import msgspec
 from torch.utils.data import DataLoader, IterableDataset
 
 from rollcage.dataset.parts import has_position, state_holders
+from rollcage.loader.read_ahead import SampledTask
 from rollcage.loader.record import LoaderRecord
 from rollcage.loader.resume import known_bad, lightning, parent_dataset, recorder, saved_workers, settings_check
 from rollcage.loader.resume.epoch_progress import EpochPosition, Latest, Progress
@@ -148,7 +149,9 @@ def _write_epoch(
     progress: Progress, position: EpochPosition, over: bool, as_built: Counters, left_out: int
 ) -> SavedEpoch:
     pending = [
-        SavedTask(
+        SavedTask(step=task.origin.step, number=task.number)
+        if isinstance(task, SampledTask)
+        else SavedTask(
             step=task.origin.step, worker=task.worker_id, number=task.number or 0, edit=known_bad.write_edit(task.edit)
         )
         for task in position.pending

@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -14,9 +15,11 @@ from rollcage import _torch
 from rollcage.loader.resume import state_format
 from rollcage.loader.resume.implicit_state import samplers_of
 from rollcage.loader.resume.state_format import State, refusal
+from rollcage.records import settings
 from rollcage.records.words import counted
 
-_OF_LOADER = ("batch_size", "drop_last", "num_workers", "prefetch_factor", "persistent_workers")
+_OF_LOADER = ("batch_size", "drop_last")
+_OF_WORKERS = ("num_workers", "prefetch_factor", "persistent_workers")
 _OF_SAMPLER = ("rank", "num_replicas", "batch_size", "drop_last", "shuffle", "replacement", "num_samples")
 
 
@@ -31,6 +34,20 @@ def _ranks() -> int:
     return int(given) if given.isdigit() else 1
 
 
+def seeds_batches(loader: DataLoader[Any]) -> bool:
+    policy = settings.effective_policy(getattr(loader, "policy", None))
+    return policy.seeding == "batch" and not isinstance(loader.dataset, IterableDataset)
+
+
+def for_these_workers(saved: State, loader: DataLoader[Any]) -> State:
+    """Return the state as a loader would have saved it that has workers if this one has, and none if it has none."""
+    states = saved.dataset or saved.parent_dataset
+    if not states or not seeds_batches(loader):
+        return saved
+    in_process, for_workers = ([], states) if loader.num_workers else (states, [])
+    return msgspec.structs.replace(saved, dataset=in_process, parent_dataset=for_workers)
+
+
 def describe(loader: DataLoader[Any]) -> dict[str, Any]:
     """Return the settings that decide which batches come. States hold these keys, so they must not be reworded."""
     found: dict[str, Any] = {"the number of ranks": _ranks(), "the dataset": type(loader.dataset).__name__}
@@ -38,6 +55,7 @@ def describe(loader: DataLoader[Any]) -> dict[str, Any]:
         with contextlib.suppress(TypeError):
             found["the dataset's length"] = len(loader.dataset)  # type: ignore[arg-type]
     found |= {name: getattr(loader, name) for name in _OF_LOADER}
+    found |= {"seeding": "batch"} if seeds_batches(loader) else {name: getattr(loader, name) for name in _OF_WORKERS}
     found["in_order"] = getattr(loader, "in_order", True)
     found["generator"] = None if loader.generator is None else "given"
     if not isinstance(loader.dataset, IterableDataset):
@@ -71,6 +89,9 @@ def check(saved: State, loader: DataLoader[Any]) -> None:
             "unless on_save_checkpoint gathers them, as rollcage's docs/frameworks.md shows."
         )
     here = describe(loader)
+    if (seeding := saved.settings.get("seeding", "worker")) != here.get("seeding", "worker"):
+        remedy = "Give it Policy(seeding='batch')" if seeding == "batch" else "Leave out seeding and max_workers"
+        raise refusal(f"it was taken with seeding={seeding!r}. {remedy}, or load {{}} to begin a new epoch.")
     names = [name for name in {**saved.settings, **here} if saved.settings.get(name) != here.get(name)]
     if names:
         changes = "; ".join(f"{name} was {saved.settings.get(name)} and is {here.get(name)}" for name in names[:4])

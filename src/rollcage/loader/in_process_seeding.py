@@ -1,0 +1,49 @@
+"""Seeds each batch of a loader without workers as a worker would, and leaves the training loop's generators alone."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader
+
+from rollcage.dataset import reachable
+from rollcage.loader.record import LoaderRecord
+from rollcage.records import log, words
+from rollcage.records.policy import Policy
+from rollcage.worker.batch_seeds import BatchSeeder, derive
+
+_T = TypeVar("_T")
+
+_seeders: dict[int, BatchSeeder] = {}
+"""This has each loader's seeder by the id of its record, as the generators that a dataset makes outlast an epoch."""
+
+
+class SeedingInProcess:
+    """Implements `seeding="batch"` for one iterator."""
+
+    def __init__(self, loader: DataLoader[Any], policy: Policy, record: LoaderRecord) -> None:
+        self.seed = 0
+        """The seed of the batch in hand."""
+        self._parts = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
+        if id(record) not in _seeders:
+            _seeders[id(record)] = BatchSeeder()
+            weakref.finalize(record, _seeders.pop, id(record)).atexit = False
+        self._seeder = _seeders[id(record)]
+        self._seeder.take_stock(reachable.find(**self._parts))
+        if policy.max_workers is not None:
+            text = words.printable(
+                f"{record.describe(loader.dataset)} gets no workers from max_workers, because with num_workers=0 its "
+                "dataset may rely on running in the training process. To have them added, start from num_workers=1."
+            )
+            log.say_once(text, text)
+
+    def load(self, load: Callable[[], _T], redraw: int = 0) -> _T:
+        """Return what `load` makes. Any `redraw` but 0 gives it other draws than the batch's own."""
+        seeder = self._seeder
+        with seeder.leaving_no_trace():
+            batch = seeder.load(derive(self.seed, redraw) if redraw else self.seed, load, self._parts)
+        if seeder.warning is not None:
+            log.say_once(seeder.warning, words.printable(seeder.warning))
+        return batch
