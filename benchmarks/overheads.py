@@ -1,9 +1,11 @@
 """Measures what rollcage costs besides loading: a process's start, the help, a bad sample, and listing a full store.
 
-With the argument `convictions`, it measures only the time that a bad sample takes under each start method.
+With the argument `convictions`, it measures only the time that a bad sample takes under each start method. With
+`watching`, it measures only what `top`, `statistics()` and the summary on waiting cost a job that nobody looks at.
 """
 
 import ctypes
+import hashlib
 import itertools
 import logging
 import os
@@ -12,7 +14,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,7 +25,10 @@ import torch
 from figures import spread
 
 import rollcage
+from rollcage.loader.record import LoaderRecord
 from rollcage.records.store import Store
+
+WATCHED_SECONDS = 120
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -106,15 +113,66 @@ def listing(folder: Path) -> None:
     row("`rollcage show` on 10,000 incidents, each with a snapshot", seconds, "About 1,000")
 
 
+class Decoded(torch.utils.data.Dataset):
+    def __len__(self) -> int:
+        return 10**6
+
+    def __getitem__(self, index: int) -> int:
+        return hashlib.pbkdf2_hmac("sha256", b"", b"", 5000)[0]
+
+
+def watched_job() -> None:
+    """Wait for two busy workers, and print the seconds of CPU of the monitor's thread and of py-spy."""
+
+    def of_children() -> float:
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return usage.ru_utime + usage.ru_stime
+
+    batches = iter(rollcage.DataLoader(Decoded(), 8, num_workers=2))
+    began, before = time.monotonic(), of_children()
+    while time.monotonic() - began < WATCHED_SECONDS:
+        next(batches)
+    (monitor,) = (thread for thread in threading.enumerate() if thread.name == "rollcage-monitor")
+    print(time.clock_gettime(time.pthread_getcpuclockid(monitor.ident)), of_children() - before)
+
+
+def watching() -> None:
+    """Add up CPU time, because a difference of under 1% in a job's speed is lost in the noise."""
+    job = [sys.executable, __file__, "watched-job"]
+    for how, prefix in [("by itself", []), ("under `run`", [sys.executable, "-m", "rollcage", "run"])]:
+        printed = subprocess.run([*prefix, *job], capture_output=True, text=True, check=True).stdout
+        each_second = sum(map(float, printed.split())) / WATCHED_SECONDS
+        row(f"CPU in each second for watching a job that waits, {how}", [each_second], "Under 10")
+
+    class Unwatched(LoaderRecord):
+        def count_call(self, seconds: float, batches: int) -> None:
+            self.seconds_waited += seconds
+            self.batches += batches
+
+    def calls(record: LoaderRecord) -> float:
+        record.pace.begin_epoch(0, 0.0)
+        return timeit.timeit("count(0.0, 1)", number=10**6, globals={"count": record.count_call})
+
+    row(
+        "Added to a million batches for that",
+        [calls(LoaderRecord("")) - calls(Unwatched("")) for _ in range(5)],
+        "Under 200",
+    )
+
+
 if __name__ == "__main__":
+    if sys.argv[1:] == ["watched-job"]:
+        watched_job()
+        sys.exit()
     logging.getLogger("rollcage").setLevel(logging.ERROR)
     print("| Cost | Milliseconds, median (range) | Target |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["ROLLCAGE_DIR"] = scratch
-        if sys.argv[1:] == ["convictions"]:
-            convictions()
+        if sys.argv[1:] in (["convictions"], ["watching"]):
+            {"convictions": convictions, "watching": watching}[sys.argv[1]]()
             sys.exit()
         start_up()
         help_texts()
         convictions()
         listing(Path(scratch, "many"))
+        watching()

@@ -130,12 +130,14 @@ SIGNATURES = {
     "samples": "(iterable, key=None)",
     "scan": "(target, *, workers=None, limit=None, out=None, ray=None, hang_timeout='auto', start_method=None, "
     "restart=False, guard=False)",
+    "statistics": "()",
     "why": "(target, incident=None, *, budget=120.0)",
 }
 COMMANDS = {
     "run": "COMMAND... --on-bad-sample= --max-bad-samples= --max-retries= --hang-timeout= --skip-exceptions= "
     "--on-broken-stream= --start-method= --investigate= --max-worker-memory= --quarantine= --retry-exceptions= "
     "--seeding= --max-workers= --watch-only --core --drill",
+    "top": "--json",
     "show": "[ID] --json --html= --locals --quarantine=",
     "why": "TARGET --incident= --budget= --json",
     "scan": "TARGET --workers= --limit= --out= --hang-timeout= --start-method= --ray= --restart --guard --json",
@@ -166,7 +168,8 @@ FIELDS = {
     "profile's library": "sha256 package intact",
     "comparison": "differences hidden not_compared",
     "difference": "what bad good note fix on_stack",
-    "statistics": "batches restarts samples_left_out seconds_waited",
+    "statistics": "batches restarts samples_left_out seconds_waited batches_per_second waiting_share workers "
+    "workers_computing workers_waiting worker_memory_bytes longest_sample_seconds loader_number",
 }
 
 
@@ -256,7 +259,7 @@ def test_the_demo_kills_torch_and_names_the_damaged_files(tmp_path, ordinary_int
     assert "The job ended with exit status 1." in demo.stdout
     assert sorted(re.findall(r"path='.*/(\d+)\.npy'", demo.stdout)) == ["0087", "0342", "0518"]
     assert re.findall(r"(\d+)\.npy", demo.stdout.partition("The damaged files:")[2]) == ["0342", "0518", "0087"]
-    _, shown = (block.text for block in blocks("README.md") if block.language == "text")
+    (shown,) = (block.text for block in blocks("README.md") if block.text.startswith("== from torch"))
     # Which message torch gives is a race: it may first fail to fetch a batch's memory from the dead worker's socket.
     usual = "RuntimeError: DataLoader worker (pid 1) is killed by signal: Segmentation fault."
     output = re.sub(

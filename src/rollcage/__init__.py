@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from rollcage.checker.check import check
     from rollcage.inject.install import install
     from rollcage.loader.dataloader import DataLoader
+    from rollcage.loader.record import statistics
     from rollcage.loader.stateful import StatefulDataLoader
     from rollcage.loader.why import why
     from rollcage.records.incident import Incident, WorkerError
@@ -31,6 +32,7 @@ __all__ = [
     "install",
     "samples",
     "scan",
+    "statistics",
     "why",
 ]
 
@@ -46,6 +48,7 @@ _HOMES = {
     "install": "inject.install",
     "samples": "worker.samples",
     "scan": "scanner.scan",
+    "statistics": "loader.record",
     "why": "loader.why",
 }
 

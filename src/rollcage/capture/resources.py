@@ -84,6 +84,10 @@ class MemoryHistory:
             return 0
         return max(0, anonymous_bytes(pid) - self._baseline[0], unshared_bytes(pid) - self._baseline[1])
 
+    def latest_unshared(self, pid: int) -> int:
+        """Return the unshared memory as it was last measured, and measure it only if it never was."""
+        return unshared_bytes(pid) if self._unshared is None else self._unshared
+
     @property
     def points(self) -> list[tuple[float, int]]:
         return self._kept + self._latest

@@ -8,6 +8,7 @@ import click
 
 _SUMMARIES = {
     "run": "Run a job with its loaders protected and its crashes reported.",
+    "top": "Show how fast the running loaders are, and what each worker does.",
     "show": "List the stored incidents, or print one in full.",
     "why": "Find the cause of an incident by trials, and give the fix.",
     "scan": "Load every sample, and list those that crash, hang or raise.",

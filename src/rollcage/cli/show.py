@@ -44,7 +44,7 @@ def show(incident_id: str | None, as_json: bool, html: str | None, with_locals: 
     click.get_current_context().call_on_close(gc.enable)
     store = Store(default_directory())
     try:
-        incidents, problems = store.load()
+        incidents, problems = store.load(brief=not as_json and incident_id is None and html is None)
     except OSError as error:
         raise click.ClickException(
             f"cannot read {store.directory}: {error.strerror}. Set ROLLCAGE_DIR to the folder that the job used."

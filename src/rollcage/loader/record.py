@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+import os
 import sys
 import time
+import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from rollcage.loader.pace import Pace
+from rollcage.machine.processes import is_computing
 from rollcage.records import log, messages
 from rollcage.records.descriptions import LoaderDescription
 from rollcage.records.incident import Frame, Incident
@@ -21,6 +26,7 @@ from rollcage.recovery.searches import FailureGroup
 
 if TYPE_CHECKING:
     from rollcage.diagnose.context import FailureContext
+    from rollcage.loader.sightings import Watch
 
 _PICKLE_VERSION = 1
 _MOST_GROUPS = 64
@@ -28,6 +34,18 @@ _PLAIN_FIELDS = (
     "built_at description epochs drilled batches restarts samples_left_out seconds_waited unexplained_crashes "  # noqa: SIM905
     "snapshotted".split()
 )
+
+_numbers = itertools.count()
+_records: weakref.WeakValueDictionary[int, LoaderRecord] = weakref.WeakValueDictionary()
+
+
+def statistics() -> list[Statistics]:
+    """Return the statistics of each loader of this process, in the order in which they were built.
+
+    A loader of torch's own class is included under `rollcage run` and after `install()`.
+    """
+    records = (reference() for reference in _records.valuerefs())
+    return [record.statistics() for record in records if record is not None]
 
 
 @dataclass
@@ -57,24 +75,80 @@ class LoaderRecord:
     scaling: Scaling = field(default_factory=Scaling)
     """What `Policy.max_workers` has found out so far, so that the next epoch goes on from there."""
 
+    def __post_init__(self) -> None:
+        self.pace = Pace()
+        self._number = next(_numbers)
+        self._watches: list[weakref.ref[Watch]] = []
+        """These look at the workers of the iterators that are open, and are alive only as long as those."""
+        self._in_process: Watch | None = None
+        self._is_epoch_new = False
+        self._watched_in = 0
+        """This is the pid of the process that has those iterators. A fork has only copies, without their workers."""
+        _records[self._number] = self
+
     def describe(self, dataset: Any) -> str:
+        """Return the loader's description. The first call of each epoch also begins the reporting on that epoch."""
         if self.description is None:
             from rollcage.dataset.labels import described
 
             self.description = LoaderDescription(described(dataset), self.built_at).text()
+        if self._is_epoch_new:
+            self._is_epoch_new = False
+            with log.guarded("follow a loader for `rollcage top`"):
+                self._follow_epoch(self.description, dataset)
+            self.pace.begin_epoch(self.batches, self.seconds_waited)
         return self.description
 
-    def statistics(self) -> Statistics:
+    def _follow_epoch(self, description: str, dataset: Any) -> None:
+        from rollcage.loader import monitor
+        from rollcage.loader.in_process_activity import InProcessWatch
+
+        self._in_process = None
+        if not self.watches():
+            self._in_process = InProcessWatch(description, self.epochs - 1, dataset, self.pace)
+            self._watches, self._watched_in = [], os.getpid()
+        monitor.follow(self)
+
+    def add_watch(self, watch: Watch) -> None:
+        self._in_process = None
+        self._watches, self._watched_in = list(map(weakref.ref, [*self.watches(), watch])), os.getpid()
+
+    def remove_watch(self, watch: Watch) -> None:
+        self._watches = [weakref.ref(other) for other in self.watches() if other is not watch]
+        if not self._watches:
+            self.pace.note_closing()
+
+    def watches(self) -> list[Watch]:
+        found = (self._in_process, *(reference() for reference in self._watches))
+        return [watch for watch in found if watch is not None] if self._watched_in == os.getpid() else []
+
+    def statistics(self, with_states: bool = True) -> Statistics:
+        """Return the loader's numbers. Without `with_states`, no worker is counted as computing or as waiting."""
+        watches = self.watches()
+        sightings = [one for watch in watches for one in watch.sightings()]
+        workers = [one for one in sightings if one.worker is not None and one.state != "recovering"]
+        states = [is_computing(one.pid) for one in workers if with_states and one.state == "loading"]
+        seconds_waiting = self.pace.seconds_waiting(any(watch.is_awaited() for watch in watches))
+        rate, share = self.pace.recent(self.batches, self.seconds_waited, seconds_waiting)
         return Statistics(
             batches=self.batches,
             restarts=self.restarts,
             samples_left_out=self.samples_left_out,
             seconds_waited=self.seconds_waited,
+            batches_per_second=rate,
+            waiting_share=share,
+            workers=len(workers),
+            workers_computing=sum(states),
+            workers_waiting=len(states) - sum(states),
+            worker_memory_bytes=sum(one.memory_bytes() for one in workers),
+            longest_sample_seconds=max((one.seconds for one in sightings if one.state == "loading"), default=0.0),
+            loader_number=self._number,
         )
 
     def count_epoch(self) -> int:
         """Count one more epoch, and return its number."""
         self.epochs += 1
+        self._is_epoch_new = True
         return self.epochs - 1
 
     def continue_at(self, epoch: int) -> None:
@@ -85,6 +159,10 @@ class LoaderRecord:
         """Count one `next()` of the training loop's."""
         self.seconds_waited += seconds
         self.batches += batches
+        pace = self.pace
+        pace.last_call = now = time.perf_counter()
+        if now >= pace.due or not batches:
+            pace.mark(self.batches, self.seconds_waited, seconds, bool(batches))
 
     def note_death(self) -> None:
         self.deaths += 1
@@ -149,6 +227,7 @@ class LoaderRecord:
             made_at=time.monotonic(),
             scaling=Scaling(),
         )
+        self.__post_init__()
 
 
 def _as_tuple(sample: KnownBadSample) -> tuple[Any, Any, Incident, str | None, bool]:

@@ -1,10 +1,11 @@
-"""Tells when another process has ended, and names this one."""
+"""Tells whether another process is computing and when it has ended, and names this one."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 
-_STATE, _START_TIME = 0, 19
+_STATE, _THREADS, _START_TIME = 0, 17, 19
 """These are positions of fields in /proc/PID/stat, counted from after the process's name."""
 
 
@@ -31,6 +32,33 @@ class ExitWatch:
         except OSError:  # We may be out of descriptors, for example, which says nothing about the process.
             pass
         return self._over
+
+
+def _read(path: str) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 4096)
+    finally:
+        os.close(descriptor)
+
+
+def is_computing(pid: int, thread: int | None = None) -> bool:
+    """Return whether a process is using a core, or is ready to. That includes its threads and its descendants.
+
+    So a process that waits for its own pool of threads, or for an ffmpeg that it has started, is computing. If it is
+    this very process, only `thread` and its descendants count.
+    """
+    thread = thread or pid
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        fields = _read(f"/proc/{pid}/task/{thread}/stat").rpartition(b")")[2].split()
+        if fields[_STATE] == b"R":
+            return True
+        for other in os.listdir(f"/proc/{pid}/task") if pid != os.getpid() and fields[_THREADS] != b"1" else ():
+            with contextlib.suppress(OSError):
+                if _read(f"/proc/{pid}/task/{other}/stat").rpartition(b")")[2].startswith(b" R"):
+                    return True
+        return any(is_computing(int(child)) for child in _read(f"/proc/{pid}/task/{thread}/children").split())
+    return False
 
 
 def rename(name: str) -> str:

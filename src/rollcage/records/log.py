@@ -263,6 +263,10 @@ def add_losses(seconds: float = 0.0, samples: int = 0) -> None:
         _state.left_out += samples
 
 
+def seconds_lost() -> float:
+    return _state.seconds_lost
+
+
 def summarise_at_exit() -> None:
     job.at_exit(_summarise, priority=10)
 

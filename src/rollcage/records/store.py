@@ -18,10 +18,12 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+import msgspec
+
 from rollcage.records import profile as profiles
 from rollcage.records import reading
 from rollcage.records.files import Unreadable, read_record, write_atomically
-from rollcage.records.incident import FORMAT_VERSION, Incident, to_plain
+from rollcage.records.incident import FORMAT_VERSION, Frame, Incident, Thread, to_plain
 
 CAPACITY = 256 << 20
 _WRITES_PER_TRIM = 200
@@ -43,6 +45,14 @@ def default_directory() -> Path:
         return _resolved(setting)
     except OSError:  # The working directory is gone, which the first write will report.
         return Path(setting)
+
+
+class _Brief(Incident, frozen=True, kw_only=True):
+    """Is an incident without its long stacks. These fields have names that no file has, so decoding skips theirs."""
+
+    native_stack: list[Frame] = msgspec.field(default=[], name="unread native_stack")
+    stack: list[Frame] = msgspec.field(default=[], name="unread stack")
+    threads: list[Thread] = msgspec.field(default=[], name="unread threads")
 
 
 class NotFound(LookupError):
@@ -151,15 +161,16 @@ class Store:
                 needed[path] = [path, *attached[path.stem.rpartition("-")[2]], *[profile] * (profile in present)]
         return needed
 
-    def load(self, most: int = 0) -> tuple[list[Incident], list[str]]:
+    def load(self, most: int = 0, brief: bool = False) -> tuple[list[Incident], list[str]]:
         """Return the incidents, oldest first, and a sentence for each file that could not be read.
 
-        Unless `most` is 0, only that many of the latest files are read.
+        Unless `most` is 0, only that many of the latest files are read. With `brief`, which is quicker, each has no
+        stack but `python_stack`.
         """
-        incidents, problems = [], []
+        incidents, problems, kind = [], [], _Brief if brief else Incident
         for name in [name for name in _names_in(self._folder) if name.endswith(".json")][-most:]:
             try:
-                if incident := read_record(f"{self._folder}/{name}", Incident, FORMAT_VERSION, reading.INCIDENT):
+                if incident := read_record(f"{self._folder}/{name}", kind, FORMAT_VERSION, reading.INCIDENT):
                     incidents.append(incident)
             except Unreadable as why:
                 problems.append(str(why))

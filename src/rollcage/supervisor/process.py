@@ -85,6 +85,7 @@ class WorkerProcess:
         self._lock = threading.RLock()
         self._exit_code: int | None = None
         self._place: tuple[int, ...] = ()
+        self._moved_at = time.monotonic()
         self._stopping = False
         self._memory = MemoryHistory()
         self._signatures_told = 0
@@ -170,6 +171,23 @@ class WorkerProcess:
         """Return whether the process was starting or loading when it was last checked."""
         return not self._place or self._place[STAGE] < BLOCKED
 
+    def place(self) -> tuple[tuple[int, ...], float]:
+        """Return the fields of the status page, and for how long the checks have found them so.
+
+        This and the next two methods take no lock, so that any thread can look at a process that is being inspected.
+        Raises ValueError or OSError if the process has been closed.
+        """
+        place = self._status_page.fields()
+        return place, time.monotonic() - self._moved_at if place == self._place else 0.0
+
+    def record_in_hand(self) -> str | None:
+        """Return the name of the record that a stream's worker has marked, if any."""
+        place = record_marks.read(self._status_page.file.fileno(), None, is_fetching=True)
+        return None if place is None else place.name
+
+    def memory_bytes(self) -> int:
+        return self._memory.latest_unshared(self.pid) if self.is_live else 0
+
     def end_as_hung(self) -> None:
         """Begin to end the process as a hang, unless it has moved on since it was last checked."""
         if not self.is_in_snapshot:
@@ -217,6 +235,8 @@ class WorkerProcess:
         self.task_seconds = self.task_seconds + seconds if is_in_same_task else 0.0
         moved, self._place = place != self._place, place
         self.has_moved = moved
+        if moved:
+            self._moved_at = time.monotonic()
         resting = not moved and place[STAGE] in (IDLE, BLOCKED) and not awaited
         # A death closes the stderr pipe, which ends this rest. Only if a child of the worker holds the pipe is the
         # death noticed late.

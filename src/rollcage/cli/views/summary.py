@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rollcage.cli.views import waiting
 from rollcage.records import shared_files
 from rollcage.records.messages import loop_totals, totals
 from rollcage.records.words import counted, printable, signal_name
@@ -112,6 +113,8 @@ def summary(events: Sequence[dict[str, Any]], pid: int, status: int, interrupted
         yield from (f"  then  {follower.line}" for follower in followers[:_MOST_FOLLOWERS])
         if len(followers) > _MOST_FOLLOWERS:
             yield f"  and {len(followers) - _MOST_FOLLOWERS:,} more"
+    if not failures or interrupted:
+        yield from waiting.summary(events)
     handled = [incident for incident in incidents if incident["id"] not in in_loop]
     if deaths := [incident for incident in handled if incident["worker"] is not None or incident["bad_samples"]]:
         yield "rollcage: " + totals(
