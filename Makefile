@@ -57,6 +57,7 @@ benchmark: .venv/benchmark.installed
 	$(BIN)/python benchmarks/throughput.py $(OPTIONS)
 ifndef OPTIONS
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/slow_samples.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/exceptions.py
 	$(BIN)/python benchmarks/scan.py

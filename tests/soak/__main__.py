@@ -43,6 +43,7 @@ def main():
     unseen = [name for name in map(signal_name, FATAL) if name not in deaths]
     print(f"\n{deaths.total():,} deaths and {sum(result.batches for result in results):,} batches.")
     print(f"Signals: {len(FATAL) - len(unseen)} of {len(FATAL)}.", *(["Not seen:", *unseen] if unseen else []))
+    print(f"Workers added: {sum(one.added for one in results):,}. Removed: {sum(one.removed for one in results):,}.")
     print("Stages:", ", ".join(f"{stage} {count:,}" for stage, count in stages.most_common()))
     print("Moves that landed:", ", ".join(f"{move} {landed[move]:,}" for move in MOVES))
     # A whole run that has left out a signal or a move has not shown what it claims to.

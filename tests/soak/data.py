@@ -1,7 +1,10 @@
 """What the job loads. Every value depends on all the random draws that its worker has made before."""
 
+import os
+import random
 import time
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
 
@@ -35,6 +38,23 @@ class Samples(Dataset):
     def collate(self, samples):
         traps.pass_by(self.folder, "collate")
         return default_collate(samples) | {"more": draws()}
+
+
+class Long(Samples):
+    """With an epoch that lasts long enough for workers to be added, and with generators of its own."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.unseeded, self.lazy = np.random.default_rng(), None
+
+    def __len__(self):
+        return 12 * SIZE
+
+    def __getitem__(self, index):
+        self.lazy = self.lazy or random.Random(os.getpid())
+        if self.folder:
+            time.sleep(0.2 if index % 100 == 0 else 0.01)
+        return super().__getitem__(index) | {"own": torch.tensor([self.unseeded.random(), self.lazy.random()])}
 
 
 class Stream(IterableDataset):
@@ -73,4 +93,4 @@ class Stateful(Stream):
         self.generator.set_state(torch.from_numpy(state["generator"]))
 
 
-KINDS = {"map": Samples, "stream": Stream, "stateful": Stateful}
+KINDS = {"map": Samples, "long": Long, "stream": Stream, "stateful": Stateful}

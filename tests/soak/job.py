@@ -27,7 +27,7 @@ import torch
 import rollcage
 from tests.soak import data, family, traps
 from tests.soak.plan import Round
-from tests.support import frozen
+from tests.support import frozen, processes_of
 
 _KEPT = 3
 """A batch is read this many steps late, so that its memory has to outlast its worker."""
@@ -84,27 +84,43 @@ class Consumer:
             "collate_fn": self.samples.collate if plan.seed % 2 else None,
             "generator": torch.Generator().manual_seed(plan.seed + number),
         }
-        if folder is None:  # torch's batches are the same under every start method, and this one is quickest.
+        self.plan, self.workers = plan, 2
+        if folder is None and plan.scales:  # torch cannot seed each batch, so a loader without workers stands for it.
+            options |= {"num_workers": 0, "persistent_workers": False}
+            self.loader = rollcage.DataLoader(dataset, policy=rollcage.Policy(seeding="batch"), **options)
+        elif folder is None:  # torch's batches are the same under every start method, and this one is quickest.
             self.loader = torch.utils.data.DataLoader(dataset, multiprocessing_context="fork", **options)
         else:
-            policy = rollcage.Policy(max_retries=20, investigate=plan.investigate, on_incident=tell_of)
+            scaling = {"max_workers": 12} if plan.scales else {}
+            policy = rollcage.Policy(max_retries=20, investigate=plan.investigate, on_incident=tell_of, **scaling)
             self.loader = rollcage.DataLoader(dataset, multiprocessing_context=plan.method, policy=policy, **options)
 
     def steps(self, epoch):
-        self.samples.epoch = epoch
+        self.samples.epoch = 0 if self.plan.persistent and not self.loader.num_workers else epoch
         self.boundary("before iter")
         batches, kept = iter(self.loader), deque()
-        self.samples.epoch = -1  # The training process moves on, and no worker may see that.
+        if self.loader.num_workers:
+            self.samples.epoch = -1  # The training process moves on, and no worker may see that.
         self.boundary("after iter")
         for number, batch in enumerate(batches):
             kept.append(batch)
             if len(kept) > _KEPT:
                 self.use(kept.popleft(), epoch)
-            if number >= data.SIZE // 4 - 4:
+            if self.plan.scales and self.folder:
+                self.change_pace(len(processes_of(batches)))
+            if number >= len(self.samples) // 4 - 4:
                 self.boundary("last batches")
             yield
         while kept:
             self.use(kept.popleft(), epoch)
+
+    def change_pace(self, workers):
+        """Be slow from when workers have been added until some have been removed."""
+        if workers != self.workers:
+            tell("scaled", workers - self.workers)
+            self.workers = workers
+        if workers > 4:
+            time.sleep(0.03)
 
     def use(self, batch, epoch):
         tell("batch", self.number, epoch, zlib.crc32(bits_of(batch)))

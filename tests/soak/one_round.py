@@ -35,6 +35,8 @@ class Result(msgspec.Struct):
     stages: dict[str, int] = {}
     landed: dict[str, int] = {}
     growth: dict[str, int] = {}
+    added: int = 0
+    removed: int = 0
     seconds: float = 0.0
 
 
@@ -100,6 +102,8 @@ def _play(plan, folder):
     result.problems += _differences(plan, job) + _unsound(job)
     result.growth = _growth(job.resource_use)
     most = _MOST_GROWTH | {"KiB": _KIB_BESIDES + _KIB_PER_DEATH * result.growth.get("deaths", 0)}
+    if plan.scales and plan.persistent:  # An epoch may end with up to 10 more workers than another.
+        most |= {"descriptors": 60, "mappings": 200, "template's descriptors": 30, "KiB": most["KiB"] + 4096}
     result.problems += [
         f"{name} grew by {result.growth[name]}. At each epoch's end: {[use[name] for use in job.resource_use]}"
         for name in most
@@ -107,6 +111,9 @@ def _play(plan, folder):
     ]
     result.batches, result.epochs = sum(map(len, job.batches.values())), len(job.resource_use)
     result.deaths, result.stages = (Counter(death[field] for death in job.events["death"]) for field in (0, 1))
+    result.added, result.removed = (sum(max(0, sign * by) for (by,) in job.events["scaled"]) for sign in (1, -1))
+    if plan.scales and not (result.added and result.removed):
+        result.problems.append(f"It added {result.added} workers and removed {result.removed}.")
     result.landed, result.seconds = chaos.landed, time.monotonic() - began
     return result
 

@@ -8,7 +8,7 @@ import msgspec
 class Round(msgspec.Struct, frozen=True):
     method: str
     datasets: tuple[str, ...]
-    """One for each loader: "map", "stream" (replayed after a death) or "stateful" (a stream with state_dict)."""
+    """One for each loader: "map", "long", "stream" (replayed after a death) or "stateful" (with state_dict)."""
     deaths: int
     persistent: bool = False
     threads: bool = False
@@ -16,11 +16,14 @@ class Round(msgspec.Struct, frozen=True):
     investigate: str = "never"
     barrage: bool = False
     """Whether to do nothing but signal workers, as fast as they are replaced. That shows a slow leak."""
+    scales: bool = False
+    """Whether its loader has `max_workers`, and its loop is quick and slow by turns so that workers come and go."""
     seed: int = 0
 
     @property
     def name(self):
         traits = ["persistent"] * self.persistent + ["threads"] * self.threads + ["barrage"] * self.barrage
+        traits += ["scaling"] * self.scales
         return "-".join([self.method, *self.datasets, *traits, *["investigate"] * (self.investigate != "never")])
 
 
@@ -41,6 +44,10 @@ ROUNDS = [
     Round("forkserver", ("stream",), 120, persistent=True),
     Round("forkserver", ("map", "stateful"), 200, persistent=True),
     Round("forkserver", ("map", "stream"), 200, threads=True),
+    Round("fork", ("long",), 1400, barrage=True, scales=True),
+    Round("fork", ("long",), 300, scales=True),
+    Round("fork", ("long",), 200, persistent=True, scales=True),
+    Round("forkserver", ("long",), 100, scales=True),
 ]
 
 

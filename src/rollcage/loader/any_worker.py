@@ -24,6 +24,7 @@ from rollcage.records.protocol import WorkerConfig
 from rollcage.recovery import assignment
 from rollcage.recovery.state import Task, TaskState, Worker, WorkerState
 
+_SECONDS_BETWEEN_ADDITIONS = 0.001
 _by_number = operator.attrgetter("number")
 
 
@@ -93,11 +94,13 @@ class AnyWorkerDispatcher(Dispatcher):
 
     def _scale(self) -> None:
         if self._scaler is not None and self._scaler.is_due():
-            self._stalled.difference_update(self._scaler.adjust(self._ahead.ready))
+            self._stalled.difference_update(self._scaler.adjust(self._ahead.left))
 
     def _collect(self, seconds: float | None) -> bool:
         if seconds == 0:
             return super()._collect(0)
+        if self._scaler is not None and self._scaler.is_adding:
+            seconds = min(seconds or _SECONDS_BETWEEN_ADDITIONS, _SECONDS_BETWEEN_ADDITIONS)
         began = time.monotonic()
         try:
             return super()._collect(seconds)

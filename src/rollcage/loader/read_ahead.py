@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import operator
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -73,6 +74,11 @@ class ReadAhead:
     def ready(self) -> int:
         """How many of the waiting tasks may be loaded now. The sampler has to have given their neighbours too."""
         return max(0, len(self.waiting) - (0 if self._is_over else _NEIGHBOURS))
+
+    @property
+    def left(self) -> float:
+        """How many tasks have yet to be loaded or given to a worker. It is infinite until the sampler has ended."""
+        return len(self.waiting) if self._is_over else math.inf
 
     def seed_of(self, task: SampledTask) -> int:
         # Ranks often have the same seed. The key gives them other draws, unless they are meant to load the same batch.

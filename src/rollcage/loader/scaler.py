@@ -1,7 +1,8 @@
 """Carries out `Policy.max_workers`: measures each period, and adds or removes the workers that `Scaling` chooses.
 
 It runs on the training loop's thread, inside `next()`. The workers always have the ids from 0 up, so one is added or
-removed only at the end of their list, and an id is used again only after its process has ended.
+removed only at the end of their list, and an id is used again only after its process has ended. Each call starts or
+closes only a few processes, so that batches keep coming meanwhile.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from rollcage.capture import resources
 from rollcage.loader.headroom import Headroom
 from rollcage.loader.processes import Processes
 from rollcage.loader.tally import Tally
+from rollcage.machine import share
 from rollcage.records import log
 from rollcage.records.protocol import Resume, WorkerConfig
 from rollcage.recovery.decisions import RestartState
@@ -27,7 +29,8 @@ from rollcage.supervisor.pool import GRACE_SECONDS
 from rollcage.supervisor.process import WorkerProcess
 
 _SECONDS_BETWEEN_LOOKS = 0.02
-_SECONDS_PER_WEIGHING = 10.0
+_SECONDS_PER_CALL = 0.02
+_SECONDS_BETWEEN_WEIGHINGS = 2.0
 
 
 class Scaler:
@@ -46,110 +49,136 @@ class Scaler:
         self._workers, self._headroom, self._tally = workers, headroom, tally
         self.staying = list(workers)
         """These workers get new tasks. Any others are removed once the loop has had all their batches."""
-        self._fewest = len(workers)
-        self._ending: list[WorkerProcess] = []
+        self._fewest = self._wanted = len(workers)
+        self._ending: list[tuple[WorkerProcess, float]] = []
+        """The processes of removed workers, each with the time at which it is killed if it has not exited."""
         self._booting: list[WorkerProcess] = []
         self._next_look = self._next_weighing = 0.0
-        self._worker_bytes = 0
-        self._has_begun = False
-        self._begin_period()
+        self._began: float | None = None
+        """When the period began. It is None while the number of workers is changing."""
+        self._before = tally
+        self._times_before: dict[int, tuple[float, float]] = {}
+        self._has_begun = scaling.workers is None
+
+    @property
+    def is_adding(self) -> bool:
+        return len(self._workers) < self._wanted
 
     def begin_epoch(self) -> None:
-        self._go_to(len(self.staying))
+        self._want(self._wanted)
         self._begin_period()
-
-    def _begin_period(self) -> None:
-        self._began, self._before, self._cpu_before = time.monotonic(), dataclasses.replace(self._tally), self._cpu()
 
     def is_due(self) -> bool:
         return time.monotonic() >= self._next_look
 
-    def adjust(self, tasks_left: int) -> list[Worker]:
-        """Change the number of workers if it is time, and return those that have been removed.
+    def adjust(self, tasks_left: float) -> list[Worker]:
+        """Take the next step towards the right number of workers, and return those that have been removed.
 
-        `tasks_left` is how many tasks could be given to new workers now.
+        `tasks_left` is how many of the epoch's tasks no worker has yet, as far as that is known.
         """
-        if not self._has_begun and self._tally.batches:  # The limits are known only once there is a batch.
+        if not self._has_begun:  # The epoch before has shown how many help.
             self._has_begun = True
-            self._go_to(min(self._scaling.workers or 0, self._room(tasks_left).most))
-        elif self._booting:  # A new interpreter takes seconds to start, which say nothing about its rate.
-            self._booting = [one for one in self._booting if one.is_live and one.current_step().booting]
-            if not self._booting and not self._processes.pool.forks:
+            self._want(min(self._scaling.workers or 0, self._room(tasks_left).most))
+        elif self._began is None:
+            if self._has_settled():
                 self._begin_period()
-        elif (period := self._period()) is not None and tasks_left:
-            self._go_to(self._scaling.choose(period, self._room(tasks_left)))
+        elif tasks_left and (period := self._period(self._began)) is not None:
+            self._weigh()
             self._begin_period()
-        removed = self._remove_finished()
-        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+            self._want(self._scaling.choose(period, self._room(tasks_left)))
+        until = time.monotonic() + _SECONDS_PER_CALL
+        removed = self._remove(until)
+        self._add(until)
+        self._next_look = time.monotonic() + (0.0 if self.is_adding and not self._ending else _SECONDS_BETWEEN_LOOKS)
         return removed
 
     # A period is measured.
 
-    def _cpu(self) -> dict[int, float]:
-        """Return the processor time of each worker's process, with that of the commands which it has waited for."""
-        seconds = {}
-        for process in self._processes.by_worker.values():
-            with contextlib.suppress(psutil.Error, OSError):
-                seconds[process.pid] = sum(psutil.Process(process.pid).cpu_times()[:4])
-        return seconds
+    def _has_settled(self) -> bool:
+        """Return whether just the wanted workers are at work. A new interpreter takes seconds before it is."""
+        self._booting = [one for one in self._booting if one.is_live and one.current_step().booting]
+        return not (self.is_adding or self._booting or any(worker.tasks for worker in self._workers[self._wanted :]))
 
-    def _period(self) -> Period | None:
-        """Return what has been measured, if the period is long enough."""
-        now, before, workers = self._tally, self._before, len(self.staying)
-        seconds = time.monotonic() - self._began - (now.recovering - before.recovering)
-        if seconds < SHORTEST_PERIOD or now.batches - before.batches < workers:
-            return None
-        cpu = sum(used - self._cpu_before.get(pid, 0.0) for pid, used in self._cpu().items())
-        waited, working = now.waited - before.waited, now.working - before.working
-        return Period(
-            workers, seconds, now.batches - before.batches, waited / seconds, working / seconds, cpu / seconds
+    def _begin_period(self) -> None:
+        self._began, self._before, self._times_before = (
+            time.monotonic(),
+            dataclasses.replace(self._tally),
+            self._times(),
         )
 
-    def _room(self, tasks_left: int) -> Room:
-        processes, workers = self._processes, len(self.staying)
-        if time.monotonic() >= self._next_weighing:  # This takes milliseconds for each GiB.
-            self._next_weighing = time.monotonic() + _SECONDS_PER_WEIGHING
-            oldest = sorted(processes.by_worker, key=lambda worker: worker.made)[-2:]
-            sizes = [resources.unshared_bytes(processes.by_worker[worker].pid) for worker in oldest]
-            self._worker_bytes = max(sizes, default=self._worker_bytes)
-        each = self._worker_bytes + (self._config.prefetch_factor + 1) * self._tally.batch_bytes
-        added = self._headroom.added_workers(workers - self._fewest, each)
-        most = min(self._config.num_workers, self._fewest + added, workers + tasks_left)
+    def _times(self) -> dict[int, tuple[float, float]]:
+        """Return how long each process has had a core, with the commands that it has run, and has waited for one."""
+        times = {}
+        for process in self._processes.by_worker.values():
+            with contextlib.suppress(psutil.Error, OSError):
+                times[process.pid] = sum(psutil.Process(process.pid).cpu_times()[:4]), share.seconds_queued(process.pid)
+        return times
+
+    def _period(self, began: float) -> Period | None:
+        """Return what has been measured, if the period is long enough."""
+        now, before, workers = self._tally, self._before, len(self.staying)
+        seconds = time.monotonic() - began - (now.recovering - before.recovering)
+        batches, working = now.batches - before.batches, now.working - before.working
+        if batches < workers or seconds < max(SHORTEST_PERIOD, working / batches):
+            return None
+        cpu = queued = 0.0
+        for pid, times in self._times().items():
+            earlier = self._times_before.get(pid, (0.0, 0.0))
+            cpu, queued = cpu + times[0] - earlier[0], queued + times[1] - earlier[1]
+        waiting, busy = (now.waited - before.waited) / seconds, min(workers, working / seconds)
+        return Period(workers, seconds, batches, waiting, busy, cpu / seconds, queued / seconds)
+
+    def _weigh(self) -> None:
+        """Measure what one more worker would take, by the two that have done most. That takes milliseconds per GiB."""
+        if (began := time.monotonic()) < self._next_weighing:
+            return
+        processes = self._processes.by_worker
+        if used := sorted(filter(lambda worker: worker.made, processes), key=lambda worker: worker.made)[-2:]:
+            own = max(resources.unshared_bytes(processes[worker].pid) for worker in used)
+            self._scaling.bytes_each = own + (self._config.prefetch_factor + 1) * self._tally.batch_bytes
+            self._next_weighing = began + max(_SECONDS_BETWEEN_WEIGHINGS, 200 * (time.monotonic() - began))
+
+    def _room(self, tasks_left: float) -> Room:
+        workers, cores = len(self.staying), self._headroom.cores
         if self._tally.has_cuda:  # Each worker takes GPU memory, and the loop may still hold its tensors.
-            return Room(workers, workers, self._headroom.cores)
-        return Room(self._fewest, most, self._headroom.cores, step=4 if processes.pool.forks else 2)
+            return Room(workers, workers, cores)
+        added = self._headroom.added_workers(workers - self._fewest, self._scaling.bytes_each)
+        most = int(min(self._config.num_workers, self._fewest + added, workers + tasks_left))
+        return Room(self._fewest, most, cores, step=8 if self._processes.pool.forks else 2)
 
     # Workers come and go.
 
-    def _go_to(self, count: int) -> None:
-        count = max(count, self._fewest)
-        if is_growing := count > len(self._workers):
-            self._end_removed(GRACE_SECONDS)
-        try:
-            while len(self._workers) < count:
-                worker = Worker(len(self._workers), MapHistory(), RestartState())
-                self._processes.launch(worker, Resume())
-                self._workers.append(worker)
-                self._booting.append(self._processes.by_worker[worker])
-        except (OSError, TemplateLost) as error:
-            # Some are given up, because recovery needs processes too.
-            count = max(self._fewest, len(self._workers) * 3 // 4)
-            self._scaling.note_refusal(count)
-            log.say_once("no more workers", f"a loader can start no more workers ({error}), and goes on with {count}.")
+    def _want(self, count: int) -> None:
+        if (count := max(count, self._fewest)) != self._wanted:
+            self._wanted, self._began = count, None
         self.staying = self._workers[:count]
         for worker in self._workers:
             worker.set_active(worker.id < count)
-        if is_growing:
-            self._begin_period()
 
-    def _remove_finished(self) -> list[Worker]:
-        removed = []
-        while len(self._workers) > len(self.staying) and self._can_go(worker := self._workers[-1]):
+    def _add(self, until: float) -> None:
+        try:
+            while self.is_adding and not self._ending and time.monotonic() < until:
+                worker = Worker(len(self._workers), MapHistory(), RestartState())
+                self._processes.launch(worker, Resume())
+                self._workers.append(worker)
+                self.staying.append(worker)
+                self._booting.append(self._processes.by_worker[worker])
+        except (OSError, TemplateLost) as error:
+            self._want(len(self._workers) * 3 // 4)  # Some are given up, because recovery needs processes too.
+            self._scaling.note_refusal(self._wanted)
+            text = f"a loader can start no more workers ({error}), and goes on with {self._wanted}."
+            log.say_once("no more workers", text)
+
+    def _remove(self, until: float) -> list[Worker]:
+        for process, deadline in self._ending:
+            if (now := time.monotonic()) < until and (now >= deadline or process.wait(0)):
+                process.close()
+        self._ending, removed = [pair for pair in self._ending if not pair[0].closed], []
+        while len(self._workers) > self._wanted and time.monotonic() < until and self._can_go(self._workers[-1]):
             removed.append(self._workers.pop())
-            if (process := self._processes.release(worker)) is not None:
-                process.ask_to_stop()
-                self._ending.append(process)
-        self._end_removed(0.0)
+            if (released := self._processes.release(removed[-1])) is not None:
+                released.ask_to_stop()
+                self._ending.append((released, time.monotonic() + GRACE_SECONDS))
         return removed
 
     def _can_go(self, worker: Worker) -> bool:
@@ -157,10 +186,3 @@ class Scaler:
         if worker.load or worker.state is WorkerState.INTERRUPTED:
             return False
         return (process := self._processes.by_worker.get(worker)) is None or not process.has_failed()
-
-    def _end_removed(self, grace: float) -> None:
-        """Close the processes that have exited. With a `grace`, close them all."""
-        for process in self._ending:
-            if grace or process.wait(0):
-                process.close(grace)
-        self._ending = [process for process in self._ending if not process.closed]

@@ -8,6 +8,7 @@ import resource
 from collections.abc import Mapping
 
 from rollcage.machine import cgroups
+from rollcage.machine.kernel import text
 
 _RANKS_ON_HOST = (
     "LOCAL_WORLD_SIZE",
@@ -45,6 +46,12 @@ def _is_bound_alone() -> bool:
         return os.sched_getaffinity(0) < os.sched_getaffinity(os.getppid())
     except OSError:
         return False
+
+
+def seconds_queued(pid: int) -> float:
+    """Return how long a process's main thread has waited for a core so far, or 0 if the kernel does not say."""
+    fields = text(f"/proc/{pid}/schedstat").split()
+    return int(fields[1]) / 1e9 if len(fields) > 1 else 0.0
 
 
 def spare_descriptors() -> int:

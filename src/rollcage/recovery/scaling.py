@@ -2,7 +2,7 @@
 
 Adding one worker at a time would take minutes where a batch takes seconds. So the number is worked out from what limits
 it: the time that the loop waits, and the processor time that the present workers leave. Storage has limits that cannot
-be seen beforehand, so each addition is then judged by the rate that it gives, and taken back as far as it has not helped.
+be seen beforehand, so each addition is judged by the rate that it gives, and taken back as far as it has not helped.
 """
 
 from __future__ import annotations
@@ -11,12 +11,13 @@ import math
 from typing import NamedTuple
 
 SHORTEST_PERIOD = 0.5
-"""A period lasts at least this many seconds, and until there have been as many batches as there are workers."""
+"""A period lasts at least this many seconds, and as long as a batch takes, and has a batch for each worker."""
 _WAITS = 0.02
 """A loop that waits for a smaller share of its time is taken not to wait."""
-_BUSY, _IDLE = 0.7, 0.5
-"""Workers are added only above the first share of their time spent on batches, and removed below the second."""
+_BUSY = 0.7
+"""Workers are added only if the present ones spend more than this share of their time on batches."""
 _IDLE_SECONDS = 3.0
+"""Workers are removed after this long, but not for one long period, which may be a pause to save a checkpoint."""
 _LEAST_GAIN = 1.1
 _MARGIN = 1.25
 """Batches never come quite evenly, so this many times the workers are needed that would do on average."""
@@ -35,10 +36,22 @@ class Period(NamedTuple):
     """How many workers had a batch in hand, on average."""
     cores_used: float
     """How many cores the workers used together, on average."""
+    queued: float = 0.0
+    """How many of them were waiting for a core, on average."""
 
     @property
     def rate(self) -> float:
         return self.batches / self.seconds
+
+    def workers_to_fill(self, cores: float) -> int:
+        """Return how many such workers would keep these cores busy."""
+        computing = min(1.0, max(self.cores_used, 1e-6) / max(self.busy - self.queued, 1e-6))
+        # Workers that only compute need no margin, because they never leave their cores unused.
+        return max(1, round(cores / computing * (_MARGIN - (_MARGIN - 1) * computing)))
+
+    def workers_needed(self, cores: float) -> int:
+        """Return how many workers would give this rate, with some to spare."""
+        return min(math.ceil(self.busy * _MARGIN**2), self.workers_to_fill(cores))
 
 
 class Room(NamedTuple):
@@ -49,7 +62,7 @@ class Room(NamedTuple):
     """What the policy, the memory and the limit on open files allow."""
     cores: float
     """How many cores the workers may use together."""
-    step: int = 4
+    step: int = 8
     """The number is multiplied by at most this much at a time."""
 
 
@@ -59,21 +72,24 @@ class Scaling:
     def __init__(self) -> None:
         self.workers: int | None = None
         """The number that was chosen last."""
+        self.bytes_each = 0.0
+        """The memory that one worker and its batches took when that was last measured."""
         self._before: Period | None = None
         """The period before an addition that has yet to be judged."""
         self._pause, self._pause_left = _FIRST_PAUSE, 0.0
         self._idle: list[Period] = []
+        """The latest periods in a row that have had workers to spare."""
 
     def choose(self, period: Period, room: Room) -> int:
         """Return the number of workers for the next period."""
         before, self._before = self._before, None
         self._pause_left -= period.seconds
-        self._idle = [*self._idle, period] if period.busy < _IDLE * period.workers else []
-        if before is not None and period.workers > before.workers and not self._has_helped(before, period):
-            wanted = self._take_back(before, period)
-        elif sum(one.seconds for one in self._idle) >= _IDLE_SECONDS:
-            wanted, self._idle = math.ceil(max(one.busy for one in self._idle) * _MARGIN**2), []
-            wanted = min(wanted, period.workers)
+        has_too_many = period.workers_needed(room.cores) * _MARGIN < period.workers
+        self._idle = [*self._idle, period] if has_too_many else []
+        if before is not None and period.workers > before.workers and (helpful := self._judge(before, period)):
+            wanted = helpful
+        elif len(self._idle) > 1 and sum(one.seconds for one in self._idle) >= _IDLE_SECONDS:
+            wanted, self._idle = min(period.workers, max(one.workers_needed(room.cores) for one in self._idle)), []
         else:
             wanted = self._worth_trying(period, room)
         self.workers = max(room.fewest, min(wanted, room.most))
@@ -85,18 +101,17 @@ class Scaling:
         """Note that the system has no further process to give, and that the loader goes on with this many."""
         self.workers, self._before, self._pause_left = workers, None, _LONGEST_PAUSE
 
-    def _has_helped(self, before: Period, after: Period) -> bool:
-        """Return whether the loop has stopped waiting, or the new workers give half as much each as the old ones."""
-        has_helped = after.waiting < _WAITS or after.rate / before.rate >= (1 + after.workers / before.workers) / 2
-        if has_helped:
-            self._pause = _FIRST_PAUSE
-        return has_helped
-
-    def _take_back(self, before: Period, after: Period) -> int:
-        """Return the number that accounts for the gain. The next attempt waits longer each time."""
-        self._pause_left, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE)
+    def _judge(self, before: Period, after: Period) -> int | None:
+        """Return the number of workers that accounts for an addition's gain, or None if they have all helped."""
         gain = after.rate / before.rate
-        return before.workers if gain < _LEAST_GAIN else min(after.workers, math.ceil(before.workers * gain * _MARGIN))
+        if after.waiting < _WAITS or gain >= (1 + after.workers / before.workers) / 2:
+            self._pause = _FIRST_PAUSE
+        else:  # The new workers give less than half as much as the old, so the next attempt waits longer each time.
+            self._pause_left, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE)
+        if gain < _LEAST_GAIN and after.waiting >= _WAITS:
+            return before.workers
+        helpful = math.ceil(before.workers * gain * _MARGIN)
+        return helpful if helpful * _LEAST_GAIN < after.workers and after.waiting >= _WAITS else None
 
     def _worth_trying(self, period: Period, room: Room) -> int:
         workers = period.workers
@@ -104,8 +119,6 @@ class Scaling:
             return workers
         if period.cores_used * _LEAST_GAIN > room.cores:
             return workers
-        computing = min(1.0, max(period.cores_used / workers, 1e-6))
-        # Workers that only compute need no margin, because they never leave their cores unused.
-        to_fill_cores = round(room.cores / computing * (_MARGIN - (_MARGIN - 1) * computing))
         to_end_waiting = math.ceil(workers * _MARGIN / max(1 - period.waiting, 1e-6))
-        return max(workers, min(workers * room.step, to_fill_cores, to_end_waiting))
+        wanted = min(workers * room.step, period.workers_to_fill(room.cores), to_end_waiting)
+        return wanted if wanted >= workers * _LEAST_GAIN else workers

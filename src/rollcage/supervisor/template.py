@@ -182,6 +182,14 @@ def _fork(config: WorkerConfig, marking: Marking | None, threads: list[ThreadAtF
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
+def _import_image_readers() -> None:
+    """Import what Pillow would at its first image. That would cost each of perhaps 200 workers 17 ms and 6 MiB."""
+    if (image := sys.modules.get("PIL.Image")) is not None:
+        with contextlib.suppress(Exception):
+            image.preinit()
+        gc.freeze()
+
+
 def become_template(config: WorkerConfig, parent: int, end: socket.socket) -> NoReturn:
     """Turn this spawned process into a template, whose forks report the start method that it was started by."""
     multiprocessing.current_process().daemon = False  # Otherwise it would not be allowed children.
@@ -213,6 +221,8 @@ class _Server:
     def run(self, end: socket.socket, marking: Marking | None = None) -> NoReturn:
         try:
             self._name = rename(_NAME)
+            if self._config.seeds_batches:
+                _import_image_readers()
             if marking is not None:
                 marking.apply()
             self._ignored_children = signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN
