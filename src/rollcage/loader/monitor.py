@@ -37,7 +37,9 @@ class _Monitor:
     """Owns the thread and its socket."""
 
     def __init__(self) -> None:
+        self._pid = os.getpid()
         self._lock = threading.RLock()
+        self._pause = _TICK_SECONDS
         self._loaders: list[weakref.ref[Watched]] = []
         self._rank: int | None = None
         self._thread: threading.Thread | None = None
@@ -53,13 +55,18 @@ class _Monitor:
         if self._store != default_directory():
             self._stop()
         with self._lock:
-            self._loaders = [weakref.ref(one) for one in [*(one for one in self._alive() if one is not loader), loader]]
+            loaders = [*(other for other in self._alive() if other is not loader), loader]
+            self._loaders = [weakref.ref(one, self._on_collected) for one in loaders]
             if self._thread is None:
                 with contextlib.suppress(OSError, RuntimeError):  # The next epoch tries again.
                     self._start()
 
     def _alive(self) -> list[Watched]:
         return [loader for reference in self._loaders if (loader := reference()) is not None]
+
+    def _on_collected(self, _: object) -> None:
+        if self._thread is not None and os.getpid() == self._pid:
+            self._stop(if_unused=True)
 
     def _start(self) -> None:
         self._store = default_directory()
@@ -73,44 +80,41 @@ class _Monitor:
             self._thread, self._listener = thread, listener
             undo.pop_all()
 
-    def _stop(self) -> None:
+    def _stop(self, if_unused: bool = False) -> None:
         with self._lock:
-            thread, listener, self._thread = self._thread, self._listener, None
-            if thread is None or listener is None:
+            thread, listener = self._thread, self._listener
+            if thread is None or listener is None or (if_unused and self._alive()):
                 return
+            self._thread = None
             with contextlib.suppress(OSError):
                 listener.shutdown(socket.SHUT_RDWR)  # This wakes the thread.
-        thread.join(_SEND_SECONDS)
+        if thread is not threading.current_thread():
+            thread.join(_SEND_SECONDS)
 
     def finish(self) -> None:
         self._stop()
         if self._profile is not None:
             with log.guarded("report why the loop waited"):
-                self._profile.pause()
                 self._profile.report()
 
     def _is_needed(self) -> bool:
         with self._lock:
-            if self._thread is not threading.current_thread():
-                return False
             # A spawned process may have iterated a loader in its imports, before it knew that it is a worker.
-            if handler.settings.worker or not self._alive():
-                self._thread = None
-                if self._profile is not None:
-                    self._profile.pause()
-            return self._thread is not None
+            return self._thread is threading.current_thread() and not handler.settings.worker
 
     def _run(self, listener: socket.socket) -> None:
-        poller, seconds = select.poll(), _TICK_SECONDS
+        poller = select.poll()
         poller.register(listener, select.POLLIN)
-        with log.guarded("follow the loaders for `rollcage top`"), listener:
+        with log.guarded("follow the loaders for `rollcage top`"), listener, contextlib.ExitStack() as ending:
+            if self._profile is not None:
+                ending.callback(self._profile.pause)
             while True:
-                is_asked = bool(poller.poll(seconds * 1000))
+                is_asked = bool(poller.poll(self._pause * 1000))
                 if not self._is_needed():
                     return
                 if is_asked:
                     self._answer(listener)
-                seconds = self._look()
+                self._pause = self._look()
 
     def _look(self) -> float:
         """Look at every loader, and return the seconds until that is due again."""
