@@ -37,7 +37,9 @@ def framework(name, file="train.py"):
 
 
 SETTINGS = {
-    "README.md": Setting(after="! rollcage run -- python failing.py truncated", prints=(f"{TRAINED} ... {TRAINED}",)),
+    "README.md": Setting(
+        after="! rollcage run -- python failing.py truncated\nbash watch.sh", prints=(f"{TRAINED} ... {TRAINED}",)
+    ),
     "docs/frameworks.md#Accelerate and the Hugging Face Trainer": Setting(
         framework("accelerate") + framework("trainer", "train_with_trainer.py"),
         prints=("DONE 32 ... 1 worker death ... DONE 32 ... 1 worker death",),
@@ -96,6 +98,10 @@ SETTINGS = {
         prints=("clips/0412.mp4",),
     ),
     "docs/frameworks.md#torchrun": Setting(prints=("trained on 600 clips ... trained on 600 clips",), network=True),
+    "docs/waiting.md": Setting(
+        "bash watch.sh",
+        checks={"SummaryWriter": "assert b'/waiting_share' in next(pathlib.Path('runs').iterdir()).read_bytes()"},
+    ),
     "docs/why.md": Setting(CRASH, checks={"why": "assert verdict.cause == 'bad-sample'"}),
 }
 QUICK = {"README.md", "docs/api.md", "docs/commands.md", "docs/gpu.md", "docs/resume.md"}

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from rollcage.records import profile as profiles
-from rollcage.records.incident import Frame, Incident, to_plain
+from rollcage.records.incident import Frame, Incident, Thread, to_plain
 from rollcage.records.store import Store
 from tests.support import can_mount, run_program
 
@@ -142,3 +142,21 @@ print(len(list(loader)), "batches")"""
     assert (job.returncode, job.stdout) == (0, "4 batches\n"), job.stderr
     assert "could not store incidents" in job.stderr
     assert "crashed (SIGSEGV) on sample 9" in job.stderr
+
+
+def test_a_brief_load_lacks_only_the_long_stacks(store):
+    frames = [Frame("decode", "data.py", 3)]
+    whole = incident(python_stack=frames, native_stack=frames, stack=frames, threads=[Thread(stack=frames)])
+    Store(store).save(whole)
+    (brief,), problems = Store(store).load(brief=True)
+    assert (to_plain(brief), problems) == (to_plain(whole) | {"native_stack": [], "stack": [], "threads": []}, [])
+
+
+@pytest.mark.parametrize("filler", ['"]"', '"}{"', r'"\"]"', r'"\\"', r'"\\\"}"', '""', "{}", '"é]"'])
+@pytest.mark.parametrize("levels", [99, 100])
+def test_no_text_hides_how_deeply_an_incident_is_nested(levels, filler, store):
+    Store(store).save(incident())
+    (path,) = (store / "incidents").iterdir()
+    nested = f"[{filler}, " * (levels - 1) + "[]" + "]" * (levels - 1)
+    path.write_text(path.read_text()[:-1] + f', "more": {nested}}}')
+    assert ["nested more than 100" in problem for problem in Store(store).load()[1]] == [True] * (levels == 100)

@@ -8,7 +8,6 @@ which takes the snapshots of crashes, was rejected here: it copies whole mapping
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib.metadata
 import io
 import os
@@ -78,7 +77,6 @@ class _Recording(msgspec.Struct):
     shared: dict[str, list[_Frame]]
 
 
-@functools.cache
 def _program() -> str | None:
     """Return the path of py-spy. Its environment need not be on PATH."""
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -98,6 +96,8 @@ class LineSampler:
     """Runs one round at a time, with pauses that keep the cost low, and never waits for a round."""
 
     def __init__(self) -> None:
+        # The search may import modules. A fork would inherit their locks if another thread made it later.
+        self._program = _program()
         self._rounds = 0
         self._started = self._next_start = 0.0
         self._pid: int | None = None
@@ -111,7 +111,7 @@ class LineSampler:
     def start(self, pid: int) -> None:
         """Begin a round on this process. If that is not possible, its result will say that nothing was read."""
         self._target, self._started, self._rounds = ExitWatch(pid), time.monotonic(), self._rounds + 1
-        if (program := _program()) is None or _catches_sigchld():
+        if (program := self._program) is None or _catches_sigchld():
             return
         flags = f"--nonblocking --idle --full-filenames -f speedscope -o /proc/self/fd/0 -d 1 -r {_STACKS_PER_ROUND}"
         with contextlib.suppress(OSError):  # The system may have no process or descriptor to give.
