@@ -4,6 +4,7 @@ import dataclasses
 import multiprocessing
 import os
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -476,6 +477,20 @@ def test_what_the_loop_has_set_in_the_dataset_goes_to_the_other_number_of_worker
     (resumed := loader_of(Scheduled(), after, StatefulDataLoader)).load_state_dict(state)
     assert list(map(frozen, resumed)) == expected
     assert "Scheduled.state_dict() is not taken in the workers" in caplog.text
+
+
+def sampled_loader(workers):
+    def sample(dataset, index):
+        return [index, random.random(), np.random.rand(), dataset.rng.random(), *_unseeded()[:3], torch.initial_seed()]
+
+    return loader_of(Calling(sample, rng=np.random.default_rng()), workers, StatefulDataLoader)
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+def test_the_saved_sample_still_resumes_with_the_same_draws(workers):
+    saved = torch.load(Path(__file__).parents[1] / "samples" / "loader-state-by-batch-v1.pt", weights_only=True)
+    (loader := sampled_loader(workers)).load_state_dict(saved["state"])
+    assert torch.equal(torch.cat(list(loader)), saved["rest"])
 
 
 def test_a_state_with_the_other_seeding_is_refused():

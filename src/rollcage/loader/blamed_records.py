@@ -17,14 +17,20 @@ class BlamedRecords:
     """Matches what a process says about records with the task that it answers next."""
 
     def __init__(self) -> None:
+        self.has_had_any = False
         self._of_process: weakref.WeakKeyDictionary[WorkerProcess, list[RecordBlamed]] = weakref.WeakKeyDictionary()
         self._of_task: dict[Task, list[RecordBlamed]] = {}
 
+    @property
+    def has_any(self) -> bool:
+        return bool(self._of_task)
+
     def note(self, process: WorkerProcess, event: RecordBlamed) -> None:
+        self.has_had_any = True
         self._of_process.setdefault(process, []).append(event)
 
     def note_answer(self, process: WorkerProcess, task: Task) -> None:
-        if self._of_process and process in self._of_process:
+        if process in self._of_process:
             self._of_task[task] = self._of_process.pop(process)
 
     def take(self, task: Task) -> list[RecordBlamed]:

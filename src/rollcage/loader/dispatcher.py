@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rollcage.loader.activity import ActivityWatch
+from rollcage.loader.bulk_orders import TAKEN_AT_ONCE, BulkOrders
 from rollcage.loader.drill import Drill
 from rollcage.loader.epoch import Epoch
 from rollcage.loader.processes import Processes
@@ -107,6 +108,7 @@ class Dispatcher:
         self._replies = ReplyReader(
             self._processes, self._recovery, self._rechecks, self._reporter, record, pinner, config.iterable
         )
+        self.bulk = self._replies.bulk = BulkOrders(workers, self._processes, config.prefetch_factor)
         self._config = config
         self._exceptions = ExceptionReporter(self._reporter, policy, config.dataset, config.collate_fn, config.batched)
         self._activity = ActivityWatch(config, policy, record, self._processes)
@@ -220,6 +222,12 @@ class Dispatcher:
                 self._recovery.remove_known_bad(worker, task, keys)
         self._enqueue(worker, task)
 
+    def submit_in_bulk(self, taken: Task) -> None:
+        """Submit more tasks of a quick stream, if it is time. `taken` is the one that the loop has just taken."""
+        if self.bulk.after_take(taken):
+            stalled = self.bulk.order_more(taken.payload, self.queue, self.assignment, self._serials, self._epoch)
+            self._stalled.update(stalled)
+
     def _enqueue(self, worker: Worker, task: Task) -> None:
         self.queue.append(task)
         if worker.add(task):
@@ -257,6 +265,21 @@ class Dispatcher:
         self.queue.remove(task)
         self.workers[task.worker_id].hand_over(task)
         return task
+
+    def take_plain_run(self) -> list[Any]:
+        """Take the batches of a quick stream that are next and need nothing but unpacking, and submit more tasks."""
+        queue, workers, bodies, task = self.queue, self.workers, [], None
+        if self._stalled or not self.bulk.is_deep or self._replies.blamed.has_any:
+            return []
+        for _ in range(TAKEN_AT_ONCE):
+            if not queue or queue[0].result != protocol.BATCH:
+                break
+            task = queue.popleft()
+            workers[task.worker_id].hand_over(task)
+            bodies.append(task.body)
+        if task is not None:
+            self.submit_in_bulk(task)
+        return bodies
 
     def report_records(self, task: Task) -> None:
         """Report the records that a stream has passed over in a task that was taken. This may make the task fail."""
@@ -389,7 +412,10 @@ class Dispatcher:
 
     def awaits(self, process: WorkerProcess) -> bool:
         worker = self._processes.workers.get(process)
-        return self.poller.is_waiting and worker is not None and bool(worker.tasks) and worker.is_working
+        is_at_work = (
+            worker is not None and bool(worker.tasks) and worker.is_working and not self.bulk.is_held_up(worker)
+        )
+        return self.poller.is_waiting and is_at_work
 
     def is_slow(self, process: WorkerProcess, stack: tuple[Frame, ...]) -> None:
         if (worker := self._processes.workers.get(process)) is not None:

@@ -10,6 +10,7 @@ import multiprocessing
 import pickle
 import sys
 import time
+from collections import deque
 from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -18,6 +19,7 @@ from rollcage import _libraries, _torch
 from rollcage.dataset import random_state, samplers
 from rollcage.loader import epoch, quarantine, read_ahead, silent_faults
 from rollcage.loader.any_worker import AnyWorkerDispatcher
+from rollcage.loader.bulk_orders import MOST_EACH
 from rollcage.loader.dispatcher import Dispatcher
 from rollcage.loader.drill import Drill
 from rollcage.loader.read_ahead import ReadAhead
@@ -52,6 +54,8 @@ class MultiprocessIterator(_torch.WorkerIterator):
     def __init__(self, loader: DataLoader[Any], policy: Policy, record: LoaderRecord) -> None:
         self._policy = policy
         self._record = record
+        self._ready: deque[encoding.ReceivedBatch] = deque()
+        """These are the next batches of a quick stream, which have been taken from the dispatcher together."""
         self._seeds_batches = read_ahead.applies(policy, loader.dataset, record, self._why_not_by_batch)
         self._open(loader)
 
@@ -84,6 +88,7 @@ class MultiprocessIterator(_torch.WorkerIterator):
             in_process_group=_torch.in_process_group(),
             reports_opening=is_watched and self._iterable,
             max_memory=self._policy.max_worker_memory,
+            takes_bulk_orders=self._may_read_far_ahead(loader, prefetch_factor),
             seeds_batches=self._seeds_batches,
         )
         context = loader.multiprocessing_context
@@ -109,6 +114,13 @@ class MultiprocessIterator(_torch.WorkerIterator):
         if watch is not None:
             self._dispatcher.watch_for_faults(watch)
         self._reset(loader, first_iter=True)
+
+    def _may_read_far_ahead(self, loader: DataLoader[Any], prefetch_factor: int) -> bool:
+        """Persistent workers would begin their next epoch in another state, and a subclass keeps track of each task."""
+        is_plain = type(self) is MultiprocessIterator and not (self._persistent_workers or self._pin_memory)
+        return (
+            is_plain and self._iterable and getattr(loader, "in_order", True) and 1 < prefetch_factor < MOST_EACH // 2
+        )
 
     def _samples_read(self) -> int | None:
         """Return how many samples the workers read together. Persistent ones may each come to read them all."""
@@ -235,7 +247,13 @@ class MultiprocessIterator(_torch.WorkerIterator):
         try:
             if self._in_place:
                 self._in_place.catch_up()
-            batch = self._unpack(self._take())
+            if ready := self._ready:
+                self._at_risk = _BATCH
+                if isinstance(batch := encoding.unpack(ready.popleft()), _torch.ExceptionWrapper):
+                    self._at_risk = _ERROR
+                    _reraise(batch)
+            else:
+                batch = self._unpack(self._take())
             batches = 1
             return batch
         finally:
@@ -281,7 +299,11 @@ class MultiprocessIterator(_torch.WorkerIterator):
                 dispatcher.end_stream(worker, for_good=not self._persistent_workers)
             elif task.edit is not None and task.edit.bad:
                 self._record.count_left_out(len(task.edit.bad))
-            self._submit_another(dispatcher)
+            if dispatcher.bulk.is_on:
+                dispatcher.submit_in_bulk(task)
+                self._ready.extend(dispatcher.take_plain_run() if result == protocol.BATCH else ())
+            else:
+                self._submit_another(dispatcher)
             if not dispatcher.queue:  # Frameworks that count the batches never ask for one after the last.
                 dispatcher.end_epoch(task)
             if result != protocol.END and (result is not None or task.state is TaskState.FAILED):
@@ -318,6 +340,7 @@ class MultiprocessIterator(_torch.WorkerIterator):
     @_torch.uncompiled
     def _close_dispatcher(self) -> None:
         if self._dispatcher is not None:
+            self._ready.clear()
             self._dispatcher.close()
 
 

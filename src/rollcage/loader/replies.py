@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from rollcage.capture import stream_hints
 from rollcage.loader.blamed_records import BlamedRecords
+from rollcage.loader.bulk_orders import BulkOrders
 from rollcage.loader.processes import Processes
 from rollcage.loader.rechecks import Rechecks
 from rollcage.loader.record import LoaderRecord
@@ -44,24 +45,29 @@ class ReplyReader:
         self.watch: FaultWatch | None = None
         """This is set only until it has seen the first few answers."""
         self.tally: Tally | None = None
+        self.bulk: BulkOrders | None = None
         self._processes, self._recovery, self._rechecks = processes, recovery, rechecks
         self._reporter, self._record, self._pinner, self._iterable = reporter, record, pinner, iterable
 
     def accept(self, worker: Worker, process: WorkerProcess, reply: Reply) -> Interruption | None:
         """Take in one reply. Returns an event if the worker cannot go on without a decision."""
-        if reply.kind not in _ANSWERS and self._take_note(worker, reply):
-            return None
-        if reply.kind == protocol.FOUND and self._iterable:
-            self.blamed.note(process, reply.body)
-            return None
-        if reply.kind == protocol.FOUND:
-            return self._recovery.take_findings(worker, *reply.body)
+        kind, standbys = reply.kind, worker.history.standbys
+        if kind not in _ANSWERS:
+            if self._take_note(worker, reply):
+                return None
+            if kind == protocol.FOUND and self._iterable:
+                self.blamed.note(process, reply.body)
+                return None
+            if kind == protocol.FOUND:
+                return self._recovery.take_findings(worker, *reply.body)
         if (drill := self._recovery.drill) is not None and not worker.id and drill.withholds(process, reply):
             return None
-        if reply.kind in _ANSWERS and (task := worker.accept(reply, self._reporter.epoch)) is not None:
+        if kind in _ANSWERS and (task := worker.accept(reply, self._reporter.epoch)) is not None:
             if self._iterable:
-                self.blamed.note_answer(process, task)
-                self._processes.drop_old_standbys(worker)
+                if self.blamed.has_had_any:
+                    self.blamed.note_answer(process, task)
+                if worker.history.standbys is not standbys:
+                    self._processes.drop_old_standbys(worker)
             if self.watch is not None and not self.watch.note_answer(worker, reply.kind):
                 self.watch = None
             if self.tally is not None and reply.kind == protocol.BATCH:
@@ -87,6 +93,10 @@ class ReplyReader:
         """Deal with a reply that only informs. Returns False for any other."""
         if reply.kind == protocol.FIRST_SAMPLE:
             worker.note_first_sample(reply.body)
+        elif reply.kind == protocol.QUICK and self.bulk is not None:
+            self.bulk.note_quick(worker)
+        elif reply.kind == protocol.LARGE and self.bulk is not None:
+            self.bulk.note_large(reply.body)
         elif reply.kind == protocol.RECHECKED:
             self._rechecks.accept(worker, reply.body)
         elif reply.kind == protocol.NOTE and isinstance(reply.body, WorkerWarning):

@@ -87,6 +87,8 @@ class WorkerConfig:
     """A scan with guard pages sets this, so that its trials have them too."""
     reports_opening: bool = False
     """If this is true, a stream's worker sends checksums of its first records, by which duplicates are noticed."""
+    takes_bulk_orders: bool = False
+    """If this is true, the worker of a stream says when it turns out to be quick."""
     seeds_batches: bool = False
     """If this is true, every task has a seed, and so no generator's state has to be carried over."""
 
@@ -260,6 +262,10 @@ ROUTINE = 5
 """This gives a worker the permission to blame samples by itself, or with None, ends that."""
 RECHECK = 6
 """This has a worker load samples again that were blamed for exceptions. Each is given as a task."""
+TASKS = 7
+"""This orders many tasks of a quick stream. It has their serial numbers, and the payload that they all have."""
+GO_ON = 8
+"""This answers LARGE, once the training loop has taken that batch."""
 
 # These are the kinds of reply.
 BATCH = 10
@@ -287,7 +293,11 @@ SEEDED = 22
 """This carries a seed that a stream has just used, for its log."""
 COPIED = 23
 """For `Resume.collect`, this carries the suspect with the records before it, one record after it, or at last None."""
-STANDBY = 24
+QUICK = 24
+"""This says that the stream's batches are quick and small, and that reading far ahead would change nothing."""
+LARGE = 25
+"""This has the serial number of a task from TASKS whose batch comes next and is not small. The worker then waits."""
+STANDBY = 26
 """This carries the pid of a copy that a stream's worker has made after its last batch, and a socket to that copy."""
 
 

@@ -135,6 +135,7 @@ class MapHistory(Struct, frozen=True):
     """
 
     exhausted: ClassVar[bool] = False
+    standbys: ClassVar[tuple[StandbyCopy, ...]] = ()
 
     random: RandomState = UNCHANGED
     saved: tuple[RandomState, bytes] | None = None
@@ -219,6 +220,9 @@ class StreamHistory(Struct, frozen=True):
         if kind == READY:
             return self._in_next_epoch(Checkpoint(random=random, saved=reply.saved or b"", shared_seed=task))
         position, seconds, checkpoints = self.position + 1, self.seconds + reply.seconds, self.checkpoints
+        is_usual = kind == BATCH and task == self.task and not (reply.saved or self.lead_in or self.only_errors)
+        if is_usual and position & self.position and len(self.standbys) < 2 and not self.exhausted:
+            return replace(self, random=random, position=position, seconds=seconds, digest=reply.digest)
         if kind == END:
             # From the state after the last batch no sample would be asked for. That checks nothing, and a dataset
             # that applies a loaded state at its next sample would do so in the next epoch.

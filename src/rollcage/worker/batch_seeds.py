@@ -36,7 +36,7 @@ _DEPENDS_ON_WORKER = (
 
 
 def derive(seed: int, *parts: object) -> int:
-    """Return a seed of 63 bits that depends only on `seed` and on the reprs of the parts."""
+    """Return a seed of 63 bits from `seed` and the reprs of the parts. Saved states rely on it never changing."""
     return int.from_bytes(hashlib.blake2b(repr((seed, *parts)).encode(), digest_size=8).digest(), "little") >> 1
 
 

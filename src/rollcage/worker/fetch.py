@@ -333,6 +333,13 @@ class Fetcher:
         status, iterator, batched = self.status, self._iterator, self._config.batched
         if self._exhausted or iterator is None:
             raise StopIteration
+        if not batched and self.position > 1 and self.opening is None and not status[STOP]:
+            status[POSITION] = 0
+            try:
+                return next(iterator)
+            except StopIteration:
+                self._exhausted = True
+                raise
         wanted = len(task) if batched else 1
         samples = []
         for position in range(wanted):

@@ -11,6 +11,7 @@ import socket
 import sys
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,7 @@ from rollcage.worker import (
 from rollcage.worker.fetch import Exhausted, Fetcher, PositionRepeated
 from rollcage.worker.listed_exceptions import ListedExceptions
 from rollcage.worker.memory_limit import MemoryLimit
+from rollcage.worker.quick_stream import QuickStreamTest, is_small
 from rollcage.worker.replies import ReplyWriter
 from rollcage.worker.resuming import Diverged, Resumer
 from rollcage.worker.standby import StandbyMaker
@@ -131,6 +133,12 @@ class TaskServer:
         self._growth: str | None = None
         self._seeders_warning: str | None = None
         self._standbys: StandbyMaker | None = None
+        self._quick_test: QuickStreamTest | None = None
+        self._in_bulk: deque[tuple[int, bytes]] = deque()
+        """These are the serial numbers and payloads of the tasks from a bulk order that have yet to be begun."""
+        self._is_from_bulk = self._awaits_loop = False
+        self._put_off: deque[Any] = deque()
+        """These orders came while the worker was waiting for the loop."""
 
     def run(self) -> Descriptors | None:
         """Work until told to stop. In a new worker that a standby copy has forked, return that one's descriptors."""
@@ -180,12 +188,24 @@ class TaskServer:
                 raise Closed
         return pickle.loads(message)
 
+    def _next_order(self) -> Any:
+        """Return the next order, taking a bulk order's tasks one by one."""
+        while self._awaits_loop:
+            self._put_off.append(order := self._receive())
+            self._awaits_loop = order[0] != protocol.GO_ON
+        self._is_from_bulk = bool(self._in_bulk)
+        if self._is_from_bulk:
+            serial, payload = self._in_bulk.popleft()
+            return protocol.TASK, serial, payload, (), False
+        return self._put_off.popleft() if self._put_off else self._receive()
+
     def _resume(self, resume: Resume) -> None:
         """Set the worker up, and bring it to its predecessor's state. Raises Diverged."""
         fetcher, config = self._fetcher, self._config
         has_fixed_limit = isinstance(config.max_memory, int)  # Pages that a copy shares would not count towards it.
         if config.iterable and not has_fixed_limit and config.checker is None and not config.unrecoverable:
             self._standbys = StandbyMaker(self._replies.send_standby, self._let_go)
+            self._quick_test = QuickStreamTest(config, self._standbys) if config.takes_bulk_orders else None
         for name in new_interpreter.lost_globals:
             self._replies.send(protocol.NOTE, body=_LOST_GLOBAL.format(name))
         fetcher.on_first_sample = None
@@ -232,7 +252,7 @@ class TaskServer:
         self._report_state(protocol.READY)
         while True:
             status[STAGE] = IDLE
-            kind, serial, payload, freed, renew = self._receive()
+            kind, serial, payload, freed, renew = self._next_order()
             if status[STOP]:
                 return None
             if freed:
@@ -244,6 +264,9 @@ class TaskServer:
             ignoring = None
             if kind == protocol.REWIND:  # Every task that is sent again is wanted.
                 status[WITHDRAWN] = 0
+                continue
+            if kind in (protocol.TASKS, protocol.GO_ON):
+                self._in_bulk.extend((one, payload[1]) for one in (payload[0] if payload else ()))
                 continue
             if not serial:
                 (self._listed.set_routine if kind == protocol.ROUTINE else self._listed.recheck)(payload)
@@ -339,7 +362,10 @@ class TaskServer:
             self._replies.send(protocol.NOTE, body=fetcher.steps.warnings.pop())
         while fetcher.steps.blamed:
             self._replies.send(protocol.FOUND, body=fetcher.steps.blamed.popleft())
-        self._report_state(kind)
+        if kind == protocol.BATCH and (self._quick_test is not None or self._is_from_bulk):
+            self._note_pace(serial, body, seconds)
+        if self._config.state_request is not None:
+            self._report_state(kind)
         self._replies.send(kind, serial, body, self._random_changes(), saved, digests.reported(fetcher.digest), seconds)
         return protocol.OVER_MEMORY if self._growth and saved is not None else kind
 
@@ -357,6 +383,16 @@ class TaskServer:
             self._seeders_warning = fetcher.seeder.warning
             self._replies.send(protocol.NOTE, body=WorkerWarning(self._seeders_warning or ""))
         return packed
+
+    def _note_pace(self, serial: int, batch: encoding.SentBatch, seconds: float) -> None:
+        if self._is_from_bulk:
+            if not is_small(batch):
+                self._awaits_loop = True
+                self._replies.send(protocol.LARGE, body=serial)
+        elif self._quick_test is not None and (is_quick := self._quick_test.after_batch(batch, seconds)) is not None:
+            self._quick_test = None
+            if is_quick:
+                self._replies.send(protocol.QUICK)
 
     def _report_opening(self, opening: OpeningRecorder) -> None:
         while opening.reports:
@@ -403,8 +439,8 @@ class TaskServer:
         return saved
 
     def _random_state(self) -> RandomState:
-        return UNCHANGED if self._config.seeds_batches else self._fetcher.generators.capture_with_global()
+        return UNCHANGED if self._config.seeds_batches else random_state.capture(self._fetcher.generators.capture())
 
     def _random_changes(self) -> RandomState:
         before, self._reported = self._reported, self._random_state()
-        return random_state.changes(before, self._reported)
+        return UNCHANGED if before == self._reported else random_state.changes(before, self._reported)

@@ -58,9 +58,13 @@ class StandbyMaker:
         self._seconds, self._batches = self._interval, 0
         self.reap()
         with contextlib.suppress(OSError):  # Without a copy, a death only takes a longer replay.
-            if not self._at_start.has_gained_any() and fork_safety.content_of(self._counters) == self._counted:
+            if self.is_self_contained():
                 return self._fork()
         return None
+
+    def is_self_contained(self) -> bool:
+        """Return whether the dataset has gained no thread, pipe or socket, and no shared counter has changed."""
+        return not self._at_start.has_gained_any() and fork_safety.content_of(self._counters) == self._counted
 
     def _fork(self) -> Descriptors | None:
         began, generators, positions = time.perf_counter(), random_state.capture(), inherited_files.read_positions()
