@@ -145,12 +145,12 @@ def test_the_summary_names_the_line_the_sample_and_the_change_and_no_sleep_is_in
 
 @pytest.mark.processes
 @pytest.mark.thorough
-def test_no_stack_is_read_if_the_readers_end_would_interrupt_the_job():
-    done = run_job("waiting.py", "slow", 0, env={**os.environ, "HANDLES_SIGCHLD": "1"})
-    assert (done.returncode, "stacks could not be read" in done.stderr, "num_workers=4" in done.stderr) == (
-        0,
-        True,
-        True,
+@pytest.mark.parametrize("obstacle", ["HANDLES_SIGCHLD", "UNREADABLE"])
+def test_where_no_stack_may_be_read_the_summary_says_so_and_gives_the_rest(obstacle, native):
+    done = run_job("waiting.py", "slow", 0, prefix=[native / "no_ptrace"], env={**os.environ, obstacle: "1"})
+    assert done.returncode == 0, done.stderr
+    assert all(words in done.stderr for words in ("stacks could not be read", "sample 21", "num_workers=4")), (
+        done.stderr
     )
 
 

@@ -50,6 +50,8 @@ if __name__ == "__main__":
     kind, workers, method = sys.argv[1], int(sys.argv[2]), sys.argv[3] if len(sys.argv) > 3 else None
     if "HANDLES_SIGCHLD" in os.environ:
         signal.signal(signal.SIGCHLD, lambda *_: None)
+    if "UNREADABLE" in os.environ:
+        ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE
     dataset = Records() if kind == "stream" else Photos(kind, 64 * max(1, workers) if kind == "slow" else 16)
     first = start_slowly if kind == "starts" else None
     loader = rollcage.DataLoader(dataset, 2, num_workers=workers, multiprocessing_context=method, worker_init_fn=first)

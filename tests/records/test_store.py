@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from msgspec.structs import asdict
 
 from rollcage.records import profile as profiles
 from rollcage.records.incident import Frame, Incident, Thread, to_plain
@@ -149,7 +150,7 @@ def test_a_brief_load_lacks_only_the_long_stacks(store):
     whole = incident(python_stack=frames, native_stack=frames, stack=frames, threads=[Thread(stack=frames)])
     Store(store).save(whole)
     (brief,), problems = Store(store).load(brief=True)
-    assert (to_plain(brief), problems) == (to_plain(whole) | {"native_stack": [], "stack": [], "threads": []}, [])
+    assert (asdict(brief), problems) == (asdict(whole) | {"native_stack": [], "stack": [], "threads": []}, [])
 
 
 @pytest.mark.parametrize("filler", ['"]"', '"}{"', r'"\"]"', r'"\\"', r'"\\\"}"', '""', "{}", '"é]"'])

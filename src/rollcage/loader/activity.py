@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import pickle
+import struct
 import time
 import weakref
 from collections.abc import Hashable
@@ -62,7 +63,7 @@ class ActivityWatch:
     def sightings(self) -> list[Sighting]:
         found = []
         for worker, process in self._processes.by_worker.copy().items():
-            with contextlib.suppress(OSError, ValueError):  # The training loop's thread has closed the process.
+            with contextlib.suppress(OSError, ValueError, struct.error):  # Another thread has closed the process.
                 found.append(self._sighting(worker, process))
         return found
 

@@ -165,7 +165,7 @@ class Store:
         """Return the incidents, oldest first, and a sentence for each file that could not be read.
 
         Unless `most` is 0, only that many of the latest files are read. With `brief`, which is quicker, each has no
-        stack but `python_stack`.
+        stack but `python_stack`, and cannot be stored or turned into JSON.
         """
         incidents, problems, kind = [], [], _Brief if brief else Incident
         for name in [name for name in _names_in(self._folder) if name.endswith(".json")][-most:]:

@@ -175,7 +175,7 @@ class WorkerProcess:
         """Return the fields of the status page, and for how long the checks have found them so.
 
         This and the next two methods take no lock, so that any thread can look at a process that is being inspected.
-        Raises ValueError or OSError if the process has been closed.
+        Raises ValueError, OSError or struct.error if the process has been closed.
         """
         place = self._status_page.fields()
         return place, time.monotonic() - self._moved_at if place == self._place else 0.0
