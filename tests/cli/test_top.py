@@ -156,6 +156,11 @@ def test_a_users_text_cannot_reach_the_terminal_as_an_escape_sequence():
 
 
 def test_a_screen_that_is_too_small_gets_the_workers_that_have_been_at_it_longest():
-    rows = list(activity.rows(activity_with([f"sample {number}" for number in range(256)]), height=10))
+    rows = list(activity.rows(activity_with([f"sample {number}" for number in range(256)]), (80, 10)))
     assert len(rows) <= 10
     assert [row.text for row in rows[-2:]] == ["sample 255", "and 251 more workers, which `rollcage top | less` lists"]
+
+
+def test_a_name_that_is_too_long_for_the_screen_keeps_its_key_and_its_file():
+    *_, row = activity.rows(activity_with([f"sample 7, path='{'folder/' * 20}0007.jpg'"]), (80, 24))
+    assert (len(row.label + row.text), row.text[:9], row.text[-9:]) == (80, "sample 7,", "0007.jpg'")

@@ -28,7 +28,7 @@ from rollcage.records.incident import Frame
 
 _STACKS_PER_ROUND = 20
 _ROUNDS_WITHOUT_PAUSE = 5
-_PAUSE_PER_COST = 400
+_PAUSE_PER_COST = 800
 """After the first rounds, the pause that follows one is this many times its processor time."""
 _USUAL_COST = 0.04
 _LONGEST_SECONDS = 10.0

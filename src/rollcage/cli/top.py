@@ -49,16 +49,16 @@ def top(as_json: bool) -> None:
         with contextlib.suppress(KeyboardInterrupt), console.screen() as screen:
             while True:
                 heading = layout.Row(f"rollcage top, {time.strftime('%H:%M:%S')}. Ctrl-C ends it.")
-                text = layout.render([heading, layout.Row(), *_rows(store, console.height - 2)])
+                text = layout.render([heading, layout.Row(), *_rows(store, (console.width, console.height - 2))])
                 screen.update(Text.from_ansi(text, no_wrap=True, overflow="ellipsis"))
                 time.sleep(_REFRESH_SECONDS)
 
 
-def _rows(store: Path, height: int | None = None) -> list[Row]:
+def _rows(store: Path, screen: tuple[int, int] | None = None) -> list[Row]:
     from rollcage.cli import running_jobs
     from rollcage.cli.views import activity, layout
 
-    if rows := list(activity.rows(running_jobs.ask(store), height)):
+    if rows := list(activity.rows(running_jobs.ask(store), screen)):
         return rows
     text = f"No running job of yours uses {store}. Run this where the job was started, or set ROLLCAGE_DIR."
     if elsewhere := running_jobs.count_elsewhere(store):
