@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from rollcage.loader import monitor
 from rollcage.loader.record import LoaderRecord
 from rollcage.records import log
 from rollcage.worker.status_page import MOST_KNOWN
@@ -87,6 +88,7 @@ def store(request, tmp_path, monkeypatch):
         request.getfixturevalue("helpers_of_multiprocessing")
     monkeypatch.setenv("ROLLCAGE_DIR", str(tmp_path / "store"))
     log.forget()
+    monitor.forget()
     with leak_check() if starts_processes else contextlib.nullcontext():
         yield tmp_path / "store"
         log.forget()

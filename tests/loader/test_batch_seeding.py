@@ -15,13 +15,15 @@ import rollcage
 from rollcage import DataLoader, Policy, StatefulDataLoader, WorkerError
 from rollcage.diagnose import replay_files
 from rollcage.records import replay
+from rollcage.records.protocol import Trial
 from rollcage.records.settings import effective_policy
 from rollcage.records.store import Store
+from rollcage.supervisor.trials import run_trials
 from rollcage.transport.tasks import seed_in
 from tests import generators
 from tests.datasets import Augmented, InBulk, Passing, Stream, draws, segfault, unreadable
 from tests.marks import thorough
-from tests.support import epochs, eventually, frozen, generator_states, reloaded, seed_everything
+from tests.support import epochs, eventually, frozen, generator_states, processes_of, reloaded, seed_everything
 
 pytestmark = [pytest.mark.processes, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 
@@ -162,6 +164,18 @@ def _one_for_each_shard(dataset, index):
     return dataset.shards[index % 5].random()
 
 
+def _under_a_tuple(dataset, index):
+    if (size := (index % 3, index % 2)) not in dataset.shards:
+        dataset.shards[size] = np.random.default_rng()
+    return dataset.shards[size].random()
+
+
+def _one_seed_for_each_shard(dataset, index):
+    if index % 5 not in dataset.shards:
+        dataset.shards[index % 5] = np.random.default_rng(42)
+    return dataset.shards[index % 5].random()
+
+
 def _seeded_on_first_use(dataset, _):
     if dataset.rng != os.getpid():
         np.random.seed(os.getpid())
@@ -200,6 +214,7 @@ def _of_other_bits(dataset, _):
 
 
 HABITS = [_lazy, _lazy_in_a_rare_branch, _one_for_each_shard, _seeded_on_first_use, _in_a_generator_function]
+HABITS += [_under_a_tuple, _one_seed_for_each_shard]
 HABITS += [_lazy_beside_a_seed_for_each_sample, _unseeded, _children, _from_the_workers_seed, _of_other_bits]
 
 
@@ -272,6 +287,92 @@ def test_without_workers_loading_leaves_the_loops_generators_and_classes_alone()
     assert dataset.parent.spawn(1)[0].random() == np.random.default_rng(4).spawn(1)[0].random()
     assert dataset.parent.random() == np.random.default_rng(4).random()
     assert methods == [vars(kind) for kind in (random.Random, np.random.Generator, torch.Generator)]
+
+
+def test_without_workers_sums_add_up_as_in_a_worker_and_the_loop_keeps_its_threads():
+    threads = torch.get_num_threads()
+    same_with_any_workers(lambda: Calling(lambda *_: [torch.rand(3, 224, 224).std().item(), torch.get_num_threads()]))
+    assert torch.get_num_threads() == threads
+
+
+def test_a_worker_init_fn_that_leaves_the_workers_unlike_is_warned_of(caplog):
+    def seed(worker):
+        get_worker_info().dataset.one.seed(worker)
+        get_worker_info().dataset.other.seed(2 * worker)
+
+    values_of(loader_of(Calling(lambda *_: 0, one=random.Random(), other=random.Random()), 2, worker_init_fn=seed))
+    assert caplog.text.count("After worker_init_fn, the workers differ") == 1
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_sampler_may_yield_one_object_again_and_again(workers):
+    def keys():
+        key = {"index": 0}
+        for key["index"] in range(10):
+            yield key
+
+    loader = loader_of(Calling(lambda _, key: key["index"]), workers, batch_size=None, sampler=keys())
+    assert list(map(int, loader)) == list(range(10))
+
+
+def test_batches_from_further_ahead_do_not_put_off_a_timeout():
+    loaded, is_over = multiprocessing.Value("i"), multiprocessing.Event()
+
+    def sample(_, index):
+        is_over.wait(0.1 if index else 60)
+        loaded.value += 1
+        return index
+
+    batches = iter(loader_of(Calling(sample, 60), 2, batch_size=1, shuffle=False, timeout=1))
+    with pytest.raises(RuntimeError, match="timed out after 1 seconds"):
+        next(batches)
+    assert loaded.value < 50
+    is_over.set()
+    assert [int(batch) for batch in batches] == list(range(60))
+
+
+def test_a_worker_frees_the_memory_that_its_lead_has_taken():
+    loaded = multiprocessing.Value("i")
+
+    def sample(_, index):
+        assert index or eventually(lambda: loaded.value >= 40)
+        loaded.value += 1
+        return [0] * 20_000
+
+    batches = iter(loader_of(Calling(sample, 200), 2, batch_size=1, shuffle=False))
+    next(batches)
+    batches._dispatcher._distance = 0  # The loop no longer waits, so the lead is used up.
+    batches._dispatcher._headroom.further_batches = lambda _: 0
+    for _ in range(55):
+        next(batches)
+    links = [link for one in processes_of(batches) for link in Path(f"/proc/{one.pid}/fd").iterdir()]
+    arenas = {link.stat().st_ino: link.stat().st_blocks * 512 for link in links if "arena" in os.readlink(link)}
+    assert 0 < sum(arenas.values()) < 20 * 160_000
+
+
+def test_a_trial_that_repeats_a_batch_gets_other_draws_each_time():
+    def sample(*_):
+        if torch.initial_seed() in seeds:
+            raise ValueError("the same draws again")
+        seeds.add(torch.initial_seed())
+        return 0
+
+    seeds = set()
+    batches = iter(loader_of(Calling(sample), 1, batch_size=1))
+    trial = Trial.of(batches._dispatcher.queue[0].payload, times=5, checksums=True)
+    (outcome,) = run_trials(batches._dispatcher._pool, [trial], None)
+    assert outcome.failure is None and len(outcome.checksums) == 5
+
+
+def with_a_private_generator(seeding):
+    dataset = Calling(lambda dataset, index: [index, dataset.rng.random()], 200, rng=np.random.default_rng(1))
+    return DataLoader(dataset, 2, num_workers=2, policy=Policy(seeding=seeding))
+
+
+@pytest.mark.thorough
+def test_check_finds_no_repeated_draws_where_each_batch_is_seeded():
+    assert rollcage.check(with_a_private_generator("worker")).findings
+    assert rollcage.check(with_a_private_generator("batch")).findings == []
 
 
 def test_albumentations_gives_the_same_images(monkeypatch):

@@ -15,7 +15,7 @@ from torch.utils.data import get_worker_info
 import rollcage
 from rollcage import DataLoader, Policy, StatefulDataLoader
 from rollcage.machine import cgroups, share
-from tests.datasets import Augmented
+from tests.datasets import Augmented, segfault
 from tests.marks import thorough
 from tests.support import eventually, frozen, is_gone, processes_of, reloaded, seed_everything
 
@@ -109,6 +109,17 @@ def test_a_state_taken_while_scaling_resumes_without_workers(tmp_path):
     resumed.load_state_dict(reloaded(loader.state_dict()))
     taken += itertools.islice(resumed, 100)
     assert list(map(frozen, taken)) == expected(len(taken), shuffle=True)
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"), [(lambda: [][0], "IndexError: list index out of range"), (segfault, "SIGSEGV")]
+)
+def test_an_added_worker_that_cannot_start_costs_no_batch(fault, said, tmp_path, caplog):
+    batches = iter(loader_of(tmp_path, worker_init_fn=lambda worker: worker < 3 or fault()))
+    taken = take_until(batches, lambda _: "could not add a worker" in caplog.text)
+    taken += itertools.islice(batches, 20)
+    assert list(map(frozen, taken)) == expected(len(taken)) and len(processes_of(batches)) == 3
+    assert f"worker 3 failed as it started ({said}). The loader goes on with 3." in caplog.text
 
 
 def most_workers_in(batches, count=40):

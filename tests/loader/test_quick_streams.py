@@ -1,6 +1,7 @@
 """A stream of tiny items is read hundreds ahead, where that can change nothing."""
 
 import itertools
+import mmap
 import multiprocessing
 import os
 import random
@@ -21,8 +22,9 @@ pytestmark = [pytest.mark.processes, pytest.mark.filterwarnings("ignore:This Dat
 @pytest.fixture(autouse=True)
 def any_speed(monkeypatch):
     """Count a stream as quick after a few batches, however busy the machine is."""
-    monkeypatch.setattr("rollcage.worker.quick_stream._BATCHES_JUDGED", 20)
+    monkeypatch.setattr("rollcage.worker.quick_stream._BATCHES_JUDGED", 10)
     monkeypatch.setattr("rollcage.worker.quick_stream._MOST_SECONDS_EACH", 10.0)
+    monkeypatch.setattr("rollcage.worker.standby._LEAST_SECONDS", 5.0)
 
 
 class Tiny(IterableDataset):
@@ -132,10 +134,10 @@ class FromQueue(IterableDataset):
 
 class Steered(IterableDataset):
     def __init__(self, setting):
-        self.setting = setting
+        self.settings = {"first": setting}
 
     def __iter__(self):
-        return itertools.count()
+        return (float(self.settings["first"][0]) for _ in itertools.count())
 
 
 class FromPipe(IterableDataset):
@@ -148,10 +150,23 @@ class FromPipe(IterableDataset):
 
 @pytest.mark.parametrize(
     "make",
-    [FromQueue, FromPipe, lambda: Steered(multiprocessing.Value("i")), lambda: Steered(torch.ones(1).share_memory_())],
+    [
+        FromQueue,
+        FromPipe,
+        lambda: Steered(multiprocessing.Array("i", 1)),
+        lambda: Steered(torch.ones(1).share_memory_()),
+        lambda: Steered(torch.ones(1 << 20).share_memory_().numpy()),
+        lambda: Steered(torch.nn.Linear(1, 1).requires_grad_(False).share_memory().bias),
+        lambda: Steered(mmap.mmap(-1, 1 << 20)),
+    ],
 )
 def test_a_stream_that_others_feed_or_steer_is_read_as_far_as_torch_reads_it(make):
     assert not reads_far_ahead(iter(DataLoader(make(), None, num_workers=1)))
+
+
+def test_shared_memory_that_the_stream_does_not_use_makes_no_difference():
+    unused = multiprocessing.Value("i"), torch.ones(1 << 20).share_memory_()
+    assert reads_far_ahead(iter(DataLoader(Steered([1]), None, num_workers=1))) and unused
 
 
 @pytest.mark.parametrize("options", [{"persistent_workers": True}, {"prefetch_factor": 1}, {"in_order": False}])

@@ -46,6 +46,7 @@ SETTINGS = {
         network=True,
     ),
     "docs/api.md": Setting(),
+    "docs/workers.md": Setting(prints=(TRAINED,)),
     "docs/capture.md": Setting(),
     "docs/check.md": Setting(),
     "docs/commands.md": Setting(prints=("Commands: ... rollcage, version",)),

@@ -57,6 +57,7 @@ class _Built(NamedTuple):
     seems_distributed: bool
     """This is true if something other than a question for the rank shows that the job is distributed."""
     why_no_ranks: str | None
+    seeds_batches: bool
 
 
 def check(target: Any) -> CheckResult:
@@ -161,7 +162,7 @@ def _examine(
         why_no_ranks = _why_no_ranks(built, file, questions.has_asked("user") or (is_asked and not takes_rank))
     if size != 1 and why_no_ranks is None and (is_distributed or is_asked):
         experiments.deadline -= _SHARE_OF_RANKS * experiments.seconds_left
-    yield _Built(labels.described(built.dataset), deadline, seconds, is_distributed, why_no_ranks)
+    yield _Built(labels.described(built.dataset), deadline, seconds, is_distributed, why_no_ranks, built.seeds_batches)
     for kind in _IN_ONE_PROCESS:
         yield from _results(kind.KIND, functools.partial(kind.examine, experiments))
     yield from _results(repeated_epoch.KIND, functools.partial(repeated_epoch.forgotten_set_epoch, built, file))
@@ -202,7 +203,8 @@ def _with_ranks(target: Any, built: _Built, folder: Path, size: int, is_meant: b
         return []
     entries = list(_results(repeated_epoch.KIND, lambda: found[0].about_order))
     for kind in _AMONG_RANKS:
-        entries += _results(kind.KIND, functools.partial(kind.among_ranks, found))
+        if not (kind is cloned_generator and built.seeds_batches):
+            entries += _results(kind.KIND, functools.partial(kind.among_ranks, found))
     return entries
 
 

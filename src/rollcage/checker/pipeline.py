@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from rollcage import _torch
 from rollcage.dataset import code_names, labels, reachable, samplers
 from rollcage.dataset.target import TargetError
+from rollcage.records import settings
 from rollcage.worker import inherited_files
 
 ASSUMED_WORKERS = 2
@@ -83,6 +84,11 @@ class Pipeline:
     @property
     def workers(self) -> int:
         return self.loader.num_workers
+
+    @property
+    def seeds_batches(self) -> bool:
+        """Whether the loader seeds every generator for each batch, so that the states they begin with do not matter."""
+        return settings.seeds_batches(getattr(self.loader, "policy", None)) and not self.iterable
 
     @property
     def keeps_workers(self) -> bool:

@@ -9,10 +9,12 @@ turning up generators or files, so its cost does not grow with the number of sam
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import gc
 import io
 import itertools
+import pathlib
 import sys
 import types
 from collections import deque
@@ -52,7 +54,30 @@ class _LimitReached(Exception):
 
 def find(**roots: Any) -> Reachable:
     """Search from these named objects. If the search is incomplete, the result's `incomplete_because` says why."""
+    return _find(_Search(), roots)
+
+
+def find_for_seeding(roots: Mapping[str, Any]) -> Reachable:
+    """Do as `find` does, but put keys such as tuples into the names, so that those do not depend on a dict's order."""
     search = _Search()
+    search.names_keys = True
+    return _find(search, dict(roots))
+
+
+def _key_text(key: Any) -> str:
+    """Return text for a key that is the same in every process, or "..." if there is none."""
+    kind = type(key)
+    if issubclass(kind, tuple | frozenset):
+        texts = [_key_text(part) for part in (tuple if issubclass(kind, tuple) else frozenset).__iter__(key)]
+        return f"({', '.join(texts if issubclass(kind, tuple) else sorted(texts))})"
+    if issubclass(kind, enum.Enum):
+        return str(key._name_)
+    if issubclass(kind, np.generic):
+        return repr(key.item())
+    return repr(key) if kind in _ATOMS or issubclass(kind, pathlib.PurePath | torch.dtype) else "..."
+
+
+def _find(search: _Search, roots: dict[str, Any]) -> Reachable:
     try:
         search.run(roots)
     except _LimitReached as limit:
@@ -137,6 +162,7 @@ class _Search:
         self.found = Reachable()
         self.by_path: dict[str, Any] | None = None
         """If this is set, every object that is visited is put into it."""
+        self.names_keys = False
         self._seen: dict[int, object] = {}
         self._slots: dict[type, list[tuple[str, Any]]] = {}
         self._libraries: set[str] = set()
@@ -224,7 +250,8 @@ class _Search:
                 if type(value) in _LEAVES:
                     continue
                 known = len(found.generators) + len(found.descriptors)
-                self._visit(value, f"{path}[{key!r}]" if type(key) in _ATOMS else f"{path}[...]", depth)
+                text = repr(key) if type(key) in _ATOMS else _key_text(key) if self.names_keys else "..."
+                self._visit(value, f"{path}[{text}]", depth)
                 if len(found.generators) + len(found.descriptors) > known:
                     in_vain, objects = 0, len(self._seen)
                 is_record = not (callable(value) or torch.utils.data.Dataset in type(value).__mro__)

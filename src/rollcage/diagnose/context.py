@@ -72,6 +72,10 @@ class FailureContext:
         return self.keys(self.task_runs[-1].tasks[-1]) if self.task_runs else []
 
     @property
+    def seeds_batches(self) -> bool:
+        return bool(self.task_runs) and seed_in(self.task_runs[-1].tasks[-1]) is not None
+
+    @property
     def batch_size(self) -> int:
         return max(1, len(self.batch))
 

@@ -48,7 +48,7 @@ class ActivityWatch:
             num_workers=config.num_workers,
             iterable=config.iterable,
             seeds_batches=config.seeds_batches,
-            can_seed_batches=not config.iterable and (config.seeds_batches or policy.seeding != "batch"),
+            can_seed_batches=config.can_seed_batches,
             max_workers=policy.max_workers if config.seeds_batches else None,
         )
 

@@ -24,7 +24,6 @@ from rollcage.records.protocol import WorkerConfig
 from rollcage.recovery import assignment
 from rollcage.recovery.state import Task, TaskState, Worker, WorkerState
 
-_SECONDS_BETWEEN_ADDITIONS = 0.001
 _by_number = operator.attrgetter("number")
 
 
@@ -98,14 +97,15 @@ class AnyWorkerDispatcher(Dispatcher):
 
     def _collect(self, seconds: float | None) -> bool:
         if seconds == 0:
-            return super()._collect(0)
-        if self._scaler is not None and self._scaler.is_adding:
-            seconds = min(seconds or _SECONDS_BETWEEN_ADDITIONS, _SECONDS_BETWEEN_ADDITIONS)
-        began = time.monotonic()
-        try:
-            return super()._collect(seconds)
-        finally:
-            self._tally.waited += time.monotonic() - began
+            has_news = super()._collect(0)
+        else:
+            began, most = time.monotonic(), self._scaler.seconds_to_next_step if self._scaler else None
+            try:
+                has_news = super()._collect(seconds if most is None else min(seconds or most, most))
+            finally:
+                self._tally.waited += time.monotonic() - began
+        # torch's workers would have stopped at their prefetch, so the batches beyond that do not put off a timeout.
+        return has_news and len(self.queue) <= self._config.prefetch_factor * len(self.workers)
 
     def _relieve_slow_workers(self) -> None:
         if (now := time.monotonic()) >= self._next_relief:  # With many workers it is too slow for every reply.

@@ -116,7 +116,7 @@ def begin(record: LoaderRecord, policy: Policy, iterator: Any, iterable: bool) -
     if bad_samples.quarantined and not bad_samples.spare_keys:  # The very first batch may have no other stand-in.
         keys = samplers.known_keys(index_sampler, dataset) or ()
         bad_samples.set_spare_keys(list(itertools.islice(itertools.filterfalse(bad_samples.in_quarantine, keys), 8)))
-    epoch = Epoch(record.count_epoch(), policy, record, index_sampler, iterator._auto_collation, dataset)
+    epoch = Epoch(record.count_epoch(dataset), policy, record, index_sampler, iterator._auto_collation, dataset)
     with log.guarded("watch this process"):
         rank, loader, job = _torch.rank(), record.describe(dataset), settings.of_job()
         context.watch_this_process(rank=rank, loader=loader, epoch=epoch.number)

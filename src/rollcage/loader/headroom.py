@@ -24,6 +24,13 @@ _DESCRIPTORS_KEPT = 256
 _SECONDS_BETWEEN_READINGS = 1.0
 
 
+def ranks_on_host() -> int:
+    in_group = dist.get_world_size() if _torch.in_process_group() else 1
+    # Counting the GPUs of a process that has not used one could keep its forks from using them.
+    gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    return share.ranks_on_host(os.environ, in_group, gpus)
+
+
 class Headroom:
     """Reads the machine's limits for one iterator."""
 
@@ -34,10 +41,7 @@ class Headroom:
 
     @functools.cached_property
     def _ranks(self) -> int:
-        in_group = dist.get_world_size() if _torch.in_process_group() else 1
-        # Counting the GPUs of a process that has not used one could keep its forks from using them.
-        gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-        return share.ranks_on_host(os.environ, in_group, gpus)
+        return ranks_on_host()
 
     @functools.cached_property
     def cores(self) -> float:

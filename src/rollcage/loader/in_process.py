@@ -145,8 +145,10 @@ class InProcessIterator(_torch.InProcessIterator):
                 try:
                     if self._iterable:
                         batch = self._dataset_fetcher.fetch(self._noted(task))
+                    elif self._seeding is not None:
+                        batch = self._seeding.load(lambda: self._load(task), self._position)
                     else:
-                        batch = self._seeding.load(lambda: self._load(task)) if self._seeding else self._load(task)
+                        batch = self._load(task)
                 except Exception as error:
                     self._exceptions.in_process(
                         error, self._describe(error, task), task, self._epoch, self._number, self._random
@@ -254,7 +256,7 @@ class InProcessIterator(_torch.InProcessIterator):
         while (edit := self._edit).rows or not edit.bad:
             try:
                 return [
-                    self._seeding.load(load, self._in_hand.attempts.redraw) if self._seeding else load()
+                    self._seeding.load(load, self._position, self._in_hand.attempts.redraw) if self._seeding else load()
                 ], self._edit
             except _Overruled:
                 pass

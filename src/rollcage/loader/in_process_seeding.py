@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch.utils.data import DataLoader
 
 from rollcage.dataset import reachable
@@ -20,6 +22,19 @@ _seeders: dict[int, BatchSeeder] = {}
 """This has each loader's seeder by the id of its record, as the generators that a dataset makes outlast an epoch."""
 
 
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """Have torch compute as it does in a worker. With more threads, a sum adds up in another order."""
+    if (threads := torch.get_num_threads()) == 1:
+        yield
+        return
+    try:
+        torch.set_num_threads(1)
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 class SeedingInProcess:
     """Implements `seeding="batch"` for one iterator."""
 
@@ -31,7 +46,7 @@ class SeedingInProcess:
             _seeders[id(record)] = BatchSeeder()
             weakref.finalize(record, _seeders.pop, id(record)).atexit = False
         self._seeder = _seeders[id(record)]
-        self._seeder.take_stock(reachable.find(**self._parts))
+        self._seeder.take_stock(reachable.find_for_seeding(self._parts))
         if policy.max_workers is not None:
             text = words.printable(
                 f"{record.describe(loader.dataset)} gets no workers from max_workers, because with num_workers=0 its "
@@ -39,11 +54,11 @@ class SeedingInProcess:
             )
             log.say_once(text, text)
 
-    def load(self, load: Callable[[], _T], redraw: int = 0) -> _T:
+    def load(self, load: Callable[[], _T], position: Sequence[int], redraw: int = 0) -> _T:
         """Return what `load` makes. Any `redraw` but 0 gives it other draws than the batch's own."""
         seeder = self._seeder
-        with seeder.leaving_no_trace():
-            batch = seeder.load(derive(self.seed, redraw) if redraw else self.seed, load, self._parts)
+        with seeder.leaving_no_trace(), _one_thread():
+            batch = seeder.load(derive(self.seed, redraw) if redraw else self.seed, load, self._parts, position)
         if seeder.warning is not None:
             log.say_once(seeder.warning, words.printable(seeder.warning))
         return batch

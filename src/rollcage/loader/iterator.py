@@ -89,6 +89,7 @@ class MultiprocessIterator(_torch.WorkerIterator):
             reports_opening=is_watched and self._iterable,
             max_memory=self._policy.max_worker_memory,
             takes_bulk_orders=self._may_read_far_ahead(loader, prefetch_factor),
+            can_seed_batches=not self._iterable and self._why_not_by_batch is None,
             seeds_batches=self._seeds_batches,
         )
         context = loader.multiprocessing_context

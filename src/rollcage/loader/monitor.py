@@ -171,6 +171,12 @@ _monitors: dict[int, _Monitor] = {}
 """This has the monitor of this process under its pid. A forked child has no use for its parent's."""
 
 
+def forget() -> None:
+    """Stop reporting on the loaders so far, as if this process had just begun."""
+    if (monitor := _monitors.pop(os.getpid(), None)) is not None:
+        monitor.finish()
+
+
 def follow(loader: Watched) -> None:
     """Report on a loader from now on, for as long as it is alive. Call this as each of its epochs begins."""
     if handler.settings.worker or get_worker_info() is not None:

@@ -29,7 +29,11 @@ class Processes:
 
     def launch(self, worker: Worker, resume: Resume) -> None:
         """Give the worker a process, and send that all its tasks. Raises OSError or TemplateLost."""
-        process = self.by_worker[worker] = self.pool.start(worker.id, resume)
+        self.adopt(worker, self.pool.start(worker.id, resume))
+
+    def adopt(self, worker: Worker, process: WorkerProcess) -> None:
+        """Give the worker a process that has been started, and send that all its tasks."""
+        self.by_worker[worker] = process
         self.workers[process] = worker
         worker.start()
         self._send_all(worker)

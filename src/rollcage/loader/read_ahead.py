@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import math
 import operator
+import pickle
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from torch.utils.data import IterableDataset
 from rollcage.loader.record import LoaderRecord
 from rollcage.records import log, words
 from rollcage.records.policy import NEEDS_MAP_STYLE, Policy
+from rollcage.transport.tasks import TaskPickler
 from rollcage.worker.batch_seeds import derive
 
 MOST_AHEAD = 512
@@ -69,6 +71,7 @@ class ReadAhead:
         self._taken = sampled - len(self.waiting)
         self._keys = {task.number: task.keys for task in self.waiting}
         self._is_over = False
+        self._pickler = TaskPickler()
 
     @property
     def ready(self) -> int:
@@ -97,8 +100,9 @@ class ReadAhead:
             except StopIteration:
                 self._is_over = True
                 return
-            # A sampler may yield one list again and again, with other keys in it.
-            keys = keys.copy() if type(keys) in (list, np.ndarray) else keys.clone() if torch.is_tensor(keys) else keys
+            # A sampler may yield one object again and again, with other keys in it. A worker would get such a copy too.
+            with contextlib.suppress(Exception):
+                keys = pickle.loads(self._pickler.dumps(keys))
             self.waiting.append(SampledTask(keys, self.sampled, origin))
             self._keys[self.sampled] = keys
             self._keys.pop(self.sampled - MOST_AHEAD - 2 * _NEIGHBOURS, None)

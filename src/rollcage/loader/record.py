@@ -81,22 +81,15 @@ class LoaderRecord:
         self._watches: list[weakref.ref[Watch]] = []
         """These look at the workers of the iterators that are open, and are alive only as long as those."""
         self._in_process: Watch | None = None
-        self._is_epoch_new = False
         self._watched_in = 0
         """This is the pid of the process that has those iterators. A fork has only copies, without their workers."""
         _records[self._number] = self
 
     def describe(self, dataset: Any) -> str:
-        """Return the loader's description. The first call of each epoch also begins the reporting on that epoch."""
         if self.description is None:
             from rollcage.dataset.labels import described
 
             self.description = LoaderDescription(described(dataset), self.built_at).text()
-        if self._is_epoch_new:
-            self._is_epoch_new = False
-            with log.guarded("follow a loader for `rollcage top`"):
-                self._follow_epoch(self.description, dataset)
-            self.pace.begin_epoch(self.batches, self.seconds_waited)
         return self.description
 
     def _follow_epoch(self, description: str, dataset: Any) -> None:
@@ -145,10 +138,12 @@ class LoaderRecord:
             loader_number=self._number,
         )
 
-    def count_epoch(self) -> int:
-        """Count one more epoch, and return its number."""
+    def count_epoch(self, dataset: Any) -> int:
+        """Count one more epoch, begin the reporting on it, and return its number."""
         self.epochs += 1
-        self._is_epoch_new = True
+        with log.guarded("follow a loader for `rollcage top`"):
+            self._follow_epoch(self.describe(dataset), dataset)
+        self.pace.begin_epoch(self.batches, self.seconds_waited)
         return self.epochs - 1
 
     def continue_at(self, epoch: int) -> None:

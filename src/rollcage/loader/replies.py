@@ -26,6 +26,11 @@ _ANSWERS = frozenset({protocol.BATCH, protocol.ERROR, protocol.END, protocol.REA
 """The kinds of reply that finish a task."""
 _EVENTS = frozenset({protocol.DIVERGED, protocol.OVER_MEMORY})
 """The kinds of reply whose body is always an event for recovery."""
+_UNLIKE_WORKERS = (
+    "batches may depend on the worker that makes them, in spite of seeding='batch'. After worker_init_fn, the workers "
+    "differ in which private generators they have, or in which of those are in step. Leave out its seeding, which is "
+    "no longer needed."
+)
 
 
 class ReplyReader:
@@ -44,6 +49,7 @@ class ReplyReader:
         self.blamed = BlamedRecords()
         self.watch: FaultWatch | None = None
         """This is set only until it has seen the first few answers."""
+        self._generators: set[int] = set()
         self.tally: Tally | None = None
         self.bulk: BulkOrders | None = None
         self._processes, self._recovery, self._rechecks = processes, recovery, rechecks
@@ -97,6 +103,10 @@ class ReplyReader:
             self.bulk.note_quick(worker)
         elif reply.kind == protocol.LARGE and self.bulk is not None:
             self.bulk.note_large(reply.body)
+        elif reply.kind == protocol.GENERATORS:
+            self._generators.add(reply.body)
+            if len(self._generators) > 1:
+                log.say_once(_UNLIKE_WORKERS, _UNLIKE_WORKERS)
         elif reply.kind == protocol.RECHECKED:
             self._rechecks.accept(worker, reply.body)
         elif reply.kind == protocol.NOTE and isinstance(reply.body, WorkerWarning):

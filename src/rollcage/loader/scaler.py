@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import time
+from collections import deque
 
 import psutil
 
@@ -18,7 +19,7 @@ from rollcage.loader.headroom import Headroom
 from rollcage.loader.processes import Processes
 from rollcage.loader.tally import Tally
 from rollcage.machine import share
-from rollcage.records import log
+from rollcage.records import log, words
 from rollcage.records.protocol import Resume, WorkerConfig
 from rollcage.recovery.decisions import RestartState
 from rollcage.recovery.history import MapHistory
@@ -30,6 +31,8 @@ from rollcage.supervisor.process import WorkerProcess
 
 _SECONDS_BETWEEN_LOOKS = 0.02
 _SECONDS_PER_CALL = 0.02
+_SECONDS_WHILE_ADDING = 0.002
+_STARTED_AT_FIRST = 4
 _SECONDS_BETWEEN_WEIGHINGS = 2.0
 
 
@@ -52,7 +55,8 @@ class Scaler:
         self._fewest = self._wanted = len(workers)
         self._ending: list[tuple[WorkerProcess, float]] = []
         """The processes of removed workers, each with the time at which it is killed if it has not exited."""
-        self._booting: list[WorkerProcess] = []
+        self._starting: deque[WorkerProcess] = deque()
+        """These processes get no task until they have been set up, so that a failure to start costs no batch."""
         self._next_look = self._next_weighing = 0.0
         self._began: float | None = None
         """When the period began. It is None while the number of workers is changing."""
@@ -61,12 +65,14 @@ class Scaler:
         self._has_begun = scaling.workers is None
 
     @property
-    def is_adding(self) -> bool:
-        return len(self._workers) < self._wanted
+    def seconds_to_next_step(self) -> float | None:
+        """How long the loop may wait before it calls `adjust` again, if that is sooner than for any other reason."""
+        return _SECONDS_WHILE_ADDING if len(self._workers) < self._wanted else None
 
     def begin_epoch(self) -> None:
         self._want(self._wanted)
-        self._begin_period()
+        if self._has_settled():
+            self._begin_period()
 
     def is_due(self) -> bool:
         return time.monotonic() >= self._next_look
@@ -89,15 +95,14 @@ class Scaler:
         until = time.monotonic() + _SECONDS_PER_CALL
         removed = self._remove(until)
         self._add(until)
-        self._next_look = time.monotonic() + (0.0 if self.is_adding and not self._ending else _SECONDS_BETWEEN_LOOKS)
+        self._next_look = time.monotonic() + (0.0 if self._has_yet_to_start else _SECONDS_BETWEEN_LOOKS)
         return removed
 
     # A period is measured.
 
     def _has_settled(self) -> bool:
-        """Return whether just the wanted workers are at work. A new interpreter takes seconds before it is."""
-        self._booting = [one for one in self._booting if one.is_live and one.current_step().booting]
-        return not (self.is_adding or self._booting or any(worker.tasks for worker in self._workers[self._wanted :]))
+        """Return whether just the wanted workers are at work."""
+        return len(self._workers) >= self._wanted and not any(worker.tasks for worker in self._workers[self._wanted :])
 
     def _begin_period(self) -> None:
         self._began, self._before, self._times_before = (
@@ -156,18 +161,50 @@ class Scaler:
             worker.set_active(worker.id < count)
 
     def _add(self, until: float) -> None:
+        while self._starting and self._take_on_first():
+            pass
+        # Few are tried at first, in case they all fail.
+        at_once = max(_STARTED_AT_FIRST, 2 * (len(self._workers) - self._fewest))
         try:
-            while self.is_adding and not self._ending and time.monotonic() < until:
-                worker = Worker(len(self._workers), MapHistory(), RestartState())
-                self._processes.launch(worker, Resume())
-                self._workers.append(worker)
-                self.staying.append(worker)
-                self._booting.append(self._processes.by_worker[worker])
+            while self._has_yet_to_start and len(self._starting) < at_once and time.monotonic() < until:
+                worker_id = len(self._workers) + len(self._starting)
+                self._starting.append(self._processes.pool.start(worker_id, Resume(init_worked=True)))
         except (OSError, TemplateLost) as error:
-            self._want(len(self._workers) * 3 // 4)  # Some are given up, because recovery needs processes too.
+            # Some are given up, because recovery needs processes too.
+            self._give_up((len(self._workers) + len(self._starting)) * 3 // 4, f"it could not be started ({error})")
             self._scaling.note_refusal(self._wanted)
-            text = f"a loader can start no more workers ({error}), and goes on with {self._wanted}."
-            log.say_once("no more workers", text)
+
+    @property
+    def _has_yet_to_start(self) -> bool:
+        return len(self._workers) + len(self._starting) < self._wanted and not self._ending
+
+    def _take_on_first(self) -> bool:
+        """Make a worker of the first process that is starting, if it has finished its set-up. Return whether it has."""
+        process = self._starting[0]
+        if (failure := process.failure) is not None:
+            how = failure.signal or next(reversed(failure.message.splitlines()), "") or failure.kind
+            self._give_up(len(self._workers), f"worker {process.worker_id} failed as it started ({how})")
+            self._scaling.note_failed_start(self._wanted, is_lasting=failure.kind == "exit")
+            return False
+        if process.current_step().stage != "idle":
+            return False
+        self._processes.adopt(
+            worker := Worker(len(self._workers), MapHistory(), RestartState()), self._starting.popleft()
+        )
+        self._workers.append(worker)
+        self.staying.append(worker)
+        return True
+
+    def _give_up(self, count: int, why: str) -> None:
+        while self._starting:
+            self._end(self._starting.pop())
+        self._want(min(count, len(self._workers)))
+        text = f"max_workers could not add a worker, because {why}. The loader goes on with {self._wanted}."
+        log.say_once("no more workers", words.printable(text))
+
+    def _end(self, process: WorkerProcess) -> None:
+        process.ask_to_stop()
+        self._ending.append((process, time.monotonic() + GRACE_SECONDS))
 
     def _remove(self, until: float) -> list[Worker]:
         for process, deadline in self._ending:
@@ -177,8 +214,7 @@ class Scaler:
         while len(self._workers) > self._wanted and time.monotonic() < until and self._can_go(self._workers[-1]):
             removed.append(self._workers.pop())
             if (released := self._processes.release(removed[-1])) is not None:
-                released.ask_to_stop()
-                self._ending.append((released, time.monotonic() + GRACE_SECONDS))
+                self._end(released)
         return removed
 
     def _can_go(self, worker: Worker) -> bool:

@@ -6,7 +6,6 @@ less than a tenth of its time, it is looked at only a few times a second, and no
 
 from __future__ import annotations
 
-import os
 import random
 import time
 from collections import Counter
@@ -15,11 +14,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
-import torch
 
-from rollcage import _torch
 from rollcage.capture import stacks
 from rollcage.capture.line_sampler import Line, LineSampler
+from rollcage.loader.headroom import ranks_on_host
 from rollcage.loader.sightings import Sighting, Watch, Watched
 from rollcage.machine import processes, share
 from rollcage.machine.free_cores import FreeCores
@@ -124,9 +122,7 @@ class WaitProfile:
     def follow(self, loader: Watched, rank: int | None) -> None:
         """Have the loader add its waiting to the totals of those that were built alike."""
         if not self._tallies or rank != self._rank:
-            in_group = torch.distributed.get_world_size() if _torch.in_process_group() else 1
-            gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-            self._rank, self._cores = rank, share.cores(share.ranks_on_host(os.environ, in_group, gpus))
+            self._rank, self._cores = rank, share.cores(ranks_on_host())
         if loader.description not in self._tallies and len(self._tallies) < _MOST_LOADERS:
             self._tallies = {**self._tallies, loader.description: _Tally()}
         if (tally := self._tallies.get(loader.description)) is not None:

@@ -15,8 +15,6 @@ import msgspec
 from rollcage.records import nesting, reading
 
 _Record = TypeVar("_Record")
-_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
-_ESCAPED = re.compile(r'\\["\\]')
 
 
 class Unreadable(ValueError):
@@ -42,23 +40,11 @@ def write_atomically(path: str | os.PathLike[str], text: str | bytes, private: b
         raise
 
 
-def _is_shallow(text: str) -> bool:
-    """Return True if JSON text is surely within the limit on nesting. This is far quicker than measuring its depth."""
-    if "\\" in text:
-        text = _ESCAPED.sub("", text)
-    # Taking out two adjacent quotes changes for no bracket whether it is in a string, and it leaves few to split at.
-    structure = text.encode("ascii", "ignore").translate(None, _NOT_STRUCTURE).replace(b'""', b"")
-    # An object that opens just as another has closed is no deeper than that one.
-    brackets = b"".join(structure.split(b'"')[::2]).replace(b"}{", b"")
-    return brackets.count(b"[") + brackets.count(b"{") <= nesting.MOST_JSON_LEVELS
-
-
 def read_record(path: str | Path, kind: type[_Record], newest_version: int, limit: reading.Limit) -> _Record | None:
     """Read a JSON record of the type `kind`, or return None if there is no such file. Raises Unreadable."""
     record: Any
     try:
-        if not _is_shallow(text := reading.read_text(path, limit)):
-            nesting.check_json(text)
+        nesting.check_json(text := reading.read_text(path, limit))
         try:
             record = msgspec.json.decode(text, type=kind)
             version = record.version

@@ -19,11 +19,24 @@ MOST_STATE_LEVELS = 250
 _STRING = re.compile(r'"[^"]*"')
 _STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in _STEPS)
+_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
+_ESCAPED = re.compile(r'\\["\\]')
+
+
+def _is_shallow(text: str) -> bool:
+    """Return True if JSON text is surely within the limit on nesting. This is far quicker than measuring its depth."""
+    if "\\" in text:
+        text = _ESCAPED.sub("", text)
+    # Taking out two adjacent quotes changes for no bracket whether it is in a string, and it leaves few to split at.
+    structure = text.encode("ascii", "ignore").translate(None, _NOT_STRUCTURE).replace(b'""', b"")
+    # An object that opens just as another has closed is no deeper than that one.
+    brackets = b"".join(structure.split(b'"')[::2]).replace(b"}{", b"")
+    return brackets.count(b"[") + brackets.count(b"{") <= MOST_JSON_LEVELS
 
 
 def check_json(text: str) -> None:
     """Raise Refused if the arrays and objects of this JSON text are nested too deeply."""
-    if text.count("[") + text.count("{") <= MOST_JSON_LEVELS:
+    if _is_shallow(text):
         return
     outside_strings = _STRING.sub("", text.replace("\\\\", "").replace('\\"', ""))
     brackets = outside_strings.encode("ascii", "ignore").translate(None, _NOT_BRACKETS)

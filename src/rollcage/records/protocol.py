@@ -89,6 +89,8 @@ class WorkerConfig:
     """If this is true, a stream's worker sends checksums of its first records, by which duplicates are noticed."""
     takes_bulk_orders: bool = False
     """If this is true, the worker of a stream says when it turns out to be quick."""
+    can_seed_batches: bool = False
+    """If this is false, `seeding="batch"` would have no effect on this loader."""
     seeds_batches: bool = False
     """If this is true, every task has a seed, and so no generator's state has to be carried over."""
 
@@ -297,7 +299,9 @@ QUICK = 24
 """This says that the stream's batches are quick and small, and that reading far ahead would change nothing."""
 LARGE = 25
 """This has the serial number of a task from TASKS whose batch comes next and is not small. The worker then waits."""
-STANDBY = 26
+GENERATORS = 26
+"""With `seeding="batch"`, this has a checksum of the private generators that `worker_init_fn` has left."""
+STANDBY = 27
 """This carries the pid of a copy that a stream's worker has made after its last batch, and a socket to that copy."""
 
 

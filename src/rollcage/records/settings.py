@@ -88,6 +88,11 @@ def set_installed(policy: Policy | None) -> None:
     os.environ[VARIABLE] = JobSettings(**{**vars(of_job()), "flags": flags, "watch_only": False}).encode()
 
 
+def seeds_batches(own: Policy | None) -> bool:
+    """Return whether a loader with this policy seeds each batch, given that its dataset is map-style."""
+    return effective_policy(own if isinstance(own, Policy) else None).seeding == "batch"
+
+
 def effective_policy(own: Policy | None) -> Policy:
     """Combine a loader's own policy with that of `install()` and the flags of `rollcage run`."""
     known = vars(Policy())

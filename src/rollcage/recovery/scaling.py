@@ -8,6 +8,7 @@ be seen beforehand, so each addition is judged by the rate that it gives, and ta
 from __future__ import annotations
 
 import math
+import sys
 from typing import NamedTuple
 
 SHORTEST_PERIOD = 0.5
@@ -76,6 +77,7 @@ class Scaling:
         """The memory that one worker and its batches took when that was last measured."""
         self._before: Period | None = None
         """The period before an addition that has yet to be judged."""
+        self._most = sys.maxsize
         self._pause, self._pause_left = _FIRST_PAUSE, 0.0
         self._idle: list[Period] = []
         """The latest periods in a row that have had workers to spare."""
@@ -92,7 +94,7 @@ class Scaling:
             wanted, self._idle = min(period.workers, max(one.workers_needed(room.cores) for one in self._idle)), []
         else:
             wanted = self._worth_trying(period, room)
-        self.workers = max(room.fewest, min(wanted, room.most))
+        self.workers = max(room.fewest, min(wanted, room.most, self._most))
         if self.workers > period.workers:
             self._before = period
         return self.workers
@@ -100,6 +102,12 @@ class Scaling:
     def note_refusal(self, workers: int) -> None:
         """Note that the system has no further process to give, and that the loader goes on with this many."""
         self.workers, self._before, self._pause_left = workers, None, _LONGEST_PAUSE
+
+    def note_failed_start(self, workers: int, is_lasting: bool) -> None:
+        """Note that the worker after this many has failed in its set-up. An exception there would only come again."""
+        self.workers, self._before = workers, None
+        self._pause_left, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE)
+        self._most = workers if is_lasting else self._most
 
     def _judge(self, before: Period, after: Period) -> int | None:
         """Return the number of workers that accounts for an addition's gain, or None if they have all helped."""

@@ -36,7 +36,7 @@ class Arena:
         self._file: io.FileIO | None = None
         self._announced = False
         self._end = 0
-        self._batches = 0
+        self._batches = self._batch_bytes = self._bytes_lent = 0
         self._free: dict[Mapping, int] = {}
         self._taken: dict[int, Mapping] = {}
         self._lent: dict[int, Mapping] = {}
@@ -78,6 +78,7 @@ class Arena:
     def lend(self, slot: Mapping) -> None:
         """Hand a slot to the training process. It is not written again until it comes back."""
         self._lent[slot.offset] = self._taken.pop(slot.address)
+        self._bytes_lent += slot.size
 
     def finish_batch(self) -> bool:
         """Free the slots that were taken and not lent, and give up those that have long been idle.
@@ -87,6 +88,7 @@ class Arena:
         if self._file is None:
             return bool(self._dropped)
         self._batches += 1
+        self._batch_bytes, self._bytes_lent = self._bytes_lent or self._batch_bytes, 0
         while self._taken:
             self._free[self._taken.popitem()[1]] = self._batches
         while self._free:
@@ -111,6 +113,18 @@ class Arena:
         for offset in offsets:
             if slot := self._lent.pop(offset, None):
                 self._free[slot] = self._batches
+
+    def give_up_spare_slots(self, batches: int) -> None:
+        """Keep only as many free slots as that many batches like the last one take.
+
+        A worker that has been far ahead would otherwise hold on to all the memory that this took.
+        """
+        spare = sum(slot.size for slot in self._free) - batches * self._batch_bytes
+        while self._free and spare >= (oldest := next(iter(self._free))).size:
+            del self._free[oldest]
+            spare -= oldest.size
+            self._dropped.append(oldest.offset)
+            oldest.discard()
 
     def forget(self) -> None:
         """Begin anew in a fork of the worker, and leave the file and its contents to that worker."""

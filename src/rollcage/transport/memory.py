@@ -39,6 +39,11 @@ def _checked(result: int) -> int:
     return result
 
 
+def forget_use(address: int, size: int) -> None:
+    """Take the pages of a shared mapping out of this process's tables. Their contents stay as they are."""
+    _libc.madvise(address, size, mmap.MADV_DONTNEED)
+
+
 def memory_file(purpose: str) -> io.FileIO:
     """Return a new file in memory. It can only grow, so no process can cut it short under another's mapping."""
     arguments = f"rollcage-{purpose}".encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING

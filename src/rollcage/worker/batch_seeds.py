@@ -2,7 +2,8 @@
 
 A private generator's seed comes from the batch's seed and from where the dataset holds it, such as
 "dataset.transform.rng". Its own first seed would not do, as that is often the clock's or the worker's. Generators that
-began in the same state, as for an image and its mask, get the same seed and so stay in step.
+began in the same state, as for an image and its mask, get the same seed and so stay in step. Of those that are made
+during a batch, that holds only within one sample, as the others that exist by then differ from process to process.
 
 A dataset may make or seed a generator on first use, which is in another batch in each process. Nothing tells that from
 a generator that it seeds for each sample, which must be left alone. So such a batch is loaded again: what happens only
@@ -17,7 +18,7 @@ import os
 import random
 import secrets
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -56,6 +57,10 @@ class BatchSeeder:
         """These lines of code make or seed a generator every time."""
         self._noticed: dict[int, set[str]] = {}
         """This has the other lines that have made or seeded each generator during this load, by its id."""
+        self._made_for: dict[int, tuple[int, int]] = {}
+        """This has the number of the load and the sample's position for each of those generators."""
+        self._loads = 0
+        self._position: Sequence[int] = (-1,)
         self._owner: tuple[int, int] | None = None
         self._seed = self._unseeded = 0
 
@@ -73,9 +78,17 @@ class BatchSeeder:
         if found.incomplete_because is not None:
             self.warning = self.warning or _DEPENDS_ON_WORKER.format(found.incomplete_because)
 
-    def load(self, seed: int, load: Callable[[], _T], parts: Mapping[str, Any]) -> _T:
-        """Return what `load` makes with this seed. `parts` are the user's objects, in which generators are sought."""
+    def summary(self) -> int:
+        """Return a checksum of which generators there are, and which of them are in step."""
+        return derive(0, sorted(self._named), [name for _, name in self._seeded_as])
+
+    def load(self, seed: int, load: Callable[[], _T], parts: Mapping[str, Any], position: Sequence[int]) -> _T:
+        """Return what `load` makes with this seed.
+
+        `parts` are the user's objects, in which generators are sought. `position[0]` says which sample is being loaded.
+        """
         earlier: set[str] = set()
+        self._position = position
         for loads in range(1, _MOST_LOADS + 1):
             error: Exception | None = None
             try:
@@ -112,6 +125,7 @@ class BatchSeeder:
         random_state.seed_globals(derive(seed, "random"), derive(seed, "numpy"), seed)
         for generator, name in self._seeded_as:
             random_state.start_anew(generator, derive(seed, name))
+        self._loads += 1
         self._seed, self._unseeded, self._owner = seed, 0, (os.getpid(), threading.get_ident())
         # Every unseeded generator of NumPy's calls `randbits`.
         scope = vars(np.random.bit_generator)
@@ -134,6 +148,7 @@ class BatchSeeder:
             return None
         if (line := f"line {new_generators.calling_line()} in {place}") not in self._repeating:
             self._noticed.setdefault(id(generator), set()).add(line)
+            self._made_for[id(generator)] = self._loads, self._position[0]
         is_numpys = isinstance(generator, np.random.Generator | np.random.RandomState)
         if method != "seed" or is_numpys or any(argument is not None for argument in arguments):
             return None
@@ -151,6 +166,7 @@ class BatchSeeder:
         new = [one for one in kept if id(one.generator) not in self._origins and random_state.is_private(one.generator)]
         lines = {line for one in kept for line in noticed[id(one.generator)]}
         adding = {line for identity in (self._adopt(new, parts) if new else ()) for line in noticed[identity]}
+        self._made_for.clear()
         self._repeating |= (lines & earlier) - adding
         if (is_last or self.warning) and (first_uses := lines - self._repeating):
             self.warning = self.warning or _DEPENDS_ON_WORKER.format(f"{min(first_uses)} keeps making new ones")
@@ -159,11 +175,14 @@ class BatchSeeder:
 
     def _adopt(self, new: list[new_generators.Made], parts: Mapping[str, Any]) -> list[int]:
         """Seed these generators too from now on. Returns the ids of those that are kept where there was none."""
-        found, before = reachable.find(**parts), set(self._named)
+        found, before = reachable.find_for_seeding(parts), set(self._named)
         names = {id(generator): name for name, generator in found.generators.items()}
         for one in new:
             kind, identity = type(one.generator), id(one.generator)
-            self._origins[identity] = (kind, one.seed if one.has_seed else identity)
+            self._origins[identity] = (kind, (one.seed, self._made_for[identity]) if one.has_seed else identity)
+            if "..." in names.get(identity, ""):
+                why = f"the {names[identity]} is made on first use, under a key that is not plain data"
+                self.warning = self.warning or _DEPENDS_ON_WORKER.format(why)
             if identity not in names:
                 number = sum(name.startswith(f"{one.place} #") for name in self._unreachable)
                 self._unreachable[f"{one.place} #{number}"] = one.generator

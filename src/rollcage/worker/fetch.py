@@ -43,7 +43,8 @@ class PositionRepeated(BaseException):
 
 def reachable_from(config: WorkerConfig) -> Reachable:
     """Return the generators and open files that the user's code can reach, searching only if that is not known yet."""
-    return config.reachable or reachable.find(**config.users_parts)
+    parts = config.users_parts
+    return config.reachable or (reachable.find_for_seeding(parts) if config.seeds_batches else reachable.find(**parts))
 
 
 def fetch_samples(
@@ -105,6 +106,8 @@ class Fetcher:
         self.steps = StreamSteps(config, self.generators, status)
         self.seeder: BatchSeeder | None = None
         """This is made for the first task that has a seed."""
+        self.generators_at_start: int | None = None
+        """This is the seeder's summary from before that task."""
         self.redrawn = 0
         """Any value but 0 gives such tasks other draws than their seeds would."""
 
@@ -215,20 +218,23 @@ class Fetcher:
         self.generators.redraw(number)
         self.redrawn = number
 
-    def seeded(self, task: bytes, load: Callable[[], _T]) -> _T:
-        """Return what `load` makes of a task, with the generators seeded for that if it has a seed."""
+    def seeded(self, task: bytes, load: Callable[[], _T], repeat: int = 0) -> _T:
+        """Return what `load` makes of a task, with the generators seeded for that if it has a seed.
+
+        A trial that uses one seed again and again gives the number of the `repeat`, and gets other draws each time.
+        """
         if (seed := seed_in(task)) is None:
             return load()
         parts = self._config.users_parts
         if self.seeder is None:
             self.seeder = BatchSeeder()
             # `worker_init_fn` may have put new generators into the dataset.
-            self.seeder.take_stock(reachable.find(**parts) if self._has_new_generators() else self._reachable)
-        _torch.set_worker_seed(seed := derive(seed, self.redrawn) if self.redrawn else seed)
-        return self.seeder.load(seed, load, parts)
-
-    def _has_new_generators(self) -> bool:
-        return self._config.worker_init_fn is not None or bool(self.generators.made_here())
+            is_known = self._config.seeds_batches and not (self._config.worker_init_fn or self.generators.made_here())
+            self.seeder.take_stock(self._reachable if is_known else reachable.find_for_seeding(parts))
+            self.generators_at_start = self.seeder.summary()
+        seed = derive(seed, self.redrawn) if self.redrawn else seed
+        _torch.set_worker_seed(seed := derive(seed, "repeat", repeat) if repeat else seed)
+        return self.seeder.load(seed, load, parts, self._position)
 
     def _load_again(self, task: bytes) -> None:
         self.status[REPLAYED] += 1  # A death in here is not evidence against the current task.

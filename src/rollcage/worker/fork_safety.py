@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from rollcage.machine.kernel import text
+from rollcage.machine.kernel import number, text
 
 _HARMLESS_THREADS = ("jemalloc_bg_thd",)
 """Arrow's allocator starts this thread on import, and works without it."""
@@ -75,6 +75,18 @@ def small_shared_memory() -> list[tuple[int, int]]:
         for one in _shared_mappings(os.getpid())
         if one.size <= _LARGEST_COUNTERS and _IN_MEMORY.match(one.path) and not one.path.startswith(_OWN_MEMORY)
     ][:_MOST_COUNTERS]
+
+
+def has_used_shared_memory() -> bool:
+    """Return whether this process has touched memory that another can write to, besides rollcage's own.
+
+    A fork begins with none of a shared mapping's pages in its tables, so those that it has are those that it has used.
+    """
+    for mapping in re.split(r"\n(?=\w+-\w+ )", text("/proc/self/smaps")):
+        found = _SHARED_MAPPING.match(mapping)
+        if found and not found[6].startswith(_OWN_MEMORY) and number(mapping, "Rss"):
+            return True
+    return False
 
 
 def content_of(mappings: list[tuple[int, int]]) -> bytes | None:

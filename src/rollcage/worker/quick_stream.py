@@ -9,17 +9,15 @@ from __future__ import annotations
 
 import contextlib
 import io
-from collections.abc import Iterator
-from typing import Any, cast
-
-import torch
+from typing import Any
 
 from rollcage.dataset import reachable
 from rollcage.records.protocol import WorkerConfig
 from rollcage.transport.encoding import SentBatch
+from rollcage.worker import fork_safety
 from rollcage.worker.standby import StandbyMaker
 
-_BATCHES_JUDGED = 1000
+_BATCHES_JUDGED = 500
 _MOST_SECONDS_EACH = 100e-6
 _MOST_BYTES = 4096
 _COMMUNICATING = frozenset({"multiprocessing", "_socket", "subprocess", "_ctypes", "zmq"})
@@ -34,11 +32,12 @@ def is_small(batch: SentBatch) -> bool:
 
 
 class QuickStreamTest:
-    """Judges a worker's batches, a thousand at a time."""
+    """Judges a worker's batches, some hundreds at a time. Two such runs in a row have to be quick."""
 
     def __init__(self, config: WorkerConfig, standbys: StandbyMaker) -> None:
         self._config, self._standbys = config, standbys
         self._batches, self._seconds = 0, 0.0
+        self._was_quick = False
 
     def after_batch(self, batch: SentBatch, seconds: float) -> bool | None:
         """Return whether the stream can be read far ahead, or None if that is not known yet."""
@@ -49,24 +48,20 @@ class QuickStreamTest:
         if self._batches < _BATCHES_JUDGED:
             return None
         is_quick, self._batches, self._seconds = self._seconds < _BATCHES_JUDGED * _MOST_SECONDS_EACH, 0, 0.0
-        return self._is_self_contained() if is_quick else None
+        was_quick, self._was_quick = self._was_quick, is_quick
+        if is_quick and not was_quick:  # The next batches show whether the dataset uses shared memory.
+            self._standbys.leave_counters_unread()
+        return self._is_self_contained() if is_quick and was_quick else None
 
     def _is_self_contained(self) -> bool:
         with contextlib.suppress(OSError):
-            return self._standbys.is_self_contained() and not any(map(_communicates, self._users_objects()))
+            if not fork_safety.has_used_shared_memory() and self._standbys.is_self_contained():
+                return not any(map(_communicates, reachable.objects(**self._config.users_parts).values()))
         return False
 
-    def _users_objects(self) -> Iterator[object]:
-        for thing in reachable.objects(**self._config.users_parts).values():
-            yield thing
-            yield from list(reachable.attributes_of(thing).values())  # The search passes over tensors.
 
-
-def _communicates(thing: object) -> bool:
-    """Return whether another process can pass data to this one through the object."""
-    kind: Any = type(thing)
-    if kind is torch.Tensor:
-        return bool(cast(Any, thing).is_shared())
-    if kind is io.FileIO:
-        return not cast(io.FileIO, thing).closed and not cast(io.FileIO, thing).seekable()
-    return any(str(base.__module__).partition(".")[0] in _COMMUNICATING for base in kind.__mro__)
+def _communicates(thing: Any) -> bool:
+    """Return whether another process can pass data to this one through the object, which may not have been used yet."""
+    if type(thing) is io.FileIO:
+        return not thing.closed and not thing.seekable()
+    return any(str(base.__module__).partition(".")[0] in _COMMUNICATING for base in type(thing).__mro__)

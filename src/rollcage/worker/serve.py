@@ -257,6 +257,8 @@ class TaskServer:
                 return None
             if freed:
                 self._arena.give_back(freed)
+                if self._config.seeds_batches:
+                    self._arena.give_up_spare_slots(self._config.prefetch_factor + 1)
             if renew:
                 self._arena.renew()
             if ignoring not in (None, kind):
@@ -379,6 +381,9 @@ class TaskServer:
 
         listed.edited = None
         packed = fetcher.seeded(task, load)
+        if (summary := fetcher.generators_at_start) is not None and self._config.worker_init_fn is not None:
+            fetcher.generators_at_start = None
+            self._replies.send(protocol.GENERATORS, body=summary)
         if fetcher.seeder is not None and fetcher.seeder.warning != self._seeders_warning:
             self._seeders_warning = fetcher.seeder.warning
             self._replies.send(protocol.NOTE, body=WorkerWarning(self._seeders_warning or ""))

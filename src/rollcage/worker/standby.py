@@ -26,6 +26,7 @@ from rollcage.dataset import random_state
 from rollcage.machine.processes import rename
 from rollcage.records.protocol import Descriptors
 from rollcage.transport.channel import Channel, Closed, socket_pair
+from rollcage.transport.memory import forget_use
 from rollcage.worker import fork_safety, inherited_files
 
 NAME = "rollcage-copy"
@@ -65,6 +66,12 @@ class StandbyMaker:
     def is_self_contained(self) -> bool:
         """Return whether the dataset has gained no thread, pipe or socket, and no shared counter has changed."""
         return not self._at_start.has_gained_any() and fork_safety.content_of(self._counters) == self._counted
+
+    def leave_counters_unread(self) -> None:
+        """Undo the traces of reading the shared counters, and do not read them for a while, so that other uses show."""
+        self._seconds = max(self._seconds, _LEAST_SECONDS)
+        for address, size in self._counters:
+            forget_use(address, size)
 
     def _fork(self) -> Descriptors | None:
         began, generators, positions = time.perf_counter(), random_state.capture(), inherited_files.read_positions()

@@ -9,6 +9,7 @@ import os
 import pickle
 import signal
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -21,7 +22,7 @@ from rollcage.records.protocol import UNCHANGED, Descriptors, ResourceUse, Start
 from rollcage.records.streams import StreamLog
 from rollcage.transport.arena import Arena
 from rollcage.transport.encoding import Packer
-from rollcage.transport.tasks import keys_in, with_keys
+from rollcage.transport.tasks import keys_in, seed_in, with_keys
 from rollcage.worker import exceptions, new_interpreter, parent_death, status_page
 from rollcage.worker.fetch import Exhausted, Fetcher
 from rollcage.worker.record_trials import RecordFeeder
@@ -122,11 +123,12 @@ class TrialRun:
             else:
                 fetcher.restore(trial.checkpoint)
             fetcher.redraw(trial.redraw)
+            repeats: defaultdict[int | None, Iterator[int]] = defaultdict(itertools.count)
             deadline, held = time.monotonic() + trial.most_seconds, self._held()
             for number, (_, task) in enumerate(zip(self._turns(), self._tasks(), strict=False), 1):
                 self.status[SERIAL] = number
                 try:
-                    fetcher.seeded(task, partial(self._load_pickled, task))
+                    fetcher.seeded(task, partial(self._load_pickled, task), next(repeats[seed_in(task)]))
                 except Exhausted:
                     self._note_checksums(None)
                     if not trial.rounds_until:

@@ -44,7 +44,7 @@ def by_description(found: Mapping[str, Influence], objects: Mapping[str, Any]) -
 
 def examine(experiments: Experiments) -> Iterator[Finding | str]:
     pipeline = experiments.pipeline
-    if pipeline.workers < 2:
+    if pipeline.workers < 2 or pipeline.seeds_batches:
         return
     working = [trace for trace in experiments.usual[0] if trace.states and trace.count > 2]
     if len(working) < 2 and (why := why_stopped(experiments.usual[0])):

@@ -93,6 +93,8 @@ def _same_draws(experiments: Experiments) -> Iterator[Finding | str]:
     pipeline = experiments.pipeline
     if pipeline.keeps_workers and not pipeline.iterable:  # Its generators go on from one epoch to the next.
         return
+    if pipeline.seeds_batches:  # They get new seeds in each epoch.
+        return
     pairs = list(zip(*experiments.usual, strict=True))
     first, second = next((pair for pair in pairs if pair[0].drawn), pairs[0])
     if not second.count:
@@ -175,6 +177,7 @@ def _tell_a_persistent_worker(pipeline: Pipeline, base_seed: int) -> Iterator[li
     children.stop_sharing(pipeline.file_positions)
     pipeline.tell_dataset(0)
     before, held = AttributeValues(pipeline.objects), reachable.find(**pipeline.roots).generators
+    held = {} if pipeline.seeds_batches else held
     states = seeding.states_of(held)
 
     def changed() -> list[str]:

@@ -139,7 +139,8 @@ def _verdict(
         confidence="proven" if enough and (written or moved) else "likely",
         summary=summary,
         evidence=evidence,
-        fix=f"Give {context.loader} num_workers=1, as the trials did. To keep more: {cure}.",
+        fix=f"Give {context.loader} num_workers=1{' and no max_workers' * context.seeds_batches}, as the trials did. "
+        f"To keep more: {cure}.",
         fix_confirmed=True,
         warning="Such workers also make wrong batches without crashing, so any batch may be affected.",
     )

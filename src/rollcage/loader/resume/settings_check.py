@@ -35,8 +35,7 @@ def _ranks() -> int:
 
 
 def seeds_batches(loader: DataLoader[Any]) -> bool:
-    policy = settings.effective_policy(getattr(loader, "policy", None))
-    return policy.seeding == "batch" and not isinstance(loader.dataset, IterableDataset)
+    return settings.seeds_batches(getattr(loader, "policy", None)) and not isinstance(loader.dataset, IterableDataset)
 
 
 def for_these_workers(saved: State, loader: DataLoader[Any]) -> State:
