@@ -59,7 +59,7 @@ def expected(count, **options):
 
 def take_until(batches, condition, step=0.0):
     """Return the batches that come until the number of workers meets the condition."""
-    taken, deadline = [], time.monotonic() + 120
+    taken, deadline = [], time.monotonic() + 100
     while not condition(len(processes_of(batches))):
         assert time.monotonic() < deadline, f"there are {len(processes_of(batches))} workers"
         taken.append(next(batches))
@@ -170,9 +170,9 @@ class BehindOneLock(Slow):
 
 def test_workers_that_do_not_help_are_taken_back(tmp_path):
     batches = iter(loader_of(tmp_path, 8, dataset=BehindOneLock(tmp_path)))
-    take_until(batches, lambda workers: workers > 4)
+    take_until(batches, lambda workers: workers > 6)
     pid = processes_of(batches)[-1].pid
-    take_until(batches, lambda workers: workers <= 3)
+    take_until(batches, lambda workers: workers <= 4)
     assert eventually(lambda: is_gone(pid))
 
 

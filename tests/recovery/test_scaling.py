@@ -83,6 +83,13 @@ def test_workers_go_when_they_are_no_longer_needed(later):
     assert few <= 8 and later.rate(few) == later.rate(many)
 
 
+def test_a_slow_start_is_not_taken_for_a_gain():
+    job, scaling, room = Job(latency=0.1, storage_rate=10), Scaling(), Room(2, 256, 8)
+    first = job.period(2)
+    more = scaling.choose(first._replace(seconds=first.seconds / 0.75, busy=1.5), room)
+    assert more > 2 and scaling.choose(job.period(more), room) == 2
+
+
 def test_one_pause_of_the_loop_removes_no_worker():
     job, scaling, room = Job(latency=1, step=0.05), Scaling(), Room(2, 256, 8)
     workers = run(job, 30, scaling)[-1][1]

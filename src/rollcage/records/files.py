@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 import secrets
 from pathlib import Path
 from typing import Any, TypeVar

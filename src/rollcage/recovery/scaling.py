@@ -111,7 +111,8 @@ class Scaling:
 
     def _judge(self, before: Period, after: Period) -> int | None:
         """Return the number of workers that accounts for an addition's gain, or None if they have all helped."""
-        gain = after.rate / before.rate
+        # The earlier period may include the workers' start, so its rate is taken as if they had been busy throughout.
+        gain = after.rate / (before.rate * before.workers / before.busy)
         if after.waiting < _WAITS or gain >= (1 + after.workers / before.workers) / 2:
             self._pause = _FIRST_PAUSE
         else:  # The new workers give less than half as much as the old, so the next attempt waits longer each time.
