@@ -37,7 +37,7 @@ class InProcessWatch:
     """Looks at one epoch of a loader that loads its batches in the training process."""
 
     def __init__(self, description: str, epoch: int, dataset: Any, pace: Pace) -> None:
-        self._identity, self._pace = (description, epoch), pace
+        self._identifier, self._pace = (description, epoch), pace
         self._iterable = False
         self._dataset: weakref.ref[Any] | None = None
         with contextlib.suppress(TypeError):  # A list has no weak references, and no file names to look up either.
@@ -55,12 +55,12 @@ class InProcessWatch:
         if not handler.settings.loading_thread:
             return False
         facts = _facts(handler.settings.context)
-        if (facts.get("loader"), facts.get("epoch")) != self._identity:
+        if (facts.get("loader"), facts.get("epoch")) != self._identifier:
             return False
         self._iterable = bool(facts.get("iterable"))
         # The notes do not tell two loaders apart that were built alike and are in use together.
         others = (watch for reference in _all if (watch := reference()) and watch is not self)
-        return not any(other._identity == self._identity and other._pace.in_epoch for other in others)
+        return not any(other._identifier == self._identifier and other._pace.in_epoch for other in others)
 
     def sightings(self) -> list[Sighting]:
         thread, step, now = handler.settings.loading_thread, _step(), time.monotonic()

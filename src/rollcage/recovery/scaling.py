@@ -8,8 +8,9 @@ be seen beforehand, so each addition is judged by the rate that it gives, and ta
 from __future__ import annotations
 
 import math
-import sys
 from typing import NamedTuple
+
+from rollcage.records.policy import MOST_WORKERS
 
 SHORTEST_PERIOD = 0.5
 """A period lasts at least this many seconds, and as long as a batch takes, and has a batch for each worker."""
@@ -77,7 +78,7 @@ class Scaling:
         """The memory that one worker and its batches took when that was last measured."""
         self._before: Period | None = None
         """The period before an addition that has yet to be judged."""
-        self._most = sys.maxsize
+        self._most = MOST_WORKERS
         self._pause, self._pause_left = _FIRST_PAUSE, 0.0
         self._idle: list[Period] = []
         """The latest periods in a row that have had workers to spare."""
