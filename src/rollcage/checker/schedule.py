@@ -11,9 +11,9 @@ from collections import deque
 from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
-import torch
 from torch.utils.data import DistributedSampler
 
+from rollcage import _torch
 from rollcage.capture import resources
 from rollcage.checker import children, seeding
 from rollcage.checker.pipeline import Pipeline
@@ -85,7 +85,7 @@ def _epochs(pipeline: Pipeline, runs_sampler: bool) -> Iterator[Epoch]:
         pipeline.tell_sampler(number)
         tasks = iter(pipeline.index_sampler) if runs_sampler else None
         # torch's iterator draws the seed in this way, after `iter(sampler)` and before the first key.
-        seed = int(torch.empty((), dtype=torch.int64).random_(generator=pipeline.loader.generator).item())
+        seed = _torch.draw_seed(pipeline.loader.generator)
         yield Epoch(seed, None if tasks is None else _first_batches(tasks, pipeline.batched))
         if tasks is not None and not number and _may_count_epochs(pipeline):
             deque(tasks, 0)  # It may count them as each one ends.

@@ -18,7 +18,7 @@ from rollcage.records.keys import identity
 from rollcage.records.protocol import UNCHANGED, Checkpoint, TaskRun
 from rollcage.records.verdict import Verdict
 from rollcage.recovery.blame import BlameResult, Keys
-from rollcage.transport.tasks import TaskPickler, keys_in, seed_in, with_keys, with_seed
+from rollcage.transport.tasks import TaskPickler, keys_in, seed_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,8 +63,7 @@ class FailureContext:
 
     def task_of(self, keys: Keys) -> bytes:
         """Return a pickled task for these keys, in the kind of container that the sampler uses."""
-        last = self.task_runs[-1].tasks[-1]
-        return with_seed(TaskPickler().dumps(with_keys(pickle.loads(last), keys, self.batched)), seed_in(last))
+        return TaskPickler().dumps_like(self.task_runs[-1].tasks[-1], keys, self.batched)
 
     @functools.cached_property
     def batch(self) -> Keys:

@@ -32,7 +32,7 @@ class ActivityWatch:
         record.add_watch(self)
         record.pace.note_launch(functools.partial(_seconds_of_first_batch, weakref.ref(processes)))
 
-    def look(self, seconds: float) -> None:
+    def look(self) -> None:
         """Note whether the training loop is waiting and which records are in hand, so as to know since when."""
         self._record.pace.seconds_waiting(self.is_awaited())
         if self._config.iterable:

@@ -210,7 +210,7 @@ class Dispatcher:
         else:
             return
         try:
-            payload = self._pickler.dumps(keys) if seed is None else with_seed(self._pickler.dumps(keys), seed)
+            payload = with_seed(self._pickler.dumps(keys), seed)
             task = Task(worker.id, next(self._serials), protocol.TASK, payload, number, origin)
         except Exception as error:
             task = Task(worker.id, next(self._serials), protocol.TASK, None, number, origin)
@@ -425,5 +425,5 @@ class Dispatcher:
         if (worker := self._processes.workers.get(process)) is not None:
             self._reporter.unattended(worker, process)
 
-    def after_check(self, seconds: float) -> None:
-        self._activity.look(seconds)
+    def after_check(self) -> None:
+        self._activity.look()

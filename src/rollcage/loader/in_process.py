@@ -101,7 +101,10 @@ class InProcessIterator(_torch.InProcessIterator):
 
     def _begin_reading_ahead(self) -> None:
         assert self._epoch.read_ahead is not None
-        self._epoch.read_ahead.fill(lambda: (self._next_index(), self._origin))
+        self._epoch.read_ahead.fill(self._next_with_origin)
+
+    def _next_with_origin(self) -> tuple[Any, Any]:
+        return self._next_index(), self._origin
 
     def _next_task(self) -> Any:
         """Return the keys of the next batch, and count it."""
@@ -110,14 +113,14 @@ class InProcessIterator(_torch.InProcessIterator):
             self._number = self._count_task()
             return task
         if not ahead.waiting:  # The sampler has ended, or has raised an exception in the last call.
-            ahead.fill(lambda: (self._next_index(), self._origin))
+            ahead.fill(self._next_with_origin)
         if not ahead.waiting:
             raise StopIteration
         sampled = ahead.waiting.popleft()
         self._count_task()
         self._number, self._seeding.seed = sampled.number, ahead.seed_of(sampled)
         ahead.count_taken()
-        ahead.fill(lambda: (self._next_index(), self._origin))
+        ahead.fill(self._next_with_origin)
         return sampled.keys
 
     @_torch.uncompiled

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -17,9 +16,6 @@ from rollcage.records.policy import Policy
 from rollcage.worker.batch_seeds import BatchSeeder, derive
 
 _T = TypeVar("_T")
-
-_seeders: dict[int, BatchSeeder] = {}
-"""This has each loader's seeder by the id of its record, as the generators that a dataset makes outlast an epoch."""
 
 
 @contextlib.contextmanager
@@ -42,10 +38,7 @@ class SeedingInProcess:
         self.seed = 0
         """The seed of the batch in hand."""
         self._parts = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
-        if id(record) not in _seeders:
-            _seeders[id(record)] = BatchSeeder()
-            weakref.finalize(record, _seeders.pop, id(record)).atexit = False
-        self._seeder = _seeders[id(record)]
+        self._seeder = record.keep_seeder(BatchSeeder())
         self._seeder.take_stock(reachable.find_for_seeding(self._parts))
         if policy.max_workers is not None:
             text = words.printable(

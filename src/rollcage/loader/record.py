@@ -27,6 +27,7 @@ from rollcage.recovery.searches import FailureGroup
 if TYPE_CHECKING:
     from rollcage.diagnose.context import FailureContext
     from rollcage.loader.sightings import Watch
+    from rollcage.worker.batch_seeds import BatchSeeder
 
 _PICKLE_VERSION = 1
 _MOST_GROUPS = 64
@@ -78,6 +79,7 @@ class LoaderRecord:
     def __post_init__(self) -> None:
         self.pace = Pace()
         self._number = next(_numbers)
+        self._seeder: BatchSeeder | None = None
         self._watches: list[weakref.ref[Watch]] = []
         """These look at the workers of the iterators that are open, and are alive only as long as those."""
         self._in_process: Watch | None = None
@@ -158,6 +160,11 @@ class LoaderRecord:
         pace.last_call = now = time.perf_counter()
         if now >= pace.due or not batches:
             pace.mark(self.batches, self.seconds_waited, seconds, bool(batches))
+
+    def keep_seeder(self, new: BatchSeeder) -> BatchSeeder:
+        """Return the first seeder that was given, because the generators that a dataset makes outlast an epoch."""
+        self._seeder = self._seeder or new
+        return self._seeder
 
     def note_death(self) -> None:
         self.deaths += 1

@@ -63,7 +63,7 @@ from rollcage.recovery.state import PENDING, Task, Worker, WorkerState
 from rollcage.supervisor.launcher import TemplateLost
 from rollcage.supervisor.pool import GRACE_SECONDS
 from rollcage.supervisor.standbys import StandbyLost
-from rollcage.transport.tasks import TaskPickler, keys_in, seed_in, with_keys, with_seed
+from rollcage.transport.tasks import TaskPickler, keys_in
 
 
 class Recovery:
@@ -276,9 +276,9 @@ class Recovery:
             task.apply_edit(edit, task.payload)
             worker.settle(task)
             return
-        model, own = pickle.loads(task.payload), edit.skipped().loaded_keys if edit.has_stand_ins else []
+        own = edit.skipped().loaded_keys if edit.has_stand_ins else []
         payloads = [
-            with_seed(self._pickler.dumps(with_keys(model, keys, self._config.batched)), seed_in(task.payload))
+            self._pickler.dumps_like(task.payload, keys, self._config.batched)
             for keys in (edit.loaded_keys, own)
             if keys
         ]

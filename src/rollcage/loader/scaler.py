@@ -50,8 +50,6 @@ class Scaler:
     ) -> None:
         self._config, self._scaling, self._processes = config, scaling, processes
         self._workers, self._headroom, self._tally = workers, headroom, tally
-        self.staying = list(workers)
-        """These workers get new tasks. Any others are removed once the loop has had all their batches."""
         self._fewest = self._wanted = len(workers)
         self._ending: list[tuple[WorkerProcess, float]] = []
         """The processes of removed workers, each with the time at which it is killed if it has not exited."""
@@ -63,6 +61,11 @@ class Scaler:
         self._before = tally
         self._times_before: dict[int, tuple[float, float]] = {}
         self._has_begun = scaling.workers is None
+
+    @property
+    def staying(self) -> list[Worker]:
+        """The workers that get new tasks. Any others are removed once the loop has had all their batches."""
+        return self._workers[: self._wanted]
 
     @property
     def seconds_to_next_step(self) -> float | None:
@@ -156,7 +159,6 @@ class Scaler:
     def _want(self, count: int) -> None:
         if (count := max(count, self._fewest)) != self._wanted:
             self._wanted, self._began = count, None
-        self.staying = self._workers[:count]
         for worker in self._workers:
             worker.set_active(worker.id < count)
 
@@ -188,11 +190,9 @@ class Scaler:
             return False
         if process.current_step().stage != "idle":
             return False
-        self._processes.adopt(
-            worker := Worker(len(self._workers), MapHistory(), RestartState()), self._starting.popleft()
-        )
+        worker = Worker(len(self._workers), MapHistory(), RestartState())
+        self._processes.adopt(worker, self._starting.popleft())
         self._workers.append(worker)
-        self.staying.append(worker)
         return True
 
     def _give_up(self, count: int, why: str) -> None:

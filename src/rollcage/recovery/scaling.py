@@ -107,8 +107,12 @@ class Scaling:
     def note_failed_start(self, workers: int, is_lasting: bool) -> None:
         """Note that the worker after this many has failed in its set-up. An exception there would only come again."""
         self.workers, self._before = workers, None
-        self._pause_left, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE)
+        self._put_off_additions()
         self._most = workers if is_lasting else self._most
+
+    def _put_off_additions(self) -> None:
+        """Add no worker for a while, which is twice as long each time."""
+        self._pause_left, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE)
 
     def _judge(self, before: Period, after: Period) -> int | None:
         """Return the number of workers that accounts for an addition's gain, or None if they have all helped."""
@@ -117,7 +121,7 @@ class Scaling:
         if after.waiting < _WAITS or gain >= (1 + after.workers / before.workers) / 2:
             self._pause = _FIRST_PAUSE
         else:  # The new workers give less than half as much as the old, so the next attempt waits longer each time.
-            self._pause_left, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE)
+            self._put_off_additions()
         if gain < _LEAST_GAIN and after.waiting >= _WAITS:
             return before.workers
         helpful = math.ceil(before.workers * gain * _MARGIN)

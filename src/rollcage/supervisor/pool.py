@@ -55,8 +55,8 @@ class Observer(Protocol):
 
     def on_death(self, worker: WorkerProcess) -> None: ...
 
-    def after_check(self, seconds: float) -> None:
-        """Note that every process has been checked, `seconds` after the time before."""
+    def after_check(self) -> None:
+        """Note that every process has been checked."""
 
 
 class Pool:
@@ -244,7 +244,7 @@ class Pool:
         for worker in self._lost_locks.overdue(seconds, workers, awaited):
             worker.end_as_hung()
         if observer:
-            observer.after_check(seconds)
+            observer.after_check()
 
     def close(self) -> None:
         if self._closing or os.getpid() != self.pid:

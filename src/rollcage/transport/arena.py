@@ -95,10 +95,14 @@ class Arena:
             oldest = next(iter(self._free))
             if self._batches - self._free[oldest] < _IDLE_BATCHES:
                 break
-            del self._free[oldest]
-            self._dropped.append(oldest.offset)
-            oldest.discard()
+            self._give_up(oldest)
         return bool(self._dropped) or not self._announced
+
+    def _give_up(self, slot: Mapping) -> None:
+        """Release a free slot's memory, and note that the training process has to be told."""
+        del self._free[slot]
+        self._dropped.append(slot.offset)
+        slot.discard()
 
     def pending_updates(self) -> tuple[tuple[int, ...], list[int]]:
         """Return what the training process has yet to learn: the descriptor of a new file, and the slots given up."""
@@ -121,10 +125,8 @@ class Arena:
         """
         spare = sum(slot.size for slot in self._free) - batches * self._batch_bytes
         while self._free and spare >= (oldest := next(iter(self._free))).size:
-            del self._free[oldest]
             spare -= oldest.size
-            self._dropped.append(oldest.offset)
-            oldest.discard()
+            self._give_up(oldest)
 
     def forget(self) -> None:
         """Begin anew in a fork of the worker, and leave the file and its contents to that worker."""
@@ -139,11 +141,9 @@ class Arena:
         """Stop using the current file, so that it can be freed along with the slots in it that can never be reused."""
         for slot in self._lent.values():
             slot.close()
-        for slot in self._free:
-            self._dropped.append(slot.offset)
-            slot.discard()
+        for slot in list(self._free):
+            self._give_up(slot)
         self._lent.clear()
-        self._free.clear()
         if self._file is not None:
             self._file.close()
         self._file, self._announced = None, False

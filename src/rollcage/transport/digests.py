@@ -34,14 +34,14 @@ from rollcage.transport.views import Layout, Span
 ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 NAMES = frozenset({str})
 
-PRESENT = 1 << 32
+_PRESENT = 1 << 32
 _OLD_START = -1
 _FROZENSET = re.compile(pickle.FROZENSET + pickle.MEMOIZE)
 
 
 def to_compare_with(expected: int | None, digest: int) -> int:
     """Return the digest that a replay should continue from, so that it ends with one of the same kind as `expected`."""
-    return _OLD_START if not digest and expected is not None and expected < PRESENT else digest
+    return _OLD_START if not digest and expected is not None and expected < _PRESENT else digest
 
 
 def reported(digest: int) -> int:
@@ -49,7 +49,7 @@ def reported(digest: int) -> int:
 
     A digest of the old kind is 0 until there has been a batch.
     """
-    return digest if digest > 0 else 0
+    return max(digest, 0)
 
 
 def matches(expected: int | None, digest: int) -> bool:
@@ -62,7 +62,7 @@ def without_batch(is_end: bool, previous: int) -> int:
 
 
 def is_old(digest: int) -> bool:
-    return digest < PRESENT and digest != 0
+    return digest < _PRESENT and digest != 0
 
 
 def old_digest(stream: bytes, spans: list[Span], previous: int, whole: bool) -> int:
@@ -74,15 +74,15 @@ def old_digest(stream: bytes, spans: list[Span], previous: int, whole: bool) -> 
 
 
 def of_bytes(data: bytes, previous: int) -> int:
-    return PRESENT | crc32(data, previous % PRESENT)
+    return _PRESENT | crc32(data, previous % _PRESENT)
 
 
 def of_tensors(outline: bytes, layouts: list[Layout], spans: list[Span], previous: int, whole: bool) -> int:
     """Continue `previous` with tensors whose order counts."""
-    value = crc32(marshal.dumps((outline, layouts), 2), previous % PRESENT)
+    value = crc32(marshal.dumps((outline, layouts), 2), previous % _PRESENT)
     for span in spans:
         value = _of_span(span, value, whole)
-    return PRESENT | value
+    return _PRESENT | value
 
 
 def of_parts(layouts: list[Layout], spans: list[Span], whole: bool) -> list[int]:

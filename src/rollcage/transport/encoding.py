@@ -15,7 +15,6 @@ import pickle
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
-from zlib import crc32
 
 import numpy as np
 import torch
@@ -66,8 +65,6 @@ class Packed:
         Unless `whole` is true, large buffers are first summed page by page. That is several times faster, but does not
         notice a reordering within a page.
         """
-        if previous >= digests.PRESENT and type(self.batch) in ATOMS:  # Calls would take longer than the sum does.
-            return digests.PRESENT | crc32(self.stream, previous - digests.PRESENT)
         if digests.is_old(previous):
             packed = self.without_compact_views() if self.without_compact_views else self
             return digests.old_digest(packed.stream, packed.spans, previous, whole)

@@ -44,6 +44,10 @@ class TaskPickler:
         pickler.dump(task)
         return stream.getvalue()
 
+    def dumps_like(self, model: bytes, keys: list[Any], batched: bool) -> bytes:
+        """Return a pickled task that loads these keys, with the kind of container and any seed that `model` has."""
+        return with_seed(self.dumps(with_keys(pickle.loads(model), keys, batched)), seed_in(model))
+
 
 def with_seed(pickled: bytes, seed: int | None) -> bytes:
     return pickled if seed is None else pickled + seed.to_bytes(_SEED_BYTES, "little") + _SEEDED

@@ -126,7 +126,7 @@ class BatchSeeder:
         for generator, name in self._seeded_as:
             random_state.start_anew(generator, derive(seed, name))
         self._loads += 1
-        self._seed, self._unseeded, self._owner = seed, 0, (os.getpid(), threading.get_ident())
+        self._seed, self._unseeded, self._owner = seed, 0, new_generators.this_thread()
         # Every unseeded generator of NumPy's calls `randbits`.
         scope = vars(np.random.bit_generator)
         others = new_generators.on_seeded, scope["randbits"]
@@ -138,13 +138,13 @@ class BatchSeeder:
 
     def _random_bits(self, count: int) -> int:
         """Return what a generator with no seed gets in place of the system's random bits."""
-        if self._owner != (os.getpid(), threading.get_ident()):
+        if self._owner != new_generators.this_thread():
             return secrets.randbits(count)
         self._unseeded += 1
         return int.from_bytes(hashlib.shake_128(b"%d %d" % (self._seed, self._unseeded)).digest(count // 8), "little")
 
     def _on_seeded(self, generator: Any, method: str, place: str, arguments: tuple[Any, ...]) -> int | None:
-        if self._owner != (os.getpid(), threading.get_ident()):
+        if self._owner != new_generators.this_thread():
             return None
         if (line := f"line {new_generators.calling_line()} in {place}") not in self._repeating:
             self._noticed.setdefault(id(generator), set()).add(line)

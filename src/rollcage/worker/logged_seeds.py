@@ -13,10 +13,8 @@ Only the thread that loads is covered, since the order in which other threads se
 from __future__ import annotations
 
 import contextlib
-import os
 import random
 import secrets
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -50,7 +48,7 @@ class LoggedSeeds:
 
     def begin(self, earlier: Mapping[str, Sequence[int]]) -> None:
         """Start the log of an epoch, in which `earlier` take the place of the seeds that are given."""
-        self._earlier, self._counts, self._source, self._owner = earlier, Counter(), None, _this_thread()
+        self._earlier, self._counts, self._source, self._owner = earlier, Counter(), None, new_generators.this_thread()
         self._by_function = Counter()
         new_generators.on_seeded = self._on_seeded
         vars(np.random.bit_generator)["randbits"] = self._random_bits  # Every unseeded generator of NumPy's calls it.
@@ -58,7 +56,7 @@ class LoggedSeeds:
     def go_on(self, earlier: Mapping[str, Sequence[int]]) -> None:
         """Continue the log in a fork of the process that began it."""
         self._earlier, self._report = earlier, self._unreported.append
-        self._owner = self._owner and _this_thread()
+        self._owner = self._owner and new_generators.this_thread()
 
     def report_to(self, report: Callable[[Entry], None]) -> None:
         """Pass on the entries so far, and each further one as it is made. Call this once a replay has matched."""
@@ -69,7 +67,7 @@ class LoggedSeeds:
     @contextlib.contextmanager
     def as_given(self) -> Iterator[None]:
         """Meanwhile, neither log nor replace the seeds that this thread gives."""
-        is_owner = self._owner == _this_thread()
+        is_owner = self._owner == new_generators.this_thread()
         self._is_paused |= is_owner
         try:
             yield
@@ -91,7 +89,7 @@ class LoggedSeeds:
         return seed
 
     def _random_bits(self, count: int) -> int:
-        if self._owner != _this_thread():
+        if self._owner != new_generators.this_thread():
             return secrets.randbits(count)
         if self._source is None:
             self._source = random.Random(self._logged(_UNSEEDED, "", secrets.randbits(128)))
@@ -100,7 +98,7 @@ class LoggedSeeds:
     def _on_seeded(self, generator: Any, method: str, place: str, arguments: tuple[Any, ...]) -> int | None:
         """Seed the generator again if it is to have another seed than it was just given, and return that seed."""
         is_numpys = isinstance(generator, np.random.Generator | np.random.RandomState)
-        if self._owner != _this_thread() or (method == "__init__" and not is_numpys):
+        if self._owner != new_generators.this_thread() or (method == "__init__" and not is_numpys):
             return None
         if not is_numpys and all(argument is None for argument in arguments):
             given, seed = None, self._random_bits(128 if isinstance(generator, random.Random) else 63)
@@ -112,10 +110,6 @@ class LoggedSeeds:
             return None
         random_state.reseed(generator, seed)
         return seed
-
-
-def _this_thread() -> tuple[int, int]:
-    return os.getpid(), threading.get_ident()
 
 
 def _as_integer(generator: Any, seed: Any) -> int | None:

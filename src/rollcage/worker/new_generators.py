@@ -15,6 +15,7 @@ import itertools
 import os
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
@@ -102,6 +103,11 @@ first_states = FirstStates()
 on_seeded: Callable[[Any, str, str, tuple[Any, ...]], int | None] | None = None
 """This is called with each generator that is noticed, the method's name, the place and the arguments. It may seed the
 generator again, and then returns that seed."""
+
+
+def this_thread() -> tuple[int, int]:
+    """Identify the calling thread, so that an `on_seeded` can leave other threads and forks alone."""
+    return os.getpid(), threading.get_ident()
 
 
 def references(holder: Any) -> int:

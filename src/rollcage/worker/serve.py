@@ -267,8 +267,11 @@ class TaskServer:
             if kind == protocol.REWIND:  # Every task that is sent again is wanted.
                 status[WITHDRAWN] = 0
                 continue
-            if kind in (protocol.TASKS, protocol.GO_ON):
-                self._in_bulk.extend((one, payload[1]) for one in (payload[0] if payload else ()))
+            if kind == protocol.TASKS:
+                serials, task = payload
+                self._in_bulk.extend((one, task) for one in serials)
+                continue
+            if kind == protocol.GO_ON:  # `_next_order` has acted on it, or it was meant for an earlier process.
                 continue
             if not serial:
                 (self._listed.set_routine if kind == protocol.ROUTINE else self._listed.recheck)(payload)
@@ -366,8 +369,7 @@ class TaskServer:
             self._replies.send(protocol.FOUND, body=fetcher.steps.blamed.popleft())
         if kind == protocol.BATCH and (self._quick_test is not None or self._is_from_bulk):
             self._note_pace(serial, body, seconds)
-        if self._config.state_request is not None:
-            self._report_state(kind)
+        self._report_state(kind)
         self._replies.send(kind, serial, body, self._random_changes(), saved, digests.reported(fetcher.digest), seconds)
         return protocol.OVER_MEMORY if self._growth and saved is not None else kind
 
@@ -444,8 +446,8 @@ class TaskServer:
         return saved
 
     def _random_state(self) -> RandomState:
-        return UNCHANGED if self._config.seeds_batches else random_state.capture(self._fetcher.generators.capture())
+        return UNCHANGED if self._config.seeds_batches else self._fetcher.generators.capture_with_global()
 
     def _random_changes(self) -> RandomState:
         before, self._reported = self._reported, self._random_state()
-        return UNCHANGED if before == self._reported else random_state.changes(before, self._reported)
+        return random_state.changes(before, self._reported)

@@ -176,8 +176,8 @@ def _tell_a_persistent_worker(pipeline: Pipeline, base_seed: int) -> Iterator[li
     children.silence()
     children.stop_sharing(pipeline.file_positions)
     pipeline.tell_dataset(0)
-    before, held = AttributeValues(pipeline.objects), reachable.find(**pipeline.roots).generators
-    held = {} if pipeline.seeds_batches else held
+    before = AttributeValues(pipeline.objects)
+    held = {} if pipeline.seeds_batches else reachable.find(**pipeline.roots).generators
     states = seeding.states_of(held)
 
     def changed() -> list[str]:
