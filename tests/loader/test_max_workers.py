@@ -1,5 +1,6 @@
 """Workers come and go under `max_workers`. The samples sleep, so that no test depends on the machine's speed."""
 
+import contextlib
 import fcntl
 import itertools
 import multiprocessing
@@ -14,7 +15,8 @@ from torch.utils.data import get_worker_info
 
 import rollcage
 from rollcage import DataLoader, Policy, StatefulDataLoader
-from rollcage.machine import cgroups, share
+from rollcage.capture import resources
+from rollcage.machine import cgroups
 from tests.datasets import Augmented, segfault
 from tests.marks import thorough
 from tests.support import eventually, frozen, is_gone, processes_of, reloaded, seed_everything
@@ -130,14 +132,37 @@ def test_fewer_than_num_workers_is_a_limit_too(tmp_path):
     assert most_workers_in(iter(loader_of(tmp_path, most=1)), 10) == 1
 
 
-def test_none_is_added_past_the_limit_on_open_files(tmp_path):
+@contextlib.contextmanager
+def open_files_limited_to(limit):
     usual = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (usual[0] - share.spare_descriptors() + 300, usual[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, usual[1]))
     try:
-        take_until(batches := iter(loader_of(tmp_path, most="auto")), lambda workers: workers > 2)
-        assert most_workers_in(batches, 100) < 10
+        yield
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+
+
+def test_none_is_added_past_the_limit_on_open_files(tmp_path):
+    with open_files_limited_to(resources.open_files() + 300):
+        take_until(batches := iter(loader_of(tmp_path, most="auto")), lambda workers: workers > 2)
+        assert most_workers_in(batches, 100) < 10
+
+
+class SlowNumbers(Slow):
+    def __getitem__(self, index):
+        time.sleep(self.seconds)
+        return index
+
+
+def test_the_loader_goes_on_when_the_job_can_open_no_further_file(tmp_path):
+    batches = iter(loader_of(tmp_path, dataset=SlowNumbers(tmp_path, 60)))
+    taken = [next(batches)]
+    with open_files_limited_to(10), contextlib.ExitStack() as files:
+        with contextlib.suppress(OSError):
+            while True:
+                files.enter_context(open(os.devnull))
+        taken += itertools.islice(batches, 20)
+    assert torch.cat([*taken, *batches]).tolist() == list(range(60))
 
 
 def test_a_rank_adds_none_beyond_its_share_of_the_memory(tmp_path, monkeypatch):

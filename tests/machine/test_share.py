@@ -34,9 +34,3 @@ def test_ranks_divide_the_cores():
 def test_a_rank_that_is_bound_to_its_own_core_has_all_of_it():
     code = "import os; from rollcage.machine import share; os.sched_setaffinity(0, {%d}); print(share.cores(2))"
     assert float(subprocess.check_output([sys.executable, "-c", code % min(os.sched_getaffinity(0))])) == 1
-
-
-def test_an_open_file_is_one_fewer_to_spare():
-    before = share.spare_descriptors()
-    with open(os.devnull):
-        assert share.spare_descriptors() == before - 1

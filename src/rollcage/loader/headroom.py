@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from rollcage import _torch
+from rollcage.capture import resources
 from rollcage.loader.tally import Tally
 from rollcage.machine import cgroups, share
 from rollcage.recovery import growth
@@ -60,8 +61,8 @@ class Headroom:
     def added_workers(self, added_already: int, bytes_each: float) -> int:
         """Return how many added workers there is room for, given how many there are now."""
         by_memory = (self._read_free_bytes() + added_already * bytes_each) * _SHARE_FOR_WORKERS / max(1.0, bytes_each)
-        by_descriptors = added_already + (share.spare_descriptors() - _DESCRIPTORS_KEPT) // _DESCRIPTORS_PER_WORKER
-        return max(0, min(int(by_memory), by_descriptors))
+        descriptors = os.sysconf("SC_OPEN_MAX") - resources.open_files() - _DESCRIPTORS_KEPT
+        return max(0, min(int(by_memory), added_already + descriptors // _DESCRIPTORS_PER_WORKER))
 
     def _read_free_bytes(self) -> float:
         """Return this rank's share of the memory beyond the reserve that `max_worker_memory` keeps, perhaps below 0."""

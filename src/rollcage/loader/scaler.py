@@ -91,9 +91,8 @@ class Scaler:
         elif self._began is None:
             if self._has_settled():
                 self._begin_period()
-        elif tasks_left and (period := self._period(self._began)) is not None:
+        elif tasks_left and (period := self._end_period(self._began)) is not None:
             self._weigh()
-            self._begin_period()
             self._want(self._scaling.choose(period, self._room(tasks_left)))
         until = time.monotonic() + _SECONDS_PER_CALL
         removed = self._remove(until)
@@ -108,11 +107,8 @@ class Scaler:
         return len(self._workers) >= self._wanted and not any(worker.tasks for worker in self._workers[self._wanted :])
 
     def _begin_period(self) -> None:
-        self._began, self._before, self._times_before = (
-            time.monotonic(),
-            dataclasses.replace(self._tally),
-            self._times(),
-        )
+        self._began, self._before = time.monotonic(), dataclasses.replace(self._tally)
+        self._times_before = self._times()
 
     def _times(self) -> dict[int, tuple[float, float]]:
         """Return how long each process has had a core, with the commands that it has run, and has waited for one."""
@@ -122,16 +118,17 @@ class Scaler:
                 times[process.pid] = sum(psutil.Process(process.pid).cpu_times()[:4]), share.seconds_queued(process.pid)
         return times
 
-    def _period(self, began: float) -> Period | None:
-        """Return what has been measured, if the period is long enough."""
+    def _end_period(self, began: float) -> Period | None:
+        """If the period is long enough, begin the next, and return what has been measured."""
         now, before, workers = self._tally, self._before, len(self.staying)
         seconds = time.monotonic() - began - (now.recovering - before.recovering)
         batches, working = now.batches - before.batches, now.working - before.working
         if batches < workers or seconds < max(SHORTEST_PERIOD, working / batches):
             return None
-        cpu = queued = 0.0
-        for pid, times in self._times().items():
-            earlier = self._times_before.get(pid, (0.0, 0.0))
+        cpu, queued, at_start = 0.0, 0.0, self._times_before
+        self._begin_period()
+        for pid, times in self._times_before.items():
+            earlier = at_start.get(pid, (0.0, 0.0))
             cpu, queued = cpu + times[0] - earlier[0], queued + times[1] - earlier[1]
         waiting, busy = (now.waited - before.waited) / seconds, min(workers, working / seconds)
         return Period(workers, seconds, batches, waiting, busy, cpu / seconds, queued / seconds)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import resource
 from collections.abc import Mapping
 
 from rollcage.machine import cgroups
@@ -52,8 +51,3 @@ def seconds_queued(pid: int) -> float:
     """Return how long a process's main thread has waited for a core so far, or 0 if the kernel does not say."""
     fields = text(f"/proc/{pid}/schedstat").split()
     return int(fields[1]) / 1e9 if len(fields) > 1 else 0.0
-
-
-def spare_descriptors() -> int:
-    """Return how many more files this process may open."""
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(os.listdir("/proc/self/fd"))
