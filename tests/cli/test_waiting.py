@@ -64,6 +64,7 @@ CASES = {
     "a new loader each epoch": (STARTS | {"loaders": 20}, Reason.STARTS, Change.ONE_LOADER),
     "persistent already": (STARTS | {"keeps_workers": True}, Reason.STARTS, None),
     "filling a shuffle buffer": ({"first_batches": 40}, Reason.FIRST_BATCHES, None),
+    "epochs left early": ({"unused_batches": 40}, Reason.UNUSED_BATCHES, Change.SHORTER_SAMPLER),
     "recovery": (BLOCKED | {"seconds_lost": 40}, Reason.RECOVERY, None),
     "recovery at the starts": ({"later_starts": 30, "seconds_lost": 22}, Reason.UNKNOWN, None),
     "idle workers": ({"loading": 10}, Reason.TRAINING_PROCESS, None),
@@ -120,8 +121,23 @@ def test_a_users_text_is_escaped():
     assert "slow  1.0 s  a\\x1b[2J" in said(event(report(slowest={"a\x1b[2J": 1.0})))
 
 
-def test_batches_taken_by_another_thread_get_a_caveat():
-    assert "If it only fetches ahead" in said(event(report(on_other_thread=True)))
+@pytest.mark.parametrize(
+    ("changes", "note"),
+    [
+        ({"on_other_thread": True}, "If it only fetches ahead"),
+        ({"first_start": 15, "later_starts": 5}, "20.0 s of the waiting went into starting workers"),
+        ({"unused_batches": 20}, "20.0 s of the waiting went into finishing epochs"),
+        ({"seconds_stopped": 30}, "30.0 s in which the job was suspended"),
+    ],
+)
+def test_what_the_reason_leaves_out_gets_a_note(changes, note):
+    assert note in said(event(report(**changes))).partition("\n  note  ")[2]
+    assert "  note  " not in said(event(BUSY))
+
+
+def test_slow_first_batches_without_workers_come_with_their_line():
+    assert LINE in said(event(report(first_batches=40, num_workers=0)))
+    assert LINE not in said(event(report(first_batches=40)))
 
 
 @pytest.mark.processes
@@ -158,3 +174,15 @@ def test_where_no_stack_may_be_read_the_summary_says_so_and_gives_the_rest(obsta
 def test_time_that_goes_into_starting_workers_calls_for_persistent_ones():
     said = run_job("waiting.py", "starts", 1).stderr
     assert "started 5 times" in said and "persistent_workers=True" in said, said
+
+
+@pytest.mark.processes
+def test_finishing_the_batches_of_epochs_left_early_counts_as_waiting():
+    said = run_job("waiting.py", "left early", 1).stderr
+    assert "Epochs were left early" in said and "lower prefetch_factor" in said, said
+
+
+@pytest.mark.processes
+def test_naming_a_slow_sample_does_not_move_the_datasets_file():
+    done = run_job("waiting.py", "one file", 0)
+    assert done.returncode == 0 and "  slow  " in done.stderr, done.stderr

@@ -1,6 +1,7 @@
 """A job whose loop waits for its loader. Its arguments are the kind of dataset, the workers and the start method."""
 
 import ctypes
+import itertools
 import os
 import signal
 import sys
@@ -31,6 +32,22 @@ class Photos(torch.utils.data.Dataset):
             sum(range(100_000))
         if self.kind == "slow":
             assert not ctypes.CDLL(None).usleep(1_500_000 if index == 21 else 50_000), "a sleep was interrupted"
+        time.sleep(0.5 if self.kind == "left early" and index >= 2 else 0)
+        return index
+
+
+class OneFile(torch.utils.data.Dataset):
+    def __init__(self):
+        Path("numbers").write_bytes(bytes(range(8)))
+        self.file, self.classes = open("numbers", "rb"), ["cat", "dog"]  # noqa: SIM115
+
+    def __len__(self):
+        return self.file.seek(0, os.SEEK_END)
+
+    def __getitem__(self, index):
+        self.file.seek(index)
+        time.sleep(0.4)
+        assert self.file.read(1) == bytes([index]), "the file's position has moved"
         return index
 
 
@@ -53,10 +70,11 @@ if __name__ == "__main__":
     if "UNREADABLE" in os.environ:
         ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE
     dataset = Records() if kind == "stream" else Photos(kind, 64 * max(1, workers) if kind == "slow" else 16)
-    first = start_slowly if kind == "starts" else None
-    loader = rollcage.DataLoader(dataset, 2, num_workers=workers, multiprocessing_context=method, worker_init_fn=first)
-    for _ in range(5 if kind == "starts" else 1):
-        list(loader)
+    dataset = OneFile() if kind == "one file" else dataset
+    options = {"starts": {"worker_init_fn": start_slowly}, "left early": {"persistent_workers": True}}.get(kind, {})
+    loader = rollcage.DataLoader(dataset, 2, num_workers=workers, multiprocessing_context=method, **options)
+    for _ in range({"starts": 5, "left early": 3}.get(kind, 1)):
+        list(itertools.islice(loader, 1 if kind == "left early" else None))
     if kind in ("stuck", "stream"):
         Path("done").touch()
         await_file("end")

@@ -23,6 +23,7 @@ class Reason(enum.Enum):
     RECOVERY = enum.auto()
     STARTS = enum.auto()
     FIRST_BATCHES = enum.auto()
+    UNUSED_BATCHES = enum.auto()
     TRAINING_PROCESS = enum.auto()
     STREAMS_ENDED = enum.auto()
     SLOW_BATCHES = enum.auto()
@@ -39,6 +40,7 @@ class Change(enum.Enum):
 
     PERSISTENT_WORKERS = enum.auto()
     ONE_LOADER = enum.auto()
+    SHORTER_SAMPLER = enum.auto()
     USE_WORKERS = enum.auto()
     SCALE_WORKERS = enum.auto()
     MORE_WORKERS = enum.auto()
@@ -75,7 +77,9 @@ def advise(report: WaitReport) -> Advice:
         return Advice(Reason.STARTS, None if waits.keeps_workers else Change.PERSISTENT_WORKERS)
     if waits.first_batches - report.seconds_lost > recurring / 2:
         return Advice(Reason.FIRST_BATCHES)
-    rest = recurring - waits.later_starts - waits.first_batches
+    if waits.unused_batches - report.seconds_lost > recurring / 2:
+        return Advice(Reason.UNUSED_BATCHES, Change.SHORTER_SAMPLER)
+    rest = recurring - waits.later_starts - waits.first_batches - waits.unused_batches
     if waits.batches < _FEWEST_BATCHES or looks.count < _FEWEST_LOOKS or min(rest, looks.seconds) < recurring / 3:
         return Advice(Reason.UNKNOWN)
     return _from_looks(report)

@@ -1,8 +1,7 @@
 """Finds the name by which a user knows a sample: its file, and its index beneath any Subset or ConcatDataset.
 
-This runs in a trial, which has the dataset as the worker had it. There are two sources. `look_up` reads the dataset's
-tables, and so has to guess how `__getitem__` uses them. `observing` sees which files the dataset's code really handles,
-and takes precedence.
+There are two sources. `look_up` reads the dataset's tables, and so has to guess how `__getitem__` uses them.
+`observing` sees, in a trial, which files the dataset's code really handles, and takes precedence.
 """
 
 from __future__ import annotations
@@ -26,6 +25,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
+from rollcage.dataset.plain_data import has_plain_length, is_plain
 from rollcage.records.messages import PACKAGE
 
 _FILE_NAME = re.compile(r"[^\n\0]{1,1000}\.[A-Za-z0-9]*[A-Za-z][A-Za-z0-9]{0,5}")
@@ -65,44 +65,53 @@ def _distinct(paths: Sequence[str]) -> list[str]:
     return [path for path in dict.fromkeys(paths) if not any(other.endswith("/" + path) for other in paths)]
 
 
-def look_up(dataset: Any, key: Any) -> Name:
-    """Return the sample's name from the dataset's attributes, without loading the sample."""
+def look_up(dataset: Any, key: Any, plain_only: bool = False) -> Name:
+    """Return the sample's name from the dataset's attributes, without loading the sample.
+
+    With `plain_only`, which another thread than the loader's needs, the name lacks what would take the user's code.
+    """
     origin = None
     with contextlib.suppress(Exception):  # A dataset can raise anything, and the job can do without a name.
-        inner, key = beneath(dataset, key)
+        inner, key = beneath(dataset, key, plain_only)
         if inner is not dataset:
             origin = f"{type(inner).__name__}[{key!r}]"
-        return Name(origin, tuple(_listed_paths(inner, key)))
+        return Name(origin, tuple(_listed_paths(inner, key, plain_only)))
     return Name(origin)
 
 
-def beneath(dataset: Any, key: Any) -> tuple[Any, Any]:
+def beneath(dataset: Any, key: Any, plain_only: bool = False) -> tuple[Any, Any]:
     """Return the dataset that holds the sample, beneath any Subset or ConcatDataset, and the sample's key there."""
     while True:
         key = key.item() if isinstance(key, np.generic | torch.Tensor) else key
         method = getattr(type(dataset), "__getitem__", None)
         if method is Subset.__getitem__ and not isinstance(key, list):
+            if plain_only and not is_plain(vars(dataset).get("indices")):
+                raise LookupError
             dataset, key = dataset.dataset, dataset.indices[key]
         elif method is ConcatDataset.__getitem__:
-            key %= len(dataset)
+            key %= dataset.cumulative_sizes[-1]
             part = bisect.bisect_right(dataset.cumulative_sizes, key)
             dataset, key = dataset.datasets[part], key - (dataset.cumulative_sizes[part - 1] if part else 0)
         else:
             return dataset, key
 
 
-def _listed_paths(dataset: Any, key: Any) -> Iterator[str]:
+def _listed_paths(dataset: Any, key: Any, plain_only: bool) -> Iterator[str]:
+    def usable(values: Iterable[Any]) -> Iterable[Any]:
+        return filter(is_plain, values) if plain_only else values
+
     attributes = list(vars(dataset).values())
     rows = [table[key] for table in attributes if type(table) is dict and isinstance(key, str) and key in table]
-    if isinstance(key, int):
-        tables = [table for table in attributes if _is_table(table) and len(table) == len(dataset)]
+    tables = list(filter(_is_table, attributes))
+    if isinstance(key, int) and (not plain_only or (has_plain_length(dataset) and all(map(is_plain, tables)))):
+        tables = [table for table in tables if len(table) == len(dataset)]
         if not any(map(_may_reorder, tables)):
             rows += [getattr(table, "iloc", table)[key] for table in tables]
-    for row in rows:
+    for row in usable(rows):
         if isinstance(row, Mapping):
             row = list(row.values())
         cells = row if isinstance(row, list | tuple) or hasattr(row, "iloc") else [row]
-        yield from filter(None, map(as_path, itertools.islice(cells, 32)))
+        yield from filter(None, map(as_path, usable(itertools.islice(cells, 32))))
 
 
 def _is_table(value: object) -> bool:

@@ -151,6 +151,7 @@ class MultiprocessIterator(_torch.WorkerIterator):
                     self._base_seed = _torch.draw_seed(loader.generator)
                 if self._attributes is not None:
                     self._attributes.before_epoch()
+                self._record.pace.note_reopening()
                 dispatcher.reopen(self._shared_seed)
             self._begin_epoch(dispatcher)
             assert self._prefetch_factor is not None

@@ -39,12 +39,17 @@ class Pace:
         self._seconds_in_iter = 0.0
         self._launch: tuple[float, Callable[[], float]] | None = None
         self._seconds_of_first_batch: Callable[[], float] | None = None
+        self._reopened_at: float | None = None
         self._closed_at = 0.0
         self._seen_waiting = 0.0
 
     def note_launch(self, seconds_of_first_batch: Callable[[], float]) -> None:
         """Note that workers are being started. The function will say how long the first batch took in its worker."""
         self._launch = perf_counter(), seconds_of_first_batch
+
+    def note_reopening(self) -> None:
+        """Note that persistent workers are about to finish what is left of the epoch before."""
+        self._reopened_at, self.in_epoch = perf_counter(), False
 
     def seconds_launching(self) -> float:
         return perf_counter() - self._launch[0] if self._launch else 0.0
@@ -54,7 +59,7 @@ class Pace:
 
     def begin_epoch(self, batches: int, waited: float) -> None:
         now = perf_counter()
-        began, self._seconds_of_first_batch = self._launch or (now, None)
+        began, self._seconds_of_first_batch = self._launch or (self._reopened_at or now, None)
         if self._marks:
             self._add_mark(batches, waited)
         else:
@@ -64,8 +69,12 @@ class Pace:
         self._seconds_in_iter += now - began
         self.waits.starts += self._launch is not None
         self.waits.keeps_workers |= self._launch is None
-        self._count_start(now - began)
-        self._launch, self.due, self.in_epoch, self.is_at_first_batch = None, 0.0, True, True
+        if self._launch is None:
+            self.waits.unused_batches += now - began
+        else:
+            self._count_start(now - began)
+        self._launch = self._reopened_at = None
+        self.due, self.in_epoch, self.is_at_first_batch = 0.0, True, True
 
     def mark(self, batches: int, waited: float, seconds: float, has_batch: bool) -> None:
         """Note the loader's totals after a `next()` that took `seconds`."""

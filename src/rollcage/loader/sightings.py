@@ -59,5 +59,5 @@ class Watched(Protocol):
 
 def name_of(dataset: Any, keys: list[Any]) -> str:
     """Name the samples that are being loaded together, as in "sample 7, path='a.jpg'"."""
-    name = sample_names.look_up(dataset, keys[0]).text() if len(keys) == 1 else None
+    name = sample_names.look_up(dataset, keys[0], plain_only=True).text() if len(keys) == 1 else None
     return ", ".join(filter(None, [words.samples(keys), name]))

@@ -6,6 +6,7 @@ less than a tenth of its time, it is looked at only a few times a second, and no
 
 from __future__ import annotations
 
+import math
 import random
 import time
 from collections import Counter
@@ -30,6 +31,8 @@ _PAUSE_PER_COST = 200
 """The pause after a look is this many times the processor time that a look takes."""
 _SLOW_SECONDS = 0.08
 """The looks are too far apart to time a quicker sample."""
+_LATE_SECONDS = 2.0
+"""A look that comes later than this was not merely held up by a busy machine."""
 _STATES_SECONDS = 0.2
 _STATES_AT_ONCE = 4
 _SECONDS_BEFORE_STACKS = 0.5
@@ -49,7 +52,7 @@ class _Seen(NamedTuple):
 
 @dataclass
 class _Tally:
-    """Holds what has been measured for all the loaders that have one description."""
+    """Holds what has been measured for all the loaders that have one description and one number of workers."""
 
     cores: FreeCores = field(default_factory=FreeCores)
     waits: Waits = field(default_factory=Waits)
@@ -89,8 +92,7 @@ class _Tally:
         for one in sightings:
             seen, lasted, name = before.get(one.pid), 0.0, None
             if one.is_on_sample and seen is not None and seen.step == one.step:
-                # On average a sample began half a pause before it was first seen, and ends as long after the last time.
-                lasted, name = (seen.seconds or seconds) + seconds, seen.name
+                lasted, name = seen.seconds + seconds, seen.name
                 is_slow = lasted > (min(self.slowest.values()) if len(self.slowest) == _MOST_SLOWEST else _SLOW_SECONDS)
                 if is_slow and (name := name or one.name()):
                     self.slowest[name] = max(lasted, self.slowest.get(name, 0.0))
@@ -113,37 +115,39 @@ class WaitProfile:
         self._report_due = self._began + _FIRST_REPORT
         self._rank: int | None = None
         self._cores = 1.0
-        self._tallies: dict[str | None, _Tally] = {}
+        self._tallies: dict[tuple[str | None, int], _Tally] = {}
         self._sampler = forks.not_inherited(LineSampler())
         self._sampled: _Tally | None = None
         self._random = random.Random(0)  # The global generator is the job's.
         self._cpu_seconds, self._cost = 0.0, 0.0
+        self._look_due, self._seconds_stopped = math.inf, 0.0
 
     def follow(self, loader: Watched, rank: int | None) -> None:
         """Have the loader add its waiting to the totals of those that were built alike."""
         if not self._tallies or rank != self._rank:
             self._rank, self._cores = rank, share.cores(ranks_on_host())
-        if loader.description not in self._tallies and len(self._tallies) < _MOST_LOADERS:
-            self._tallies = {**self._tallies, loader.description: _Tally()}
-        if (tally := self._tallies.get(loader.description)) is not None:
-            loader.pace.waits = tally.waits
-            for watch in loader.watches():
-                tally.setup = watch.setup()
+        for watch in loader.watches()[-1:]:
+            key = loader.description, watch.setup().num_workers
+            if key not in self._tallies and len(self._tallies) < _MOST_LOADERS:
+                self._tallies = {**self._tallies, key: _Tally()}
+            if (tally := self._tallies.get(key)) is not None:
+                loader.pace.waits, tally.setup = tally.waits, watch.setup()
         self._began = min(self._began, time.monotonic() - loader.pace.seconds_launching())
 
     def look(self, loaders: Sequence[Watched], longest_pause: float) -> float:
         """Look at the loaders once, and return the seconds until that is due again."""
         now = time.monotonic()
-        # A long gap means that the whole job was suspended, or that we could not get the GIL.
+        if now - self._look_due > _LATE_SECONDS:  # The whole job was suspended, or we could not get the GIL.
+            self._seconds_stopped += now - self._look_due
         seconds, self._looked = min(now - self._looked, 2 * longest_pause), now
         waited = sum(tally.waits.total - tally.waits.first_start for tally in self._tallies.values())
         waited += sum(one.pace.seconds_waiting(any(watch.is_awaited() for watch in one.watches())) for one in loaders)
         is_notable = waited > NOTABLE_SHARE * (now - self._began)
+        reads_stack = is_notable and waited > _SECONDS_BEFORE_STACKS
         for loader in loaders:
-            if (tally := self._tallies.get(loader.description)) is not None and loader.pace.in_epoch:
-                for watch in loader.watches()[-1:]:
-                    reads_stack = is_notable and waited > _SECONDS_BEFORE_STACKS
-                    self._look_at(watch, tally, seconds, loader.pace.is_at_first_batch, reads_stack)
+            for watch in loader.watches()[-1:] if loader.pace.in_epoch else ():
+                if (tally := self._tallies.get((loader.description, workers := watch.setup().num_workers))) is not None:
+                    self._look_at(watch, tally, seconds, loader.pace.is_at_first_batch and workers > 0, reads_stack)
         self._take_stacks()
         if now >= self._report_due:
             self._report_due = now + min((now - self._began) / 4 + 1, _LONGEST_BETWEEN_REPORTS)
@@ -151,10 +155,11 @@ class WaitProfile:
         # The thread's whole time is counted, since waking up costs as much as looking does.
         before, self._cpu_seconds = self._cpu_seconds, time.thread_time()
         self._cost += (min(max(0.0, self._cpu_seconds - before), 2 * self._cost + 1e-4) - self._cost) / 8
-        if not is_notable:
-            return max(longest_pause, self._cost * _PAUSE_PER_COST)
-        # Uneven pauses keep the looks from falling in step with the batches.
-        return max(_SHORTEST_PAUSE, self._cost * _PAUSE_PER_COST) * self._random.uniform(0.75, 1.25)
+        pause = max(_SHORTEST_PAUSE if is_notable else longest_pause, self._cost * _PAUSE_PER_COST)
+        if is_notable:  # Uneven pauses keep the looks from falling in step with the batches.
+            pause *= self._random.uniform(0.75, 1.25)
+        self._look_due = now + pause
+        return pause
 
     def _look_at(self, watch: Watch, tally: _Tally, seconds: float, is_first: bool, reads_stack: bool) -> None:
         is_awaited, sightings = watch.is_awaited(), watch.sightings()
@@ -176,6 +181,7 @@ class WaitProfile:
 
     def pause(self) -> None:
         """End the process that reads stacks. A later look starts another."""
+        self._look_due = math.inf
         self._take_stacks()
         self._sampler.close()
 
@@ -187,6 +193,7 @@ class WaitProfile:
                 rank=self._rank,
                 seconds=seconds,
                 seconds_lost=log.seconds_lost(),
+                seconds_stopped=self._seconds_stopped,
                 setup=tally.setup,
                 waits=tally.waits,
                 looks=tally.looks,
@@ -197,6 +204,6 @@ class WaitProfile:
                 unread_stacks=tally.unread_stacks,
                 slowest=tally.slowest.copy(),
             )
-            for description, tally in self._tallies.items()
+            for (description, _), tally in self._tallies.items()
         ]
         events.tell("waiting", reports=msgspec.to_builtins(reports))

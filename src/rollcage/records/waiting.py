@@ -19,6 +19,8 @@ class Waits(msgspec.Struct, kw_only=True):
     """This part went into doing so again for later epochs."""
     first_batches: float = 0.0
     """This part went into loading the first batch of each epoch, which no worker can do ahead of time."""
+    unused_batches: float = 0.0
+    """This part went into letting persistent workers finish the batches of epochs that were left early."""
     batches: int = 0
     starts: int = 0
     loaders: int = 0
@@ -65,6 +67,8 @@ class WaitReport(msgspec.Struct, frozen=True, kw_only=True):
     """This is the time since the process began to iterate its first loader."""
     seconds_lost: float = 0.0
     """This is the time that the process has spent on recovery, whichever loader needed it."""
+    seconds_stopped: float = 0.0
+    """For this long the process could not be looked at, because it was suspended or native code held the GIL."""
     setup: Setup
     waits: Waits
     looks: Looks
@@ -77,4 +81,4 @@ class WaitReport(msgspec.Struct, frozen=True, kw_only=True):
     stacks: int = 0
     unread_stacks: int = 0
     slowest: dict[str, float] = {}
-    """This has the seconds that the slowest samples were seen to take, by their names."""
+    """This has the seconds that the slowest samples took at least, by their names."""

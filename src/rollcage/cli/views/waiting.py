@@ -17,9 +17,11 @@ _FEWEST_SECONDS = 2.0
 """Less waiting than this, apart from recovery and the first start of workers, is not worth a word."""
 _FEWEST_STACKS, _FEWEST_AT_A_LINE = 10, 2
 _MOST_LISTED = 3
+_LARGE_PART = 0.25
+"""A part of the waiting that the reason does not cover gets a note if it is larger than this."""
 _MAIN_LINE = 0.6
 """The advice names a line only if it has more than this share of the stacks."""
-_NOT_IN_LOADING = {Reason.RECOVERY, Reason.STARTS, Reason.FIRST_BATCHES, Reason.TRAINING_PROCESS}
+_NOT_IN_LOADING = {Reason.RECOVERY, Reason.STARTS, Reason.UNUSED_BATCHES, Reason.TRAINING_PROCESS}
 """For these reasons, the lines and the samples at which workers were seen would only distract."""
 
 _SPLITS = "The dataset must divide its records among workers, which `rollcage check` tests."
@@ -27,6 +29,7 @@ _OTHER_DRAWS = "It changes the random draws."
 _CHANGES = {
     Change.PERSISTENT_WORKERS: "persistent_workers=True. Workers then do not see later changes to the dataset.",
     Change.ONE_LOADER: "Build this loader once, with persistent_workers=True, and not anew for each epoch.",
+    Change.SHORTER_SAMPLER: "Have the sampler or the stream end where the loop does, or lower prefetch_factor.",
     Change.USE_WORKERS: "Give the loader workers, as with num_workers=4.",
     Change.SCALE_WORKERS: 'rollcage run --max-workers auto, or Policy(max_workers="auto"), adds workers while they '
     f"help. {_OTHER_DRAWS}",
@@ -62,7 +65,8 @@ def summary(events: Sequence[dict[str, Any]]) -> Iterator[str]:
     others = f" So did {counted(len(waiting) - 1, 'other process', 'other processes')}." * (len(waiting) > 1)
     share = f"{waited / report.seconds:.0%} of its time ({waited:,.1f} s of {report.seconds:,.1f} s)"
     yield f"rollcage: {who} waited for data {share}.{others}"
-    alike = [other for reports in processes.values() for other in reports if other.loader == report.loader]
+    everyones = (other for reports in processes.values() for other in reports)
+    alike = [other for other in everyones if (other.loader, other.setup) == (report.loader, report.setup)]
     yield from (printable(f"  {line}") for line in _explanation(report, alike, is_only=len(reports) == 1))
 
 
@@ -85,9 +89,11 @@ def _explanation(report: WaitReport, alike: list[WaitReport], is_only: bool) -> 
     reason, change = advise(report)
     yield f"for   {report.loader}" + f" ({report.waits.total:,.1f} s of that)" * (not is_only)
     yield f"why   {_reason(reason, report)}"
-    lines = [] if reason in _NOT_IN_LOADING else _commonest_lines(alike)
+    # Workers are not looked at during first batches, when they may still be starting.
+    has_looks = reason not in _NOT_IN_LOADING and not (reason is Reason.FIRST_BATCHES and report.setup.num_workers)
+    lines = _commonest_lines(alike) if has_looks else []
     yield from (f"time  {share:4.0%}  {line}" for line, share in lines)
-    if reason not in _NOT_IN_LOADING:
+    if has_looks:
         if not lines and (missing := _why_no_lines(alike)):
             yield f"time  The lines are not known, because {missing}."
         slowest = sorted((item for one in alike for item in one.slowest.items()), key=lambda item: item[1])
@@ -97,8 +103,19 @@ def _explanation(report: WaitReport, alike: list[WaitReport], is_only: bool) -> 
         place = lines[0][0].partition(" in ")[0] if lines and lines[0][1] > _MAIN_LINE else "the loading"
         splits = report.setup.iterable and change in (Change.USE_WORKERS, Change.MORE_WORKERS)
         yield f"try   {_CHANGES[change].format(place=place)}" + f" {_SPLITS}" * splits
-    if report.waits.on_other_thread:
-        yield "note  A thread other than the main one took the batches. If it only fetches ahead, the loop waited less."
+    yield from (f"note  {note}" for note in _notes(reason, report))
+
+
+def _notes(reason: Reason, report: WaitReport) -> Iterator[str]:
+    waits, large = report.waits, _LARGE_PART * report.waits.total
+    if reason is not Reason.STARTS and (starts := waits.first_start + waits.later_starts) > large:
+        yield f"{starts:,.1f} s of the waiting went into starting workers."
+    if reason is not Reason.UNUSED_BATCHES and waits.unused_batches > large:
+        yield f"{waits.unused_batches:,.1f} s of the waiting went into finishing epochs that were left early."
+    if report.seconds_stopped > large:
+        yield f"The waiting may include {report.seconds_stopped:,.1f} s in which the job was suspended or held the GIL."
+    if waits.on_other_thread:
+        yield "A thread other than the main one took the batches. If it only fetches ahead, the loop waited less."
 
 
 def _why_no_lines(reports: list[WaitReport]) -> str | None:
@@ -131,6 +148,8 @@ def _reason(reason: Reason, report: WaitReport) -> str:
         f"{waits.first_start + waits.later_starts:,.1f} s.",
         Reason.FIRST_BATCHES: f"{waits.first_batches:,.1f} s went into the first batch of each epoch, which is not "
         "loaded ahead.",
+        Reason.UNUSED_BATCHES: f"Epochs were left early, and {waits.unused_batches:,.1f} s went into finishing batches "
+        "that were not used.",
         Reason.TRAINING_PROCESS: "Its workers were often idle, as when the sampler is slow, batches are tiny or epochs "
         "are short.",
         Reason.STREAMS_ENDED: f"On average {looks.ended / seconds:.0%} of its workers had come to the end of their "
