@@ -72,10 +72,10 @@ class Workload:
 
 
 WORKLOADS = {
-    "tiny-items": Workload(Numbers, None, 5, "int", array_dataset=lambda: range(ENDLESS)),
-    "small-tensors": Workload(lambda: Rows(lambda: torch.randn(128)), 32, 5, "float32[32,128]"),
+    "tiny-items": Workload(Numbers, None, 10, "int", array_dataset=lambda: range(ENDLESS)),
+    "small-tensors": Workload(lambda: Rows(lambda: torch.randn(128)), 32, 12, "float32[32,128]"),
     "padded-sequences": Workload(
-        lambda: Rows(sequence), 32, 5, "(int64[32,*], int64[32])", collate=pad, array_collate=pad_arrays
+        lambda: Rows(sequence), 32, 6, "(int64[32,*], int64[32])", collate=pad, array_collate=pad_arrays
     ),
     "token-dicts": Workload(
         lambda: Rows(tokens), 32, 8, "{attention_mask: int64[32,512], input_ids: int64[32,512], labels: int64[32,512]}"
@@ -98,7 +98,7 @@ WORKLOADS = {
     "short-epochs": Workload(
         lambda: Rows(lambda: torch.randn(128), 32 * EPOCH_BATCHES),
         32,
-        1,
+        2,
         "float32[32,128]",
         must_lead=False,
         epoch_batches=EPOCH_BATCHES,

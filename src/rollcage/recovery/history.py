@@ -174,10 +174,11 @@ class MapHistory(Struct, frozen=True):
         return (self.plan(),)
 
 
-class StreamHistory(Struct, frozen=True):
+class StreamHistory(Struct, frozen=True, gc=False):
     """The history of a worker of an iterable dataset.
 
-    Each reply carries a checksum of the epoch so far, which a replay must match.
+    Each reply carries a checksum of the epoch so far, which a replay must match. There is a history for every batch and
+    none is part of a cycle, so the garbage collector does not track them.
     """
 
     random: RandomState = UNCHANGED

@@ -49,7 +49,7 @@ def reported(digest: int) -> int:
 
     A digest of the old kind is 0 until there has been a batch.
     """
-    return max(digest, 0)
+    return digest if digest > 0 else 0
 
 
 def matches(expected: int | None, digest: int) -> bool:

@@ -12,7 +12,7 @@ import ctypes
 import functools
 import io
 import pickle
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,8 +33,8 @@ from rollcage.transport.views import Layout, Span, lay_out
 Placed = tuple[int, int, int, int]
 """This locates a buffer in the arena: the offset and size of its slot, then its own start and size within the slot."""
 Leased = tuple[Lease, int, int]
-SentBatch = tuple[bytes, list[Layout], list[bytes | Placed]]
-ReceivedBatch = tuple[bytes, list[Layout], list[bytes | Leased]]
+SentBatch = tuple[bytes, Sequence[Layout], Sequence[bytes | Placed]]
+ReceivedBatch = tuple[bytes, Sequence[Layout], Sequence[bytes | Leased]]
 
 _FEWEST_SLOTS, _MOST_SLOTS = 16, 256
 """One batch gets a number of slots in this range, depending on how many its arena can spare. Any further buffers
@@ -210,7 +210,7 @@ class Packer:
 def place_buffers(packed: Packed, arena: Arena) -> SentBatch:
     """Copy each buffer that is not in the arena already: large ones into it, small ones into the message."""
     if not packed.spans:
-        return packed.stream, packed.layouts, []
+        return packed.stream, (), ()  # Empty lists would give the training process's garbage collector work.
     blocks: list[bytes | Placed] = [b""] * len(packed.spans)
     groups: list[list[int]] = []
     for index, (address, size, _) in enumerate(packed.spans):
@@ -244,7 +244,7 @@ def place(source: int | bytes, size: int, slot: Mapping, start: int = 0) -> Plac
     return slot.offset, slot.size, start, size
 
 
-def lease_blocks(blocks: list[bytes | Placed], leases: Leases | None) -> list[bytes | Leased]:
+def lease_blocks(blocks: Sequence[bytes | Placed], leases: Leases | None) -> list[bytes | Leased]:
     """Lease the slots that a message refers to. They stay valid even if their worker now dies."""
     taken: dict[int, Lease] = {}
     claimed: list[bytes | Leased] = []
