@@ -100,7 +100,8 @@ def _play(plan, folder):
     finally:
         job.close()
     result.problems += _differences(plan, job) + _unsound(job)
-    result.growth = _growth(job.resource_use)
+    # With scaling, memory goes up and down by 10 MiB from epoch to epoch. A leak would raise the lowest reading too.
+    result.growth = _growth(job.resource_use, min if plan.scales else statistics.median)
     most = _MOST_GROWTH | {"KiB": _KIB_BESIDES + _KIB_PER_DEATH * result.growth.get("deaths", 0)}
     if plan.scales and plan.persistent:  # An epoch may end with up to 10 more workers than another.
         most |= {"descriptors": 60, "mappings": 200, "template's descriptors": 30, "KiB": most["KiB"] + 4096}
@@ -158,13 +159,13 @@ def _unsound(job):
     return problems
 
 
-def _growth(resource_use):
+def _growth(resource_use, typical):
     """Nothing for a round that is too short to tell."""
     if (quarter := len(resource_use) // 4) < 2:
         return {}
     early, late = resource_use[quarter : 2 * quarter], resource_use[-quarter:]
     return {
-        name: round(statistics.median(one[name] for one in late) - statistics.median(one[name] for one in early))
+        name: round(typical(one[name] for one in late) - typical(one[name] for one in early))
         for name in resource_use[0]
     }
 
