@@ -37,9 +37,12 @@ class Workload(NamedTuple):
     typed: dict[str, int | None]
     """This has each other loader's number of workers or threads as typed. None stands for its default."""
     searched: dict[str, tuple[int, ...]]
+    length: float = 1
+    """Batches are counted for this many times as long as usual, so that enough slow ones are among them."""
 
 
-_TAIL = functools.partial(storage.Remote, milliseconds=2, has_tail=True)
+_TAIL = functools.partial(storage.Remote, milliseconds=10, has_tail=True)
+"""A request and its decoding take 1 to 2 ms besides. With a shorter delay, the tail would be far less than 100-fold."""
 _MANY = (32, 64, 128, 192, 256)
 WORKLOADS = {
     "slow-storage": Workload(
@@ -49,8 +52,8 @@ WORKLOADS = {
         {"torch": 2, "spdl": None, "grain": None},
         {"torch": _MANY, "spdl": _MANY, "grain": _MANY},
     ),
-    "heavy-tail": Workload(_TAIL, 8, 8, {"torch": 8}, {}),
-    "heavy-tail-32": Workload(_TAIL, 32, 8, {"torch": 8}, {}),
+    "heavy-tail": Workload(_TAIL, 8, 8, {"torch": 8}, {}, length=2),
+    "heavy-tail-32": Workload(_TAIL, 32, 8, {"torch": 8}, {}, length=2),
     "decoding": Workload(
         lambda _: JpegArrays(), 32, "auto", {"torch": 2}, {"torch": (1, 2, 3, 4), "fixed": (1, 2, 3, 4)}
     ),
@@ -134,7 +137,7 @@ def compare(name: str, port: int, options: argparse.Namespace) -> str:
     workload = WORKLOADS[name]
 
     def run(loader: str, count: int | None, seconds: float = options.seconds) -> dict[str, float]:
-        return in_new_process(name, loader, count, port, seconds)
+        return in_new_process(name, loader, count, port, seconds * workload.length)
 
     entrants = {"rollcage": ("rollcage", 2)}
     entrants |= {

@@ -90,6 +90,15 @@ def test_a_slow_start_is_not_taken_for_a_gain():
     assert more > 2 and scaling.choose(job.period(more), room) == 2
 
 
+@pytest.mark.parametrize("recovers", [True, False])
+def test_new_workers_that_have_waited_for_cores_are_measured_twice(recovers):
+    job, scaling, room = Job(latency=1.6, computing=0.02, cores=2), Scaling(), Room(2, 256, 2)
+    more = scaling.choose(job.period(16), room)
+    slowed = job.period(more, noise=0.5)._replace(queued=18)
+    assert scaling.choose(slowed, room) == more
+    assert (scaling.choose(job.period(more) if recovers else slowed, room) >= more) == recovers
+
+
 def test_one_pause_of_the_loop_removes_no_worker():
     job, scaling, room = Job(latency=1, step=0.05), Scaling(), Room(2, 256, 8)
     workers = run(job, 30, scaling)[-1][1]

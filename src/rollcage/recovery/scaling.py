@@ -68,6 +68,21 @@ class Room(NamedTuple):
     """The number is multiplied by at most this much at a time."""
 
 
+def _gain(before: Period, after: Period) -> float:
+    # The earlier period may include the workers' start, so its rate is taken as if they had been busy throughout.
+    return after.rate / (before.rate * before.workers / before.busy)
+
+
+def _fewer_that_would_do(before: Period, after: Period) -> int | None:
+    """Return the number of workers that accounts for an addition's gain, or None if they have all helped."""
+    if after.waiting < _WAITS:
+        return None
+    if (gain := _gain(before, after)) < _LEAST_GAIN:
+        return before.workers
+    helpful = math.ceil(before.workers * gain * _MARGIN)
+    return helpful if helpful * _LEAST_GAIN < after.workers else None
+
+
 class Scaling:
     """Chooses the number of workers of one loader, period by period."""
 
@@ -78,6 +93,7 @@ class Scaling:
         """The memory that one worker and its batches took when that was last measured."""
         self._before: Period | None = None
         """The period before an addition that has yet to be judged."""
+        self._is_second_look = False
         self._most = MOST_WORKERS
         self._pause, self._pause_left = _FIRST_PAUSE, 0.0
         self._idle: list[Period] = []
@@ -89,7 +105,13 @@ class Scaling:
         self._pause_left -= period.seconds
         has_too_many = period.workers_needed(room.cores) * _MARGIN < period.workers
         self._idle = [*self._idle, period] if has_too_many else []
-        if before is not None and period.workers > before.workers and (helpful := self._judge(before, period)):
+        before = before if before is not None and period.workers > before.workers else None
+        # Where cores are scarce, the first batches after an addition are slowed by the start of the other new workers.
+        may_mislead = period.queued >= 1 and not self._is_second_look
+        self._is_second_look = may_mislead and before is not None and bool(_fewer_that_would_do(before, period))
+        if self._is_second_look:
+            self._before, wanted = before, period.workers
+        elif before is not None and (helpful := self._judge(before, period)):
             wanted = helpful
         elif len(self._idle) > 1 and sum(one.seconds for one in self._idle) >= _IDLE_SECONDS:
             wanted, self._idle = min(period.workers, max(one.workers_needed(room.cores) for one in self._idle)), []
@@ -115,17 +137,13 @@ class Scaling:
         self._pause_left, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE)
 
     def _judge(self, before: Period, after: Period) -> int | None:
-        """Return the number of workers that accounts for an addition's gain, or None if they have all helped."""
-        # The earlier period may include the workers' start, so its rate is taken as if they had been busy throughout.
-        gain = after.rate / (before.rate * before.workers / before.busy)
-        if after.waiting < _WAITS or gain >= (1 + after.workers / before.workers) / 2:
+        """Set when the next addition may be tried, and return how many workers to go back to, if any."""
+        # If the new workers give less than half as much as the old, the next attempt waits longer each time.
+        if after.waiting < _WAITS or _gain(before, after) >= (1 + after.workers / before.workers) / 2:
             self._pause = _FIRST_PAUSE
-        else:  # The new workers give less than half as much as the old, so the next attempt waits longer each time.
+        else:
             self._put_off_additions()
-        if gain < _LEAST_GAIN and after.waiting >= _WAITS:
-            return before.workers
-        helpful = math.ceil(before.workers * gain * _MARGIN)
-        return helpful if helpful * _LEAST_GAIN < after.workers and after.waiting >= _WAITS else None
+        return _fewer_that_would_do(before, after)
 
     def _worth_trying(self, period: Period, room: Room) -> int:
         workers = period.workers
