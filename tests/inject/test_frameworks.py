@@ -32,7 +32,7 @@ def assert_survived(job, framework, store):
 
 @pytest.mark.parametrize(
     "framework",
-    ["lightning", thorough("accelerate"), "trainer", thorough("pyg"), thorough("pyg_nodes"), thorough("ray_train")],
+    ["lightning", *map(thorough, ["accelerate", "trainer", "pyg", "pyg_nodes", "ray_train"])],
 )
 def test_an_unmodified_job_survives_under_run(framework, isolated, store):
     job = run_job("frameworks.py", framework, **isolated)

@@ -14,6 +14,7 @@ from rollcage import Policy
 from rollcage.cli.run import run
 from rollcage.loader.drill import difference
 from rollcage.records import settings
+from tests.marks import thorough
 from tests.support import PROGRAMS, functions, run_job, run_program, run_rollcage, stored
 
 
@@ -38,7 +39,7 @@ def test_a_shell_script_that_sets_its_own_pythonpath_is_reached(tmp_path, monkey
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize(("workers", "method"), [(2, "fork"), (1, "spawn"), (0, None)])
+@pytest.mark.parametrize(("workers", "method"), [(2, "fork"), thorough(1, "spawn"), (0, None)])
 def test_watch_only_changes_no_loader_and_still_captures(workers, method, store):
     job = run_job("stock_job.py", workers, *filter(None, [method]), flags=["--watch-only"])
     crash = stored(store)[0]
@@ -160,8 +161,8 @@ def test_every_rank_under_torchrun_is_protected(store):
         ("crash", "rank 1 crashed (SIGSEGV)"),
         ("raise", "rank 1 raised OSError"),
         ("sigkill after a bad sample", "rank 1 (pid "),
-        ("exit", "rank 1 (pid "),
-        ("reset", "rank 1 raised ConnectionResetError"),
+        thorough("exit", "rank 1 (pid "),
+        thorough("reset", "rank 1 raised ConnectionResetError"),
     ],
 )
 def test_the_summary_puts_the_first_failure_before_those_that_followed(how, first):

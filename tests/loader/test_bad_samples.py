@@ -91,7 +91,7 @@ KEYS = {
 }
 
 
-@pytest.mark.parametrize("batch_size", [None, 2])
+@pytest.mark.parametrize("batch_size", [thorough(None), 2])
 @pytest.mark.parametrize("name", KEYS)
 def test_a_key_of_any_type_is_blamed_once_over_repeats_and_epochs(name, batch_size):
     wrap, unwrap = KEYS[name]
@@ -120,7 +120,7 @@ def test_an_amended_task_keeps_the_samplers_container(container):
 
 
 @pytest.mark.parametrize("bad", [[0], [0, 1], [0, 1, 2, 3], [5, 6], [3, 4, 11]])
-@pytest.mark.parametrize("batch_size", [1, 4])
+@pytest.mark.parametrize("batch_size", [thorough(1), 4])
 def test_neighbouring_and_first_samples_are_blamed_and_no_stand_in_is(bad, batch_size, no_pauses):
     loader = DataLoader(Augmented(16, bad), batch_size, num_workers=2, prefetch_factor=4, policy=REPLACE)
     keys = [key for batch in keys_in(loader) for key in batch]

@@ -513,7 +513,7 @@ def test_a_stored_incident_is_replayed_with_the_batchs_draws(store):
     assert f"ValueError: {seed_in(context.task_runs[-1].tasks[-1])}\n" in str(raised.value)
 
 
-@pytest.mark.parametrize("stop", [0, 5, 80, 90, 95])
+@pytest.mark.parametrize("stop", [0, 5, thorough(80), thorough(90), 95])
 @pytest.mark.parametrize(
     ("before", "after"),
     [

@@ -108,7 +108,7 @@ def test_a_streams_own_clean_up_runs_in_the_worker(tmp_path):
 @pytest.mark.parametrize(
     ("end", "method"),
     [
-        thorough(end, method) if method == "spawn" and end in ("sigterm to all", "exit") else (end, method)
+        thorough(end, method) if method != "fork" and end != "sigkill" else (end, method)
         for end in ("ctrl-c", "sigkill", "sigterm to all", "exit")
         for method in START_METHODS
     ],

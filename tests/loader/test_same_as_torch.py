@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 import rollcage
 from tests.batch_types import LEAVES, SIDES, Built, filled, graph, plans
 from tests.datasets import Augmented, InBulk, Stream, draws, hang
-from tests.support import START_METHODS, epochs, frozen, generator_states, seed_everything, seeded
+from tests.marks import thorough
+from tests.support import epochs, frozen, generator_states, seed_everything, seeded
 
 pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("quick_stock_shutdown")]
 
@@ -140,7 +141,7 @@ def test_any_arguments_give_the_same_under_forkserver(case):
     check_arguments(case)
 
 
-@pytest.mark.parametrize("dataset", [Augmented(), Stream()], ids=["map", "iterable"])
+@pytest.mark.parametrize("dataset", [Augmented(), thorough(Stream())], ids=["map", "iterable"])
 def test_spawn_gives_the_same(dataset):
     options = {"batch_size": 3, "num_workers": 2, "multiprocessing_context": "spawn", "persistent_workers": True}
     assert_same(lambda kind: kind(dataset, worker_init_fn=reseed, **options), limits=(99, 99))
@@ -235,7 +236,7 @@ class Whereabouts(stock.Dataset):
         return info.id, info.dataset is self, process.daemon, torch.get_num_threads(), process._identity[-1]
 
 
-@pytest.mark.parametrize("method", START_METHODS)
+@pytest.mark.parametrize("method", ["fork", "forkserver", thorough("spawn")])
 def test_a_worker_sees_itself_as_one_of_torchs(method):
     loader = rollcage.DataLoader(Whereabouts(), None, num_workers=2, multiprocessing_context=method)
     seen = [*loader, *loader]

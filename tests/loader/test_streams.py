@@ -15,6 +15,7 @@ from rollcage import DataLoader, Policy, WorkerError
 from rollcage.recovery import history
 from tests.datasets import Passing, Stream, draws, segfault, sigkill, unreadable
 from tests.loader.resume.cases import SkipsOnce
+from tests.marks import thorough
 from tests.support import epochs, frozen, keys_in, processes_of, seed_everything
 
 pytestmark = pytest.mark.processes
@@ -107,7 +108,7 @@ class Queue(Counted):
 
 
 @pytest.mark.parametrize("kind", [Counted, Stateful, StatefulIterator, ForgetsItsOrder, BrokenState])
-@pytest.mark.parametrize("at", [0, 2, 41, 59])
+@pytest.mark.parametrize("at", [0, thorough(2), 41, thorough(59)])
 @pytest.mark.parametrize("batch_size", [None, 7])
 def test_a_stream_resumes_bit_for_bit(kind, at, batch_size, tmp_path):
     options = {"batch_size": batch_size, "num_workers": 1, "persistent_workers": True}

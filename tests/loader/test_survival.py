@@ -56,9 +56,14 @@ TABLE = [
     pytest.param(fault, stage, targets, kind, "fork", marks=[pytest.mark.smoke] * ((fault, stage, targets) == SMOKE))
     for fault in FAULTS
     for stage in STAGES
-    for targets, kind in [([1], Staged), ([0, 1], Staged), ([0, 1], StagedStream)]
+    for targets, kind in [([0, 1], Staged), ([0, 1], StagedStream)]
 ]
-TABLE += [(fault, stage, [0, 1], Staged, "forkserver") for fault in FAULTS for stage in STAGES]
+TABLE += [
+    (pytest.param if fault == "segfault" or stage == "fetch" else thorough)(fault, stage, targets, Staged, method)
+    for fault in FAULTS
+    for stage in STAGES
+    for targets, method in [([1], "fork"), ([0, 1], "forkserver")]
+]
 TABLE += [
     thorough("segfault", "fetch", [1], Staged, "spawn"),
     thorough("sigkill", "idle", [0, 1], StagedStream, "spawn"),

@@ -19,6 +19,7 @@ from rollcage.records import scan as records
 from rollcage.records import scan_messages
 from rollcage.scanner.plan import plan_for
 from tests.datasets import Augmented, FailsToCollate, InBulk, Passing, Stream, segfault, unreadable
+from tests.marks import thorough
 from tests.quality.cases import Calls
 from tests.scanner.targets import make_files
 from tests.support import ROLLCAGE, eventually, generator_states, run_rollcage, stored
@@ -210,7 +211,7 @@ def test_a_stream_is_scanned_by_position():
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "SIGKILL"])
+@pytest.mark.parametrize("number", [thorough(signal.SIGINT), signal.SIGKILL], ids=["Ctrl-C", "SIGKILL"])
 def test_the_same_command_continues_with_nothing_lost_or_doubled(number, tmp_path, store):
     command = [
         "scan",

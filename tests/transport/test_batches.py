@@ -15,6 +15,7 @@ import rollcage
 from rollcage.loader.iterator import MultiprocessIterator
 from rollcage.transport import leases
 from tests.datasets import Images, Passing, sigkill
+from tests.marks import thorough
 from tests.support import can_mount, run_program
 
 pytestmark = pytest.mark.processes
@@ -250,7 +251,7 @@ def test_batches_arrive_when_the_arena_cannot_grow():
 
 
 @pytest.mark.skipif(not can_mount(), reason="needs user and mount namespaces")
-@pytest.mark.parametrize(("case", "status"), [("images", 0), ("own-collate", 0), ("torch", 1)])
+@pytest.mark.parametrize(("case", "status"), [("images", 0), thorough("own-collate", 0), ("torch", 1)])
 def test_image_batches_load_where_a_64_mb_dev_shm_stops_torch(case, status):
     mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "-"]
     result = run_program("limits.py", case, prefix=mount)
