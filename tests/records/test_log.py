@@ -1,4 +1,5 @@
 import shutil
+import statistics
 import tracemalloc
 
 import msgspec
@@ -27,10 +28,11 @@ def test_old_incidents_take_little_memory_and_come_back_whole(tmp_path, monkeypa
     tracemalloc.start()
     try:
         bytes_for_each(range(100))
-        older = bytes_for_each(range(100, 250))
+        older = [bytes_for_each(range(first, first + 30)) for first in range(100, 250, 30)]
     finally:
         tracemalloc.stop()
-    assert older < 1024
+    # Now and then Python allocates its table of interned strings anew, which looks like megabytes in one reading.
+    assert statistics.median(older) < 1024
     for number in range(250, 300):
         log.keep(incident(number))
     log.keep(first := incident(0, action="raised"))

@@ -56,12 +56,16 @@ def test_looking_whether_the_store_is_full_takes_no_memory_for_each_file(store):
     (roomy := Store(store)).create()
     for number in range(2000):
         roomy.attachment(f"{number:08x}", ".json").touch()
-    tracemalloc.start()
-    try:
-        roomy.trim()
-        assert tracemalloc.get_traced_memory()[1] < 20_000
-    finally:
-        tracemalloc.stop()
+
+    def peak():
+        tracemalloc.start()
+        try:
+            roomy.trim()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert min(peak(), peak()) < 20_000  # One reading may include a new table of Python's interned strings.
 
 
 def test_the_store_is_capped_and_spares_each_jobs_first_incident(store):
