@@ -6,6 +6,7 @@ imported only inside functions.
 """
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import signal
@@ -84,6 +85,9 @@ def _watch(child: psutil.Process, request: Request, channel: Connection, shared_
 def _round(loader: str, request: Request) -> Round:
     ours, theirs = multiprocessing.Pipe()
     shared_before = tree.shared_memory()
+    # If a full collection were nearly due, the round's workers would each make it, which takes time and copies 34 MiB.
+    # That would hit the other loaders by chance, and never rollcage, whose workers leave inherited objects alone.
+    gc.collect()
     if (pid := os.fork()) == 0:
         _train(loader, request, theirs)
     theirs.close()
