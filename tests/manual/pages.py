@@ -72,7 +72,8 @@ def commands(block, checks=""):
 
 def shape(text):
     text = re.sub(r"\.cpython-\S+\.so|(?<= )/\S+", "*", text)
-    return " ".join(re.sub(r"\b0x[0-9a-f]+\b|\b[0-9a-f]{8}\b|\d+([,.]\d+)*", "0", text).split())
+    text = " ".join(re.sub(r"\b0x[0-9a-f]+\b|\b[0-9a-f]{8}\b|\d+([,.]\d+)*", "0", text).split())
+    return re.sub(r"(\b0 [a-z]+?)((?<=ch)es|s)\b", r"\1", text)  # A count that may differ may also be singular.
 
 
 def missing_from(output, shown):

@@ -131,6 +131,7 @@ def test_no_example_goes_untested():
 def test_output_of_another_shape_is_noticed():
     shown = "worker 1 crashed on sample 385\n...\n  Details: rollcage show 9a337713"
     assert missing_from("worker 0 crashed on sample 7,\nsadly. Details: rollcage show 0badf00d", shown) is None
+    assert missing_from("It redid 2 batches and 1 sample.", "It redid 1 batch and 3 samples.") is None
     assert missing_from("worker 0 hung on sample 7. Details: rollcage show 0badf00d", shown)
     assert missing_from("Details: rollcage show 0badf00d. worker 0 crashed on sample 7", shown)
 
