@@ -183,6 +183,6 @@ def test_finishing_the_batches_of_epochs_left_early_counts_as_waiting():
 
 
 @pytest.mark.processes
-def test_naming_a_slow_sample_does_not_move_the_datasets_file():
-    done = run_job("waiting.py", "one file", 0)
+def test_naming_a_slow_sample_does_not_move_the_datasets_file(tmp_path):
+    done = run_job("waiting.py", "one file", 0, cwd=tmp_path)
     assert done.returncode == 0 and "  slow  " in done.stderr, done.stderr
