@@ -127,11 +127,12 @@ class WaitProfile:
         if not self._tallies or rank != self._rank:
             self._rank, self._cores = rank, share.cores(ranks_on_host())
         for watch in loader.watches()[-1:]:
-            key = loader.description, watch.setup().num_workers
+            setup = watch.setup()
+            key = loader.description, setup.num_workers
             if key not in self._tallies and len(self._tallies) < _MOST_LOADERS:
                 self._tallies = {**self._tallies, key: _Tally()}
             if (tally := self._tallies.get(key)) is not None:
-                loader.pace.waits, tally.setup = tally.waits, watch.setup()
+                loader.pace.waits, tally.setup = tally.waits, setup
         self._began = min(self._began, time.monotonic() - loader.pace.seconds_launching())
 
     def look(self, loaders: Sequence[Watched], longest_pause: float) -> float:
@@ -146,7 +147,8 @@ class WaitProfile:
         reads_stack = is_notable and waited > _SECONDS_BEFORE_STACKS
         for loader in loaders:
             for watch in loader.watches()[-1:] if loader.pace.in_epoch else ():
-                if (tally := self._tallies.get((loader.description, workers := watch.setup().num_workers))) is not None:
+                workers = watch.setup().num_workers
+                if (tally := self._tallies.get((loader.description, workers))) is not None:
                     self._look_at(watch, tally, seconds, loader.pace.is_at_first_batch and workers > 0, reads_stack)
         self._take_stacks()
         if now >= self._report_due:

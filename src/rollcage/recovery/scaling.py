@@ -93,7 +93,8 @@ class Scaling:
         """The memory that one worker and its batches took when that was last measured."""
         self._before: Period | None = None
         """The period before an addition that has yet to be judged."""
-        self._is_second_look = False
+        self._looks_again = False
+        """This says whether that addition has been measured once already."""
         self._most = MOST_WORKERS
         self._pause, self._pause_left = _FIRST_PAUSE, 0.0
         self._idle: list[Period] = []
@@ -102,17 +103,12 @@ class Scaling:
     def choose(self, period: Period, room: Room) -> int:
         """Return the number of workers for the next period."""
         before, self._before = self._before, None
+        is_second_look, self._looks_again = self._looks_again, False
         self._pause_left -= period.seconds
         has_too_many = period.workers_needed(room.cores) * _MARGIN < period.workers
         self._idle = [*self._idle, period] if has_too_many else []
-        before = before if before is not None and period.workers > before.workers else None
-        # Where cores are scarce, the first batches after an addition are slowed by the start of the other new workers.
-        may_mislead = period.queued >= 1 and not self._is_second_look
-        self._is_second_look = may_mislead and before is not None and bool(_fewer_that_would_do(before, period))
-        if self._is_second_look:
-            self._before, wanted = before, period.workers
-        elif before is not None and (helpful := self._judge(before, period)):
-            wanted = helpful
+        if before and period.workers > before.workers and (kept := self._judge(before, period, is_second_look)):
+            wanted = kept
         elif len(self._idle) > 1 and sum(one.seconds for one in self._idle) >= _IDLE_SECONDS:
             wanted, self._idle = min(period.workers, max(one.workers_needed(room.cores) for one in self._idle)), []
         else:
@@ -136,14 +132,19 @@ class Scaling:
         """Add no worker for a while, which is twice as long each time."""
         self._pause_left, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE)
 
-    def _judge(self, before: Period, after: Period) -> int | None:
-        """Set when the next addition may be tried, and return how many workers to go back to, if any."""
+    def _judge(self, before: Period, after: Period, is_second_look: bool) -> int | None:
+        """Set when the next addition may be tried. Return how many workers to keep, or None if they have all helped."""
+        fewer = _fewer_that_would_do(before, after)
+        # Where cores are scarce, the first batches after an addition are slowed by the start of the other new workers.
+        if fewer and after.queued >= 1 and not is_second_look:
+            self._before, self._looks_again = before, True
+            return after.workers
         # If the new workers give less than half as much as the old, the next attempt waits longer each time.
         if after.waiting < _WAITS or _gain(before, after) >= (1 + after.workers / before.workers) / 2:
             self._pause = _FIRST_PAUSE
         else:
             self._put_off_additions()
-        return _fewer_that_would_do(before, after)
+        return fewer
 
     def _worth_trying(self, period: Period, room: Room) -> int:
         workers = period.workers
