@@ -1,6 +1,8 @@
+import contextlib
 import dataclasses
 import io
 import random
+import resource
 import shutil
 import subprocess
 import sys
@@ -103,6 +105,16 @@ def processes_of(batches):
 def keys_in(loader):
     """For a dataset whose samples start with their own index."""
     return [batch[0].tolist() for batch in loader]
+
+
+@contextlib.contextmanager
+def open_files_limited_to(limit):
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, usual[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
 
 
 def can_mount():

@@ -5,7 +5,6 @@ import fcntl
 import itertools
 import multiprocessing
 import os
-import resource
 import signal
 import time
 
@@ -19,7 +18,7 @@ from rollcage.capture import resources
 from rollcage.machine import cgroups
 from tests.datasets import Augmented, segfault
 from tests.marks import thorough
-from tests.support import eventually, frozen, is_gone, processes_of, reloaded, seed_everything
+from tests.support import eventually, frozen, is_gone, open_files_limited_to, processes_of, reloaded, seed_everything
 
 pytestmark = [pytest.mark.processes, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 
@@ -130,16 +129,6 @@ def most_workers_in(batches, count=40):
 
 def test_fewer_than_num_workers_is_a_limit_too(tmp_path):
     assert most_workers_in(iter(loader_of(tmp_path, most=1)), 10) == 1
-
-
-@contextlib.contextmanager
-def open_files_limited_to(limit):
-    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, usual[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
 
 
 def test_none_is_added_past_the_limit_on_open_files(tmp_path):

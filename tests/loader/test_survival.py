@@ -7,7 +7,6 @@ import logging
 import multiprocessing
 import os
 import pickle
-import resource
 import select
 import signal
 import struct
@@ -43,6 +42,7 @@ from tests.support import (
     frozen,
     is_gone,
     keys_in,
+    open_files_limited_to,
     processes_of,
     run_program,
     seed_everything,
@@ -317,13 +317,8 @@ def test_a_worker_that_cannot_be_started_is_retried_and_then_explained(no_pauses
     monkeypatch.setattr("rollcage.supervisor.template._EXIT_SECONDS", 0.5)
     batches = iter(rollcage.DataLoader(Augmented(40, [20], sigkill), num_workers=1))
     assert eventually(lambda: processes_of(batches)[0]._status_page.fields()[1] == 2)
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
-    try:
-        with pytest.raises(WorkerError) as raised:
-            list(batches)
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    with open_files_limited_to(3), pytest.raises(WorkerError) as raised:
+        list(batches)
     assert f"a new worker could not be started: [Errno {errno.EMFILE}]" in str(raised.value)
 
 
